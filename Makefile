@@ -1,0 +1,45 @@
+PYTHON ?= python3
+BIN := .venv/bin
+FORK := $(BIN)/vllm-fork
+
+.PHONY: wheel test test-quick test-wheel test-engine lint types benchmark
+.NOTPARALLEL:
+
+wheel: .venv/toolkit
+	@$(FORK) build
+
+test: test-quick test-wheel test-engine
+
+# The toolkit on a miniature upstream: no network, no torch.
+test-quick: .venv/dev
+	$(BIN)/pytest -n auto tests/quick
+
+# The real wheel, with real installers: no torch.
+test-wheel: .venv/dev
+	$(BIN)/pytest tests/wheel
+
+# The real engine, from the installed wheel.
+test-engine: .venv/dev
+	$(FORK) run --with pytest -- pytest tests/engine
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+
+# What runs inside vLLM is checked against the patched vLLM, as `run` installs it.
+types: .venv/dev
+	$(BIN)/mypy tools/vllm_fork benchmarks
+	$(FORK) run -- sh -c '$(BIN)/mypy --cache-dir .mypy_cache/engine \
+		--python-executable "$$VIRTUAL_ENV/bin/python" patchset/overlay/vllm_gemlite tools/vllm_cpu_testbed'
+
+benchmark: .venv/dev
+	$(BIN)/python benchmarks/build_speed.py
+
+.venv/toolkit: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -qq --editable .
+	@touch $@
+
+.venv/dev: .venv/toolkit
+	$(BIN)/pip install -qq --editable '.[dev]'
+	@touch $@

@@ -1,0 +1,1 @@
+"""Keep a patch series on top of vLLM and build a drop-in wheel from it."""

@@ -1,0 +1,3 @@
+from vllm_fork.cli import main
+
+main()

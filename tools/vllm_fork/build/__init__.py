@@ -1,0 +1,1 @@
+"""From the patched trees and the official wheel to ours."""

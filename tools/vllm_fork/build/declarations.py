@@ -1,0 +1,143 @@
+"""What vLLM's source declares about its distribution, read without running `setup.py`."""
+
+import ast
+import posixpath
+import re
+import tomllib
+from collections.abc import Callable
+from typing import Any
+
+from vllm_fork import git
+
+PYPROJECT = "pyproject.toml"
+SETUP = "setup.py"
+README = "README.md"
+LICENSE = "LICENSE"
+FILES = (PYPROJECT, SETUP, README, LICENSE)
+REQUIREMENTS = "requirements/cuda.txt"
+
+_SCRIPT_GROUPS = {"scripts": "console_scripts", "gui-scripts": "gui_scripts"}
+_BUILD_TOOLS = ("setuptools", "distutils", "vcs-versioning", "cmake", "scikit-build", "maturin")
+
+
+class Unspliceable(Exception):
+    """Completes a sentence that starts with a file's name."""
+
+
+def check(path: str, old: bytes | None, new: bytes | None) -> None:
+    """Refuse a change to one of `FILES` that goes beyond what the wheel's metadata can carry."""
+    if old is None or new is None:
+        raise Unspliceable("is needed as it is by upstream's build")
+    if path == PYPROJECT:
+        before, after = _build_settings(old), _build_settings(new)
+        if keys := sorted(k for k in before | after if before.get(k) != after.get(k)):
+            raise Unspliceable(f"changes {', '.join(keys)}; a splice carries only entry points")
+        entry_points(new)
+    elif path == SETUP:
+        if ast.dump(_split_setup(old)[0]) != ast.dump(_split_setup(new)[0]):
+            raise Unspliceable("changes the build itself; a splice carries only `extras_require`")
+        changed_extras(old, new)
+
+
+def entry_points(pyproject: bytes) -> dict[str, dict[str, str]]:
+    project = _parse_toml(pyproject).get("project", {})
+    groups = {group: project[key] for key, group in _SCRIPT_GROUPS.items() if key in project}
+    groups |= project.get("entry-points", {})
+    for name, group in groups.items():
+        if not isinstance(group, dict) or not all(isinstance(v, str) for v in group.values()):
+            raise Unspliceable(f"has entry points in {name} that are not a table of strings")
+    return groups
+
+
+def changed_extras(old: bytes, new: bytes) -> dict[str, list[str] | None]:
+    """The requirements of each extra that differs; None for one that is gone."""
+    before, after = _split_setup(old)[1], _split_setup(new)[1]
+    changed: dict[str, list[str] | None] = {name: None for name in before if name not in after}
+    for name, node in after.items():
+        if name not in before or ast.dump(before[name]) != ast.dump(node):
+            items = node.elts if isinstance(node, ast.List | ast.Tuple) else [None]
+            changed[name] = [_literal(item, f"the extra {name}") for item in items]
+    return changed
+
+
+def requirements(read: Callable[[str], bytes | None]) -> dict[str, str]:
+    """Each requirement of the CUDA build, with the file that states it."""
+    found: dict[str, str] = {}
+    visited = set()
+
+    def visit(path: str) -> None:
+        visited.add(path)
+        if (content := read(path)) is None:
+            raise Unspliceable(f"leaves the requirements without {path}")
+        for raw_line in git.decode(content).splitlines():
+            line = re.sub(r"(^|\s)#.*", "", raw_line).strip()
+            if line.startswith("-r "):
+                included = posixpath.normpath(f"requirements/{line.split()[1]}")
+                if included not in visited:
+                    visit(included)
+            elif line and not line.startswith("--"):
+                found[line] = path
+
+    visit(REQUIREMENTS)
+    return found
+
+
+def special_requirements(setup: bytes | None) -> list[str]:
+    """Text that makes `get_requirements()` drop or rewrite a line: each `"..." in req`."""
+    return [
+        str(node.left.value)
+        for function in parse_python(setup).body
+        if isinstance(function, ast.FunctionDef) and function.name == "get_requirements"
+        for node in ast.walk(function)
+        if isinstance(node, ast.Compare)
+        and isinstance(node.left, ast.Constant)
+        and isinstance(node.ops[0], ast.In)
+        and ast.unparse(node.comparators[0]) == "req"
+    ]
+
+
+def parse_python(source: bytes | None) -> ast.Module:
+    try:
+        return ast.parse(source or b"")
+    except (SyntaxError, ValueError) as error:
+        raise Unspliceable(f"is not valid Python: {error}") from None
+
+
+def _parse_toml(source: bytes) -> dict[str, Any]:
+    try:
+        return tomllib.loads(git.decode(source))
+    except tomllib.TOMLDecodeError as error:
+        raise Unspliceable(f"is not valid TOML: {error}") from None
+
+
+def _build_settings(pyproject: bytes) -> dict[str, object]:
+    """Everything but the entry points and the settings of linters and the like."""
+    document = _parse_toml(pyproject)
+    project, tools = document.get("project", {}), document.get("tool", {})
+    return (
+        {"build-system": document.get("build-system")}
+        | {
+            f"project.{k}": v
+            for k, v in project.items()
+            if k not in (*_SCRIPT_GROUPS, "entry-points")
+        }
+        | {f"tool.{k}": v for k, v in tools.items() if k.startswith(_BUILD_TOOLS)}
+    )
+
+
+def _split_setup(source: bytes) -> tuple[ast.Module, dict[str, ast.expr]]:
+    """`setup.py` without the dict that it passes as `extras_require`, and that dict."""
+    module, extras = parse_python(source), {}
+    for node in ast.walk(module):
+        is_extras = isinstance(node, ast.keyword) and node.arg == "extras_require"
+        if is_extras and isinstance(table := getattr(node, "value", None), ast.Dict):
+            names = [_literal(key, "the name of an extra") for key in table.keys]
+            extras = dict(zip(names, table.values, strict=True))
+            table.keys, table.values = [], []
+    return module, extras
+
+
+def _literal(node: ast.expr | None, subject: str) -> str:
+    if isinstance(node, ast.Constant) and isinstance(node.value, str):
+        return node.value
+    raise Unspliceable(f"computes {subject}, which only running it would reveal")

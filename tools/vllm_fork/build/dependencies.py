@@ -1,0 +1,71 @@
+"""Carry what a series does to requirements and extras into METADATA's headers."""
+
+from functools import partial
+
+from packaging.markers import Marker
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+
+from vllm_fork.build import declarations, reach
+from vllm_fork.build.declarations import Unspliceable
+from vllm_fork.series.stack import Stack
+
+Headers = list[tuple[str, str]]
+
+_REQUIRES = "Requires-Dist"
+_EXTRA = "Provides-Extra"
+
+
+def carry_requirements(headers: Headers, stack: Stack, touched: str) -> Headers:
+    """Apply the difference to the official list, so that what `setup.py` made of the rest stays."""
+    try:
+        old, new = (
+            declarations.requirements(partial(stack.repository.read, commit))
+            for commit in (stack.pin.commit, stack.tip)
+        )
+        special = declarations.special_requirements(stack.read(declarations.SETUP)[0])
+    except Unspliceable as reason:
+        raise reach.refusal(stack, [(touched, str(reason))]) from None
+    before = {_parse(line, path, stack): path for line, path in old.items()}
+    after = {_parse(line, path, stack): path for line, path in new.items()}
+    official = [Requirement(value) for name, value in headers if name == _REQUIRES]
+    filtered = [text for text in special if not any(text in str(each) for each in official)]
+
+    removed = [each for each in before if each not in after]
+    added = [each for each in after if each not in before]
+    doubtful = [(before[each], each) for each in removed if each not in official]
+    doubtful += [(after[each], each) for each in added if any(t in str(each) for t in filtered)]
+    if doubtful:
+        reasons = [(p, f"changes {each}, which setup.py drops or rewrites") for p, each in doubtful]
+        raise reach.refusal(stack, reasons)
+    kept = [(n, v) for n, v in headers if n != _REQUIRES or Requirement(v) not in removed]
+    return kept + [(_REQUIRES, str(each)) for each in added]
+
+
+def carry_extras(headers: Headers, stack: Stack) -> Headers:
+    old, new = stack.read(declarations.SETUP)
+    for spelling, lines in declarations.changed_extras(old or b"", new or b"").items():
+        extra = canonicalize_name(spelling)
+        condition = f'extra == "{extra}"'
+        headers = [
+            (name, value)
+            for name, value in headers
+            if not (name == _EXTRA and canonicalize_name(value) == extra)
+            and not (name == _REQUIRES and value.endswith(condition))
+        ]
+        if lines is not None:
+            headers.append((_EXTRA, extra))
+            for line in lines:
+                each = _parse(line, declarations.SETUP, stack)
+                each.marker = Marker(
+                    f"({each.marker}) and {condition}" if each.marker else condition
+                )
+                headers.append((_REQUIRES, str(each)))
+    return headers
+
+
+def _parse(line: str, path: str, stack: Stack) -> Requirement:
+    try:
+        return Requirement(line)
+    except InvalidRequirement:
+        raise reach.refusal(stack, [(path, f"has the invalid requirement {line!r}")]) from None

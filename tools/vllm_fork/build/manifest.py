@@ -1,0 +1,71 @@
+"""What the wheel says about itself: a manifest for programs, and a notice for people."""
+
+import json
+
+from vllm_fork import git
+from vllm_fork.build import version
+from vllm_fork.build.official import OfficialWheel
+from vllm_fork.patchset.config import Pin
+from vllm_fork.patchset.fork import Patchset
+from vllm_fork.patchset.patch import Patch
+from vllm_fork.sync.index_settings import redact
+
+MANIFEST = "fork-manifest.json"
+NOTICE = "NOTICE"
+FORMAT = 1
+
+
+def describe_pin(pin: Pin) -> dict[str, object]:
+    return {
+        "version": pin.version,
+        "commit": pin.commit,
+        "sha256": pin.sha256,
+        "git": pin.git and redact(pin.git),
+        "rev": pin.rev,
+    }
+
+
+def describe_patch(patch: Patch) -> dict[str, object]:
+    return {
+        "name": patch.name,
+        "sha256": patch.sha256,
+        "subject": patch.description.subject,
+        "upstream_status": patch.description.upstream_status,
+        "files": patch.paths,
+        "added": sum(file.added for file in patch.files),
+        "removed": sum(file.removed for file in patch.files),
+    }
+
+
+def manifest(patchset: Patchset, wheel: OfficialWheel) -> bytes:
+    document = {
+        "format": FORMAT,
+        "version": version.of(patchset),
+        "digest": version.digest(patchset),
+        "build": {"mode": version.MODE, "format": version.FORMAT},
+        "official_wheel": {"name": wheel.path.name, "sha256": wheel.sha256},
+        "pins": {name: describe_pin(pin) for name, pin in patchset.config.pins.items()},
+        "series": {
+            name: [describe_patch(patch) for patch in series.patches]
+            for name, series in patchset.series.items()
+        },
+        "overlay": list(patchset.overlay),
+    }
+    return json.dumps(document, indent=2).encode() + b"\n"
+
+
+def notice(patchset: Patchset) -> bytes:
+    """The statement of changes that section 4(b) of the Apache License asks for."""
+    lines = [f"vllm {version.of(patchset)} is a modified vLLM, not a release of the vLLM project."]
+    for name, pin in patchset.config.pins.items():
+        if pin.vendor:
+            left_out = "".join(f", without {path}" for path in pin.vendor.exclude)
+            lines += ["", f"{pin.vendor.into} is a copy of {pin}{left_out}."]
+            lines.append(f"Its licence is in {name}/, beside this file.")
+        if patches := patchset.series[name].patches:
+            lines += ["", f"These files of {pin} were modified:"]
+        for patch in patches:
+            lines += ["", f"  {patch.description.subject}", *(f"    {p}" for p in patch.paths)]
+    if patchset.overlay:
+        lines += ["", "These files were added:", "", *(f"    {path}" for path in patchset.overlay)]
+    return git.encode("\n".join(lines) + "\n")

@@ -1,0 +1,69 @@
+"""The wheel that upstream published for the pin."""
+
+import email.message
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from vllm_fork.errors import ForkError
+from vllm_fork.patchset.config import Pin
+from vllm_fork.sync.artifact import Artifact
+
+VERSION_MODULE = "vllm/_version.py"
+FETCHED_FOLDERS = ("vllm/third_party/", "vllm/vllm_flash_attn/")
+"""Where upstream's build puts files from other repositories, beside its own."""
+
+
+@dataclass
+class OfficialWheel:
+    path: Path
+    sha256: str
+    archive: zipfile.ZipFile
+
+    @cached_property
+    def members(self) -> dict[str, zipfile.ZipInfo]:
+        return {info.filename: info for info in self.archive.infolist() if not info.is_dir()}
+
+    @cached_property
+    def dist_info(self) -> str:
+        return "-".join(self.path.name.split("-")[:2]) + ".dist-info"
+
+    @property
+    def tags(self) -> str:
+        return "-".join(self.path.stem.split("-")[-3:])
+
+    @cached_property
+    def metadata(self) -> email.message.Message:
+        return email.message_from_bytes(self.read(f"{self.dist_info}/METADATA"))
+
+    def read(self, name: str) -> bytes:
+        if name not in self.members:
+            raise ForkError(f"{self.path.name} is not a vLLM wheel: it has no {name}.")
+        return self.archive.read(name)
+
+    def is_executable(self, name: str) -> bool:
+        return bool(self.members[name].external_attr >> 16 & 0o100)
+
+
+def artifact(pin: Pin, architecture: str) -> Artifact:
+    if pin.version is None or architecture not in pin.wheels:
+        raise ForkError(
+            f"fork.toml pins no official {architecture} wheel for {pin}.",
+            f"It needs `version` under [pins.vllm], and the wheel's sha256 as `{architecture}` "
+            "under [pins.vllm.wheels].",
+        )
+    return Artifact(pin.name, pin.version, pin.wheels[architecture], architecture)
+
+
+@contextmanager
+def opened(wheel: Artifact) -> Iterator[OfficialWheel]:
+    path = wheel.path()
+    try:
+        archive = zipfile.ZipFile(path)
+    except zipfile.BadZipFile as error:
+        raise ForkError(f"{path.name} is not a wheel: {error}.") from None
+    with archive:
+        yield OfficialWheel(path, wheel.sha256, archive)

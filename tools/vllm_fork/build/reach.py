@@ -1,0 +1,123 @@
+"""How far each change in the vLLM series reaches, and whether a splice can follow it there."""
+
+import ast
+import re
+from collections.abc import Iterator
+from functools import cached_property
+
+from vllm_fork import git
+from vllm_fork.build import declarations
+from vllm_fork.build.declarations import Unspliceable
+from vllm_fork.build.official import VERSION_MODULE, OfficialWheel
+from vllm_fork.errors import ForkError, itemize
+from vllm_fork.git import Change
+from vllm_fork.series.stack import Stack
+
+_COMPILED = re.compile(
+    r"(csrc|cmake|rust|\.cargo)/.*|CMakeLists\.txt|[^/]*\.cmake|rust-toolchain(\.toml)?|Cargo\.\w+"
+    r"|requirements/build(\.txt|/.*)|tools/build_rust\.py"
+)
+_PACKAGING = re.compile(r"MANIFEST\.in|setup\.cfg|\.gitmodules|(vllm/(.*/)?)?\.gitattributes")
+_NOT_SHIPPED = re.compile(
+    r"(benchmarks|docker|docs|examples|recipes|requirements|tests|tools)/.*"
+    r"|\..*|[^/]*\.(md|rst|ya?ml)|DCO"
+)
+_BUILD_SCRIPTS = ("setup.py", "CMakeLists.txt", "cmake", "tools/build_rust.py")
+_ENVS = "vllm/envs.py"
+
+
+def is_shipped(path: str) -> bool:
+    """Upstream packages every file of every top-level folder named `vllm*`."""
+    return bool(re.match(r"vllm\w*/", path))
+
+
+def check(stack: Stack, changes: list[Change], wheel: OfficialWheel) -> None:
+    """Refuse a series whose effect on the wheel is more than files and declared metadata."""
+    judge = _Judge(stack, wheel)
+    refusals = []
+    for change in changes:
+        try:
+            judge.examine(change)
+        except Unspliceable as reason:
+            refusals.append((change.path, str(reason)))
+    if refusals:
+        raise refusal(stack, refusals)
+
+
+def refusal(stack: Stack, reasons: list[tuple[str, str]]) -> ForkError:
+    lines = [f"{path} (in {stack.blame(path)}) {reason}" for path, reason in reasons]
+    return ForkError(
+        f"The official wheel cannot be spliced to match this series:{itemize(lines)}",
+        "Such a change needs upstream's own build: run `vllm-fork edit` and build work/vllm, "
+        "or take the change out of the series.",
+    )
+
+
+class _Judge:
+    def __init__(self, stack: Stack, wheel: OfficialWheel) -> None:
+        self.stack = stack
+        self.wheel = wheel
+
+    def examine(self, change: Change) -> None:
+        path = change.path
+        if _COMPILED.fullmatch(path):
+            raise Unspliceable("is an input of a compiled artifact")
+        if _PACKAGING.fullmatch(path):
+            raise Unspliceable("decides what upstream's build packages")
+        if is_shipped(path):
+            self._shipped(change)
+        elif path in declarations.FILES:
+            declarations.check(path, *self.stack.read(path))
+        elif path.startswith("requirements/"):
+            return  # Carried into METADATA if the wheel depends on it.
+        elif re.search(rf"(?<![\w.-]){re.escape(path)}(?![\w.-])", self._build_scripts):
+            raise Unspliceable("is used by upstream's build scripts")
+        elif not _NOT_SHIPPED.fullmatch(path) and path.partition("/")[0] in self._top_level:
+            raise Unspliceable("may be an input of upstream's build; its role is not known")
+
+    def _shipped(self, change: Change) -> None:
+        path = change.path
+        if any(e and e.mode not in (git.FILE, git.EXECUTABLE) for e in (change.old, change.new)):
+            raise Unspliceable("is a link, which a wheel cannot hold")
+        if path == VERSION_MODULE or (
+            not change.old and (path in self.wheel.members or self._in_fetched_folder(path))
+        ):
+            raise Unspliceable("is not in the source: upstream's build generates or fetches it")
+        if change.old and change.new and path not in self.wheel.members:
+            raise Unspliceable("is left out of the official wheel, so its role is not known")
+        if path == _ENVS:
+            self._build_variables()
+
+    def _build_variables(self) -> None:
+        """`setup.py` imports `envs.py`, and some of its defaults steer the compiler."""
+        used = set(re.findall(r"\benvs\.([A-Z]\w*)", self._build_scripts))
+        before, after = (dict(_definitions(source, used)) for source in self.stack.read(_ENVS))
+        if changed := sorted(name for name in used if before.get(name) != after.get(name)):
+            raise Unspliceable(f"changes {', '.join(changed)}, which upstream's build reads")
+
+    def _in_fetched_folder(self, path: str) -> bool:
+        folder = path
+        while folder := folder.rpartition("/")[0]:
+            if any(name.startswith(f"{folder}/") for name in self.wheel.members):
+                return not self.stack.repository.entries(self.stack.pin.commit, folder)
+        return False
+
+    @cached_property
+    def _build_scripts(self) -> str:
+        repository = self.stack.repository
+        scripts = repository.entries(self.stack.pin.commit, *_BUILD_SCRIPTS).values()
+        text = git.decode(b"\n".join(repository.blobs(entry.id for entry in scripts)))
+        return re.sub(r"(?m)^\s*#.*", "", text)
+
+    @cached_property
+    def _top_level(self) -> list[str]:
+        listing = self.stack.repository.text("ls-tree", "-z", "--name-only", self.stack.pin.commit)
+        return listing.split("\0")
+
+
+def _definitions(source: bytes | None, names: set[str]) -> Iterator[tuple[object, str]]:
+    for node in ast.walk(declarations.parse_python(source)):
+        if isinstance(node, ast.Dict):
+            for key, value in zip(node.keys, node.values, strict=True):
+                if isinstance(key, ast.Constant) and key.value in names:
+                    yield key.value, ast.dump(value)

@@ -1,0 +1,42 @@
+"""The wheel's version: `<upstream>+<label>.<number>.g<digest>`."""
+
+import re
+from hashlib import sha256
+
+from packaging.version import Version
+
+from vllm_fork import git
+from vllm_fork.errors import ForkError
+from vllm_fork.patchset.config import VLLM
+from vllm_fork.patchset.fork import Patchset
+
+FORMAT = 1
+"""Raise this whenever the same patchset would build to different bytes."""
+MODE = "splice"
+
+_DIGITS = 10
+
+
+def digest(patchset: Patchset) -> str:
+    total = sha256(f"{FORMAT} {MODE}\0".encode())
+    for path, file in sorted(patchset.files.items()):
+        total.update(git.encode(f"{path}\0{file.executable:d} {len(file.content)}\0"))
+        total.update(file.content)
+    return total.hexdigest()
+
+
+def of(patchset: Patchset) -> str:
+    config = patchset.config
+    if (upstream := config.pins[VLLM].version) is None:
+        raise ForkError(
+            "The pin is a git commit with no `version`, so it has no official wheel to build on.",
+            "If the commit is a release, add its `version` and [pins.vllm.wheels] to fork.toml.",
+        )
+    local = f"{config.label}.{config.number}.g{digest(patchset)[:_DIGITS]}"
+    return f"{Version(upstream).public}+{local}"
+
+
+def in_file_name(name: str, label: str) -> str | None:
+    """The version of a wheel that a fork with this label built; None for any other file."""
+    found = re.fullmatch(rf"{VLLM}-([^-+]+\+{label}\.\d+\.g[0-9a-f]+)-.+\.whl", name)
+    return found[1] if found else None

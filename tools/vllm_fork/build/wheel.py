@@ -1,0 +1,117 @@
+"""Build our wheel: the official one, with the patchset's files spliced in."""
+
+import re
+from pathlib import Path
+
+from vllm_fork import console, git
+from vllm_fork.build import (
+    dist,
+    dist_info,
+    manifest,
+    official,
+    provenance,
+    reach,
+    record,
+    splice,
+    vendoring,
+    version,
+)
+from vllm_fork.build.official import VERSION_MODULE, OfficialWheel
+from vllm_fork.errors import ForkError, itemize
+from vllm_fork.git import Change
+from vllm_fork.patchset.config import VLLM
+from vllm_fork.patchset.fork import Patchset
+from vllm_fork.patchset.overlay import File
+from vllm_fork.series import stack
+from vllm_fork.series.stack import Stack
+from vllm_fork.sync import store
+
+
+def build(patchset: Patchset, folder: Path, architecture: str) -> Path:
+    pins, ours = patchset.config.pins, version.of(patchset)
+    wanted = official.artifact(pins[VLLM], architecture)
+    stacks = {n: stack.apply(store.holding(p), p, patchset.series[n]) for n, p in pins.items()}
+    with official.opened(wanted) as base:
+        provenance.verify(base, stacks[VLLM].repository, pins[VLLM])
+        keep, new = _contents(patchset, stacks, base, ours)
+        path = folder / f"{VLLM}-{ours}-{base.tags}.whl"
+
+        def write(draft: Path) -> None:
+            console.say(f"Splicing {console.count(len(new), 'file')} into {base.path.name}")
+            splice.write(draft, base.archive, keep, new)
+
+        dist.publish(path, patchset.config.label, write)
+    return path
+
+
+def _contents(
+    patchset: Patchset, stacks: dict[str, Stack], base: OfficialWheel, ours: str
+) -> tuple[set[str], dict[str, File]]:
+    """The official members that stay, and the members that we write, in their order."""
+    vllm = stacks[VLLM]
+    changes = vllm.repository.changes(vllm.pin.commit, vllm.tip)
+    reach.check(vllm, changes, base)
+    changed = [change.path for change in changes]
+    replaced = {*changed, VERSION_MODULE}
+    keep = {n for n in base.members if n not in replaced and not n.startswith(f"{base.dist_info}/")}
+
+    sources = {
+        "the vllm series": _patched_files(vllm, changes, base),
+        "the overlay": patchset.overlay,
+    }
+    sources["the build"] = {VERSION_MODULE: File(_stamp(base.read(VERSION_MODULE), ours))}
+    licenses = {manifest.NOTICE: manifest.notice(patchset)}
+    for name, other in stacks.items():
+        if other.pin.vendor:
+            sources[f"the copy of {name}"] = vendoring.files(other)
+            licenses |= vendoring.licenses(other)
+    new = _merge(keep, sources)
+
+    folder = f"{VLLM}-{ours}.dist-info"
+    metadata = dist_info.rewrite(base, vllm, changed, ours, licenses, new)
+    metadata[manifest.MANIFEST] = manifest.manifest(patchset, base)
+    new |= {f"{folder}/{name}": File(content) for name, content in sorted(metadata.items())}
+    listing = record.rewrite(base.read(f"{base.dist_info}/RECORD"), keep, new, f"{folder}/RECORD")
+    return keep, new | {f"{folder}/RECORD": File(listing)}
+
+
+def _patched_files(vllm: Stack, changes: list[Change], base: OfficialWheel) -> dict[str, File]:
+    written = [(c, c.new) for c in changes if c.new and reach.is_shipped(c.path)]
+    contents = vllm.repository.blobs(entry.id for _, entry in written)
+    files = {}
+    for (change, entry), content in zip(written, contents, strict=True):
+        # A few files are executable in the source only, so the wheel's mode is the one to keep.
+        same_mode = change.old is not None and change.old.mode == entry.mode
+        executable = base.is_executable(change.path) if same_mode else entry.mode == git.EXECUTABLE
+        files[change.path] = File(content, executable)
+    return files
+
+
+def _stamp(module: bytes, ours: str) -> bytes:
+    """Set `__version__`. The tuple stays, as vLLM would read our digest in it as its commit."""
+    stamped, found = re.subn(
+        rb"""(?m)^(__version__ = (?:version = )?)['"].*['"]""", rb"\1'%b'" % ours.encode(), module
+    )
+    if not found:
+        raise ForkError(f"The official wheel's {VERSION_MODULE} does not set __version__.")
+    return stamped
+
+
+def _merge(keep: set[str], sources: dict[str, dict[str, File]]) -> dict[str, File]:
+    owners = dict.fromkeys(keep, "the official wheel")
+    merged, problems = {}, []
+    for source, files in sources.items():
+        for path, file in files.items():
+            if path in owners:
+                problems.append(f"{path} comes from both {owners[path]} and {source}")
+            elif not path.isprintable() or "\\" in path or re.match(r"[^/]*\.dist-info/", path):
+                problems.append(f"{path} in {source} is not a name that a wheel can hold")
+            owners[path], merged[path] = source, file
+    folders = {path[: at.start()] for path in owners for at in re.finditer("/", path)}
+    problems += [f"{path} is both a file and a folder" for path in sorted(folders & owners.keys())]
+    if problems:
+        raise ForkError(
+            f"The wheel cannot hold all of its files:{itemize(problems)}",
+            "Rename the file. To change one of upstream's, write a patch with `vllm-fork edit`.",
+        )
+    return dict(sorted(merged.items()))

@@ -1,0 +1,216 @@
+"""The one door to git, sealed against the user's configuration, hooks and variables."""
+
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from vllm_fork import process
+from vllm_fork.process import CommandFailed
+
+FILE = "100644"
+EXECUTABLE = "100755"
+SYMLINK = "120000"
+GITLINK = "160000"
+
+NAME = "vllm-fork"
+EMAIL = "vllm-fork@invalid"
+DATE = "946684800 +0000"
+
+_SETTINGS = {
+    "core.attributesFile": os.devnull,
+    "core.excludesFile": os.devnull,
+    "core.fsmonitor": "false",
+    "core.hooksPath": os.devnull,
+    "gc.auto": "0",
+    "maintenance.auto": "false",
+    "submodule.recurse": "false",
+}
+# These say how to reach a remote, and cannot change what a commit id stands for.
+_TRANSPORT_VARIABLES = (
+    "GIT_ALLOW_PROTOCOL",
+    "GIT_ASKPASS",
+    "GIT_EXEC_PATH",
+    "GIT_HTTP_",
+    "GIT_PROXY_",
+    "GIT_SSH",
+    "GIT_SSL_",
+    "GIT_TERMINAL_PROMPT",
+)
+_TRANSPORT_SETTINGS = (
+    r"^(credential|http|protocol|safe|ssh|url)\.|^core\.(askpass|gitproxy|sshcommand)$"
+)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What a tree holds at one path."""
+
+    mode: str
+    id: str
+
+
+@dataclass(frozen=True)
+class Change:
+    """One path in two trees. A rename is two changes: a deletion and an addition."""
+
+    path: str
+    old: Entry | None
+    new: Entry | None
+
+
+@dataclass(frozen=True)
+class Repository:
+    """A repository named by its git directory, so that git never finds an enclosing one."""
+
+    git_dir: Path
+    work_tree: Path | None = None
+
+    @classmethod
+    def of(cls, work_tree: Path) -> "Repository | None":
+        """The repository whose top folder is exactly `work_tree`."""
+        try:
+            found = cls(work_tree / ".git", Path(os.sep)).text("rev-parse", "--absolute-git-dir")
+        except CommandFailed:
+            return None
+        return cls(Path(found), work_tree)
+
+    def create(self) -> None:
+        """Make the repository, or complete it. Its checkouts hold each blob byte for byte."""
+        (self.git_dir / "info").mkdir(parents=True, exist_ok=True)
+        (self.git_dir / "info" / "attributes").write_text(
+            "* -text -filter -ident -working-tree-encoding\n"
+        )
+        bare = [] if self.work_tree else ["--bare"]
+        self.run("init", "--quiet", "--template=", "--initial-branch=main", *bare)
+
+    def run(self, *args: str, stdin: bytes = b"", env: Mapping[str, str] | None = None) -> bytes:
+        return process.run(
+            ["git", *args], stdin=stdin, env={**self._environment(), **(env or {})}, cwd=self._cwd
+        )
+
+    def text(self, *args: str, stdin: bytes = b"", env: Mapping[str, str] | None = None) -> str:
+        return decode(self.run(*args, stdin=stdin, env=env)).removesuffix("\n")
+
+    def feed(self, *args: str) -> AbstractContextManager[IO[bytes]]:
+        return process.feed(["git", *args], env=self._environment(), cwd=self._cwd)
+
+    def optional(self, *args: str) -> str | None:
+        """The output of a query that answers "no such thing" by failing."""
+        try:
+            return self.text(*args)
+        except CommandFailed:
+            return None
+
+    def resolve(self, revision: str) -> str | None:
+        return self.optional("rev-parse", "--verify", "--quiet", f"{revision}^{{commit}}")
+
+    def fetch(self, source: str | Path, *refspecs: str, depth: int | None = None) -> None:
+        """Fetch with the user's proxy, certificate and credential settings."""
+        self.run(
+            "fetch",
+            "--quiet",
+            "--no-tags",
+            "--no-recurse-submodules",
+            "--no-write-fetch-head",
+            f"--depth={depth}" if depth else "--update-shallow",
+            "--",
+            str(source),
+            *refspecs,
+            env=_as_variables([*_users_transport_settings(), *_SETTINGS.items()]),
+        )
+
+    def entries(self, tree: str, *paths: str) -> dict[str, Entry]:
+        """Every file of a tree, or those at or under `paths`."""
+        found = {}
+        for record in self.text("ls-tree", "-r", "-z", tree, "--", *paths).split("\0")[:-1]:
+            facts, _, path = record.partition("\t")
+            mode, _, object_id = facts.split()
+            found[path] = Entry(mode, object_id)
+        return found
+
+    def blobs(self, names: Iterable[str]) -> list[bytes]:
+        """The contents of objects that are known to exist, through one process."""
+        stream = self.run("cat-file", "--batch", stdin=encode("".join(f"{n}\n" for n in names)))
+        contents, start = [], 0
+        while start < len(stream):
+            body = stream.index(b"\n", start) + 1
+            end = body + int(stream[start:body].split()[2])
+            contents.append(stream[body:end])
+            start = end + 1
+        return contents
+
+    def read(self, tree: str, path: str) -> bytes | None:
+        try:
+            return self.run("cat-file", "blob", f"{tree}:{path}")
+        except CommandFailed:
+            return None
+
+    def changes(self, old: str, new: str) -> list[Change]:
+        fields = self.text("diff-tree", "-r", "-z", "--no-renames", old, new).split("\0")[:-1]
+        found = []
+        for facts, path in zip(fields[::2], fields[1::2], strict=True):
+            old_mode, new_mode, old_id, new_id, kind = facts.removeprefix(":").split()
+            before = None if kind == "A" else Entry(old_mode, old_id)
+            after = None if kind == "D" else Entry(new_mode, new_id)
+            found.append(Change(path, before, after))
+        return found
+
+    def is_dirty(self) -> bool:
+        """Whether the work tree has changes or new files that are not committed."""
+        return bool(
+            self.run("--no-optional-locks", "status", "--porcelain", "--untracked-files=normal")
+        )
+
+    @property
+    def _cwd(self) -> Path:
+        return self.work_tree or self.git_dir
+
+    def _environment(self) -> dict[str, str]:
+        env = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith("GIT_") or name.startswith(_TRANSPORT_VARIABLES)
+        }
+        env |= _as_variables(_SETTINGS.items()) | {
+            "GIT_ATTR_NOSYSTEM": "1",
+            "GIT_COMMITTER_EMAIL": EMAIL,
+            "GIT_COMMITTER_NAME": NAME,
+            "GIT_CONFIG_GLOBAL": os.devnull,
+            "GIT_CONFIG_NOSYSTEM": "1",
+            "GIT_DIR": str(self.git_dir),
+            "GIT_LITERAL_PATHSPECS": "1",
+            "LC_ALL": "C",
+        }
+        if self.work_tree:
+            env["GIT_WORK_TREE"] = str(self.work_tree)
+        return env
+
+
+def decode(data: bytes) -> str:
+    """Git's bytes as text, without loss and whatever the locale."""
+    return data.decode(errors="surrogateescape")
+
+
+def encode(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
+
+
+def _as_variables(settings: Iterable[tuple[str, str]]) -> dict[str, str]:
+    env = {}
+    for number, (name, value) in enumerate(settings):
+        env |= {f"GIT_CONFIG_KEY_{number}": name, f"GIT_CONFIG_VALUE_{number}": value}
+    return env | {"GIT_CONFIG_COUNT": str(len(env) // 2)}
+
+
+def _users_transport_settings() -> list[tuple[str, str]]:
+    listing = b""
+    with suppress(CommandFailed):  # Git fails when nothing matches.
+        listing = process.run(
+            ["git", "config", "--null", "--get-regexp", _TRANSPORT_SETTINGS],
+            env={**os.environ, "GIT_DIR": os.devnull},
+        )
+    records = (record.partition("\n") for record in decode(listing).split("\0")[:-1])
+    return [(name, value if has_value else "true") for name, has_value, value in records]

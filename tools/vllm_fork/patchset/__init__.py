@@ -1,0 +1,1 @@
+"""What a fork stores in `patchset/`: the pins, each series and the overlay."""

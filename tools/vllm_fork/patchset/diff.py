@@ -1,0 +1,147 @@
+"""A strict reading of a unified diff: which files and hunks it has, and that nothing is left over.
+
+Git applies the diff. It skips lines that it does not understand, though, so a hunk with a wrong
+count can lose its last lines without a word.
+"""
+
+import codecs
+import re
+from dataclasses import dataclass, field
+
+from vllm_fork.git import decode
+
+_HUNK = re.compile(rb"@@ -(\d+)(?:,(\d+))? \+\d+(?:,(\d+))? @@")
+_EXTENDED_HEADER = re.compile(
+    rb"(old|new|deleted file|new file) mode |(dis)?similarity index |index |(rename|copy) (from|to) "
+)
+_BINARY_LINE = re.compile(rb"(literal|delta) \d+|[A-Za-z][!-~]+|")
+_SIGNATURE = (b"-- ", b"--")
+
+
+class MalformedDiff(Exception):
+    def __init__(self, index: int, problem: str) -> None:
+        self.line = index + 1
+        self.problem = problem
+
+
+@dataclass(frozen=True)
+class Hunk:
+    header: str
+    start: int
+    """The first line that it covers in the old file."""
+
+
+@dataclass
+class FileDiff:
+    paths: list[str] = field(default_factory=list)
+    """The file's name; for a rename or a copy, the old name and then the new."""
+    hunks: list[Hunk] = field(default_factory=list)
+    added: int = 0
+    removed: int = 0
+
+
+def parse(diff: bytes) -> list[FileDiff]:
+    reader = _Reader(diff.removesuffix(b"\n").split(b"\n"))
+    files = []
+    while reader.skip_blank_lines() and not reader.at_signature():
+        files.append(reader.file())
+    return files
+
+
+def is_inside_tree(path: str) -> bool:
+    return all(part.lower() not in ("", ".", "..", ".git") for part in path.split("/"))
+
+
+class _Reader:
+    def __init__(self, lines: list[bytes]) -> None:
+        self.lines = lines
+        self.index = 0
+
+    def peek(self) -> bytes:
+        return self.lines[self.index] if self.index < len(self.lines) else b"\0"
+
+    def take(self) -> bytes:
+        self.index += 1
+        return self.lines[self.index - 1]
+
+    def skip_blank_lines(self) -> bool:
+        while not self.peek().strip():
+            self.index += 1
+        return self.index < len(self.lines)
+
+    def at_signature(self) -> bool:
+        """Whether all that is left is the `-- ` line and version that git format-patch adds."""
+        if self.peek() not in _SIGNATURE:
+            return False
+        rest = self.lines[self.index + 1 :]
+        return not any(line.startswith((b"diff ", b"@@ ", b"+", b"-")) for line in rest)
+
+    def file(self) -> FileDiff:
+        found, first, names = FileDiff(), self.index, []
+        opening = self.take() if self.peek().startswith(b"diff ") else b""
+        while _EXTENDED_HEADER.match(self.peek()):
+            kind, *rest = self.take().split(b" ", 2)
+            if kind in (b"rename", b"copy"):
+                found.paths.append(_unquote(rest[1]))
+        for marker in (b"--- ", b"+++ "):
+            if self.peek().startswith(marker):
+                names.append(_unquote(self.take()[4:].partition(b"\t")[0]))
+        if not opening.startswith(b"diff --git ") and len(names) != 2:
+            raise MalformedDiff(first, self._stray_line(first))
+        if not names and not found.paths:  # Both halves of the opening line name the same file.
+            both = opening.removeprefix(b"diff --git ")
+            names = [_unquote(both[: len(both) // 2]), _unquote(both[len(both) // 2 + 1 :])]
+
+        for name, prefix in zip(names, ("a/", "b/"), strict=False):
+            if name != "/dev/null":
+                if not name.startswith(prefix):
+                    raise MalformedDiff(first, f"the path {name} does not start with {prefix}")
+                found.paths.append(name.removeprefix(prefix))
+        found.paths = list(dict.fromkeys(found.paths))
+        for path in found.paths or [""]:
+            if not is_inside_tree(path):
+                raise MalformedDiff(first, f"the path {path} reaches outside the source tree")
+        self._body(found)
+        return found
+
+    def _body(self, found: FileDiff) -> None:
+        if self.peek().startswith(b"Binary files "):
+            problem = f"the content of {found.paths[-1]} is missing (it needs git diff --binary)"
+            raise MalformedDiff(self.index, problem)
+        if self.peek() == b"GIT binary patch":
+            self.index += 1
+            while _BINARY_LINE.fullmatch(self.peek()):
+                self.index += 1
+        while header := _HUNK.match(self.peek()):
+            found.hunks.append(Hunk(decode(header[0]), int(header[1])))
+            self._hunk(found, old=int(header[2] or 1), new=int(header[3] or 1))
+
+    def _hunk(self, found: FileDiff, old: int, new: int) -> None:
+        first = self.index
+        self.index += 1
+        while old > 0 or new > 0 or self.peek().startswith(b"\\"):
+            sign = self.peek()[:1] or b" "  # Editors strip the space from an empty context line.
+            if sign not in b" +-\\":
+                break
+            old -= sign in b" -"
+            new -= sign in b" +"
+            found.added += sign == b"+"
+            found.removed += sign == b"-"
+            self.index += 1
+        following = self.peek()
+        runs_on = following.strip() and following[:1] in b" +-" and following[:4] != b"--- "
+        if old or new or (runs_on and not self.at_signature()):
+            hunk = f"hunk {len(found.hunks)} of {found.paths[-1]} ({found.hunks[-1].header})"
+            raise MalformedDiff(first, f"{hunk} does not have the number of lines that it states")
+
+    def _stray_line(self, index: int) -> str:
+        line = self.lines[index]
+        if re.match(rb"From [0-9a-f]{40} ", line):
+            return "a second patch starts here; each needs a file of its own"
+        return f"{decode(line[:60])!r} belongs to no hunk"
+
+
+def _unquote(name: bytes) -> str:
+    if len(name) > 1 and name.startswith(b'"') and name.endswith(b'"'):
+        name = codecs.escape_decode(name[1:-1], "replace")[0]
+    return decode(name)

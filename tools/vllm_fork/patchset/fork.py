@@ -1,0 +1,92 @@
+"""A fork on disk, and a consistent snapshot of its patchset."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from vllm_fork import bundled, console, storage
+from vllm_fork.errors import ForkError
+from vllm_fork.patchset import config, overlay, series, transaction
+from vllm_fork.patchset.config import Config, Pin
+from vllm_fork.patchset.overlay import File
+from vllm_fork.patchset.series import Series
+
+CONFIG = "fork.toml"
+
+
+@dataclass(frozen=True)
+class Patchset:
+    config: Config
+    series: dict[str, Series]
+    overlay: dict[str, File]
+    files: dict[str, File]
+    """All of the above as they are stored, by path within `patchset/`."""
+
+
+@dataclass(frozen=True)
+class Fork:
+    root: Path
+    patchset: Path
+
+    @classmethod
+    def find(cls, start: Path) -> "Fork":
+        if found := cls._at_or_above(start):
+            return found
+        raise ForkError(
+            f"There is no fork at or above {start}: no folder has patchset/{CONFIG}.",
+            "Run this in a clone of the fork, or name one with `vllm-fork -C DIR`.",
+        )
+
+    @classmethod
+    def find_or_bundled(cls, start: Path) -> "Fork":
+        if found := cls._at_or_above(start):
+            return found
+        if (start / "patchset").is_dir():
+            raise ForkError(f"{start / 'patchset' / CONFIG} is missing.", "Restore it.")
+        console.say("No fork here: using the patchset that is packaged with vllm-fork.")
+        return cls(start, bundled.PATCHSET)
+
+    @classmethod
+    def _at_or_above(cls, start: Path) -> "Fork | None":
+        for folder in (start, *start.parents):
+            if (folder / "patchset" / CONFIG).is_file():
+                return cls(folder, folder / "patchset")
+        return None
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Have the fork to ourselves, with any change that was cut short settled."""
+        with storage.locked(self.patchset):
+            transaction.recover(self.patchset)
+            yield
+
+    def pin(self, name: str) -> Pin:
+        pins = self.config().pins
+        if name not in pins:
+            raise ForkError(f"There is no series named {name}. This fork has: {', '.join(pins)}.")
+        return pins[name]
+
+    def config(self) -> Config:
+        return config.parse((self.patchset / CONFIG).read_bytes(), f"patchset/{CONFIG}")
+
+    def series(self, name: str) -> Series:
+        return series.load(self.patchset / name)
+
+    def load(self) -> Patchset:
+        with self.locked():
+            raw = (self.patchset / CONFIG).read_bytes()
+            settings = config.parse(raw, f"patchset/{CONFIG}")
+            for listing in self.patchset.glob(f"*/{series.LISTING}"):
+                if (name := listing.parent.name) not in (*settings.pins, config.OVERLAY):
+                    raise ForkError(
+                        f"patchset/{name} is a series, but {CONFIG} has no [pins.{name}].",
+                        "Add the pin, or remove the folder.",
+                    )
+            every = {name: self.series(name) for name in settings.pins}
+            own = overlay.load(self.patchset / config.OVERLAY)
+        files = {CONFIG: File(raw)} | {f"{config.OVERLAY}/{p}": file for p, file in own.items()}
+        for name, one in every.items():
+            files[f"{name}/{series.LISTING}"] = File(one.listing)
+            files |= {f"{name}/{patch.name}": File(patch.raw) for patch in one.patches}
+        return Patchset(settings, every, own, files)

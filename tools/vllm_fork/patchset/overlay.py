@@ -1,0 +1,38 @@
+"""The overlay: the fork's own files, which are copied to the wheel's root."""
+
+import fnmatch
+import stat
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from vllm_fork.errors import ForkError
+
+_LITTER = ("__pycache__", ".*_cache", "*.py[co]", ".DS_Store", ".*.sw?", "*~", ".#*", "#*#")
+
+
+@dataclass(frozen=True)
+class File:
+    content: bytes
+    executable: bool = False
+
+
+def load(folder: Path) -> dict[str, File]:
+    """Every file under `folder` by relative path, without what tools and editors leave behind."""
+    return dict(sorted(_walk(folder, ""))) if folder.is_dir() else {}
+
+
+def _walk(folder: Path, prefix: str) -> Iterator[tuple[str, File]]:
+    for path in folder.iterdir():
+        if any(fnmatch.fnmatchcase(path.name, pattern) for pattern in _LITTER):
+            continue
+        mode = path.lstat().st_mode
+        if stat.S_ISDIR(mode):
+            yield from _walk(path, f"{prefix}{path.name}/")
+        elif stat.S_ISREG(mode):
+            yield prefix + path.name, File(path.read_bytes(), bool(mode & stat.S_IXUSR))
+        else:
+            raise ForkError(
+                f"{path} is a link or a special file, which a wheel cannot hold.",
+                "Replace it with an ordinary file.",
+            )

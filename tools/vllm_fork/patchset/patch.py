@@ -1,0 +1,185 @@
+"""A patch file: one commit in the mail format that `git am` reads."""
+
+import binascii
+import email.errors
+import email.header
+import email.utils
+import re
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta, timezone
+from functools import cached_property
+from hashlib import sha256
+
+from vllm_fork import git
+from vllm_fork.errors import ForkError
+from vllm_fork.patchset import diff
+from vllm_fork.patchset.text import as_utf8
+
+_MAIL_START = re.compile(rb"From [0-9a-f]{40} |(From|Date|Subject): ")
+_DIFF_START = re.compile(rb"^(diff --git |(diff .*\n)?--- .*\n\+\+\+ )", re.MULTILINE)
+# `---`, any statistics, and a blank line. No diff contains this, but a message may contain a diff.
+_SEPARATOR = re.compile(rb"^---\n(?: .*\n)*\n(?=diff --git )", re.MULTILINE)
+# `git am` would end the message at such a line. As in an mbox, it gains one ">" in the file.
+_RESERVED = r"(>*(?:---|diff -|Index: |From ))"
+
+
+@dataclass(frozen=True)
+class Description:
+    """Everything about a commit but its content."""
+
+    author: str
+    email: str
+    date: str
+    """Seconds since 1970 and a zone, as git stores it."""
+    subject: str
+    body: str
+
+    @classmethod
+    def of(cls, author: str, address: str, date: str, message: str) -> "Description":
+        subject, _, body = re.sub(r"(?m)[ \t\r]+$", "", message).strip().partition("\n\n")
+        return cls(
+            author=" ".join(re.sub("[<>]", "", author).split()) or git.NAME,
+            email=re.sub(r"[<>\s]", "", address),
+            date=date,
+            subject=" ".join(subject.split()),
+            body=body.strip("\n"),
+        )
+
+    @property
+    def message(self) -> str:
+        return f"{self.subject}\n\n{self.body}\n" if self.body else f"{self.subject}\n"
+
+    @property
+    def upstream_status(self) -> str | None:
+        found = re.search(r"(?mi)^Upstream-Status:[ \t]*(.+)$", self.body)
+        return found[1] if found else None
+
+
+@dataclass(frozen=True)
+class Patch:
+    name: str
+    raw: bytes
+    description: Description
+    diff: bytes
+    files: list[diff.FileDiff]
+
+    @cached_property
+    def sha256(self) -> str:
+        return sha256(self.raw).hexdigest()
+
+    @property
+    def paths(self) -> list[str]:
+        return list(dict.fromkeys(path for file in self.files for path in file.paths))
+
+
+def parse(name: str, raw: bytes) -> Patch:
+    """Read a patch as git, GitHub or `render` wrote it. A bare diff is described by its name."""
+    content = as_utf8(raw)
+    if content.count(b"\r\n") == content.count(b"\n"):  # The whole file was converted.
+        content = content.replace(b"\r\n", b"\n")
+    content = content.lstrip(b"\n")
+    if not content.endswith(b"\n"):
+        content += b"\n"
+    headers, text = _split_mail(content)
+    first_line = content.count(b"\n", 0, len(content) - len(text))
+    text = _decode_body(name, headers, text)
+
+    separators = list(_SEPARATOR.finditer(text))
+    if separators and b"\nSubject: [PATCH" not in text[: separators[-1].start()]:
+        message, start = text[: separators[-1].start()], separators[-1].end()
+    elif found := _DIFF_START.search(text):
+        message, start = re.split(rb"(?m)^---$", text[: found.start()])[0], found.start()
+    else:
+        raise ForkError(f"{name} holds no diff.", "A patch is the output of `git format-patch`.")
+    try:
+        files = diff.parse(text[start:])
+    except diff.MalformedDiff as error:
+        line = first_line + text.count(b"\n", 0, start) + error.line
+        raise ForkError(
+            f"{name}, line {line}: {error.problem}.",
+            "Repair or restore the file. `vllm-fork edit` changes a patch without counting lines.",
+        ) from None
+    return Patch(name, raw, _describe(name, headers, git.decode(message)), text[start:], files)
+
+
+def render(description: Description, changes: bytes) -> bytes:
+    """Write a patch with no commit id, statistics or git version, which would only add noise."""
+    author = description.author
+    if re.search(r'[][(),.:;@"\\]', author):
+        author = f'"{email.utils.quote(author)}"'
+    headers = [
+        f"From {'0' * 40} Mon Sep 17 00:00:00 2001",
+        f"From: {author} <{description.email}>",
+        f"Date: {_mail_date(description.date)}",
+        f"Subject: [PATCH] {description.subject}",
+    ]
+    body = re.sub(f"(?m)^{_RESERVED}", r">\1", description.body)
+    text = git.encode(f"{body}\n" if body else "") + b"---\n\n" + changes
+    if b"\r" in text or not description.message.isascii():
+        headers += ["MIME-Version: 1.0", "Content-Type: text/plain; charset=UTF-8"]
+    if b"\r" in text:  # `git am` strips a bare CR, and so do editors.
+        headers.append("Content-Transfer-Encoding: quoted-printable")
+        text = b"\n".join(binascii.b2a_qp(line, istext=False) for line in text.split(b"\n"))
+    return git.encode("\n".join(headers)) + b"\n\n" + text
+
+
+def _split_mail(content: bytes) -> tuple[dict[str, str], bytes]:
+    if not _MAIL_START.match(content):
+        return {}, content
+    head, _, text = content.partition(b"\n\n")
+    if found := _DIFF_START.search(head):
+        head, text = content[: found.start()], content[found.start() :]
+    unfolded = re.sub(r"\n[ \t]+", " ", git.decode(head))
+    fields = re.findall(r"(?m)^([\w-]+):[ \t]*(.*)$", unfolded)
+    return {name.lower(): value.strip() for name, value in fields}, text
+
+
+def _decode_body(name: str, headers: dict[str, str], text: bytes) -> bytes:
+    encoding = headers.get("content-transfer-encoding", "").lower()
+    if encoding == "quoted-printable":
+        return binascii.a2b_qp(text)
+    try:
+        return binascii.a2b_base64(text) if encoding == "base64" else text
+    except binascii.Error as error:
+        raise ForkError(f"{name} is not valid base64: {error}.") from None
+
+
+def _describe(name: str, headers: dict[str, str], text: str) -> Description:
+    sender = _decode_words(headers.get("from", f"{git.NAME} <{git.EMAIL}>"))
+    author, _, address = sender.rpartition("<")
+    subject = re.sub(r"^\[[^]]*\bPATCH[^]]*\]\s*", "", _decode_words(headers.get("subject", "")))
+    body = re.sub(f"(?m)^>{_RESERVED}", r"\1", text)
+    return Description.of(
+        author=email.utils.unquote(author.strip()),
+        address=address,
+        date=_git_date(name, headers["date"]) if "date" in headers else git.DATE,
+        message=f"{subject or name.rpartition('.')[0] or name}\n\n{body}".replace("\0", ""),
+    )
+
+
+def _decode_words(value: str) -> str:
+    """Decode the RFC 2047 words that git uses for anything but ASCII."""
+    if not value.isascii():
+        return value
+    try:
+        return str(email.header.make_header(email.header.decode_header(value)))
+    except (LookupError, UnicodeError, email.errors.HeaderParseError):
+        return value
+
+
+def _git_date(name: str, value: str) -> str:
+    try:
+        moment = email.utils.parsedate_to_datetime(value)
+    except ValueError:
+        raise ForkError(
+            f"{name} has the date {value!r}.", "Write it like `Sat, 1 Jan 2000 00:00:00 +0000`."
+        ) from None
+    moment = moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+    return f"{max(0, int(moment.timestamp()))} {moment:%z}"
+
+
+def _mail_date(date: str) -> str:
+    seconds, zone = date.split()
+    offset = timedelta(hours=int(zone[1:3]), minutes=int(zone[3:]))
+    local = timezone(-offset if zone.startswith("-") else offset)
+    return email.utils.format_datetime(datetime.fromtimestamp(int(seconds), local))

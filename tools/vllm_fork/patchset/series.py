@@ -1,0 +1,90 @@
+"""A series: the ordered list in `patchset/<name>/series`, and the patches that it names."""
+
+import collections
+import difflib
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from vllm_fork import storage
+from vllm_fork.errors import ForkError, itemize
+from vllm_fork.patchset import patch
+from vllm_fork.patchset.patch import Patch
+from vllm_fork.patchset.text import as_text
+
+LISTING = "series"
+MAX_PATCHES = 2000
+MAX_PATCH_BYTES = 50 * 2**20
+
+
+@dataclass(frozen=True)
+class Series:
+    name: str
+    listing: bytes
+    patches: list[Patch]
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes when a patch or the order does, but not with the listing's comments."""
+        return storage.key([(each.name, each.sha256) for each in self.patches])
+
+    def relisted(self, names: list[str]) -> bytes:
+        """The listing for `names`. A comment stays above the entry that it was above."""
+        if names == [each.name for each in self.patches]:
+            return self.listing
+        blocks: dict[str, list[str]] = {}
+        pending: list[str] = []
+        heading: list[str] = []
+        for line in as_text(self.listing, LISTING).splitlines():
+            if not (entry := _entry(line)):
+                pending.append(line)
+                if not blocks and not line.strip():
+                    heading, pending = heading + pending, []
+            elif entry in names:
+                blocks[entry], pending = [*pending, line], []
+        if not blocks:
+            heading, pending = heading + pending, []
+        lines = [*heading, *(line for n in names for line in blocks.get(n, [n])), *pending]
+        ending = "\r\n" if b"\r\n" in self.listing else "\n"
+        return "".join(line + ending for line in lines).encode()
+
+
+def load(folder: Path) -> Series:
+    title = f"patchset/{folder.name}/{LISTING}"
+    if not (folder / LISTING).is_file():
+        raise ForkError(f"{title} is missing.", "Restore it. With no patches, it is an empty file.")
+    listing = (folder / LISTING).read_bytes()
+    names = [entry for line in as_text(listing, title).splitlines() if (entry := _entry(line))]
+    check_length(title, len(names))
+
+    present = {path.name for path in folder.iterdir() if path.is_file()} - {LISTING}
+    unlisted = sorted(n for n in present - set(names) if re.fullmatch(r"[^.].*\.(patch|diff)", n))
+    problems = [f"{n} is listed twice" for n, k in collections.Counter(names).items() if k > 1]
+    for name in names:
+        if name not in present:
+            meant = difflib.get_close_matches(name, unlisted, n=1, cutoff=0.8)
+            hint = f"; did you mean {meant[0]}?" if meant else ""
+            problems.append(f"{name} is listed, but the folder has no such file{hint}")
+    problems += [f"{name} is in the folder, but is not listed" for name in unlisted]
+    if problems:
+        raise ForkError(
+            f"{title} does not match its folder:{itemize(problems)}",
+            "List each patch once, on a line of its own, and move the others out of the folder.",
+        )
+    for name in names:
+        check_size(name, (folder / name).stat().st_size)
+    return Series(folder.name, listing, [patch.parse(n, (folder / n).read_bytes()) for n in names])
+
+
+def check_length(title: str, patches: int) -> None:
+    if patches > MAX_PATCHES:
+        raise ForkError(f"{title} has {patches} patches; the limit is {MAX_PATCHES}.")
+
+
+def check_size(name: str, size: int) -> None:
+    if size > MAX_PATCH_BYTES:
+        raise ForkError(f"{name} is larger than the limit of {MAX_PATCH_BYTES >> 20} MiB.")
+
+
+def _entry(line: str) -> str:
+    return re.sub(r"(^|\s)#.*", "", line).strip()

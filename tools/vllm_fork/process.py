@@ -1,0 +1,95 @@
+"""The one door to subprocesses: quiet on success, command and output on failure."""
+
+import contextlib
+import os
+import shlex
+import signal
+import subprocess
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import IO, NoReturn
+
+from vllm_fork.errors import ForkError
+
+Command = Sequence[str | Path]
+Environment = Mapping[str, str]
+
+INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+class CommandFailed(ForkError):
+    def __init__(self, command: Command, status: int, output: bytes) -> None:
+        self.output = output.decode(errors="replace").strip()
+        self.tail = "".join(f"\n  {line}" for line in self.output.splitlines()[-25:])
+        super().__init__(f"`{shlex.join(map(str, command))}` exited with {status}:{self.tail}")
+
+
+def run(
+    command: Command, *, stdin: bytes = b"", env: Environment | None = None, cwd: Path | None = None
+) -> bytes:
+    """Run a command to its end and return its stdout."""
+    with _started(command, env, cwd, subprocess.PIPE) as child:
+        stdout, stderr = child.communicate(stdin)
+    if child.returncode:
+        raise CommandFailed(command, child.returncode, stderr or stdout)
+    return stdout
+
+
+@contextlib.contextmanager
+def feed(command: Command, *, env: Environment, cwd: Path) -> Iterator[IO[bytes]]:
+    """Yield a command's stdin, for input that is too large to hold in memory."""
+    with tempfile.TemporaryFile() as log:
+        with contextlib.suppress(BrokenPipeError), _started(command, env, cwd, log) as child:
+            assert child.stdin is not None
+            yield child.stdin
+        if child.wait():
+            log.seek(0)
+            raise CommandFailed(command, child.returncode, log.read())
+
+
+def become(command: Sequence[str], env: Environment) -> NoReturn:
+    """Replace this process, so that signals and the exit status need no forwarding."""
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    try:
+        os.execvpe(command[0], list(command), env)
+    except OSError as error:
+        raise ForkError(f"Cannot run {command[0]}: {error.strerror}.") from None
+
+
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Hold Ctrl-C and termination back, from us and our children, until a short step is over."""
+    held: list[int] = []
+    handlers = {n: signal.signal(n, lambda number, _: held.append(number)) for n in INTERRUPTS}
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, INTERRUPTS)
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        if held:
+            signal.raise_signal(held[0])
+
+
+@contextlib.contextmanager
+def _started(
+    command: Command, env: Environment | None, cwd: Path | None, output: int | IO[bytes]
+) -> Iterator[subprocess.Popen[bytes]]:
+    try:
+        child = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=output, stderr=output, env=env, cwd=cwd
+        )
+    except FileNotFoundError as error:
+        if error.filename != command[0]:
+            raise
+        raise ForkError(f"{command[0]} is not installed.", "Install it and try again.") from None
+    with child:
+        try:
+            yield child
+        except BaseException:
+            child.terminate()  # Unlike a kill, this lets git remove its lock files.
+            child.wait()
+            raise

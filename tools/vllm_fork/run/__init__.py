@@ -1,0 +1,1 @@
+"""Run a command against the wheel, on a GPU or on the CPU testbed."""

@@ -1,0 +1,109 @@
+"""Compile upstream's CPU kernels, which the CUDA wheel lacks, into one library for the testbed."""
+
+import os
+import re
+import shlex
+import shutil
+import sys
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+
+from vllm_fork import console, git, process, storage
+from vllm_fork.errors import ForkError
+from vllm_fork.git import Repository
+from vllm_fork.patchset.config import Pin
+from vllm_fork.process import CommandFailed
+from vllm_fork.run.environment import Environment
+from vllm_fork.sync import store
+
+_LIBRARY = "kernels.so"
+_CMAKE = "cmake/cpu_extension.cmake"
+_GENERATOR = "csrc/cpu/generate_cpu_attn_dispatch.py"
+_WITHOUT_ONEDNN = Path(__file__).with_name("without_onednn.cpp")
+# The first needs oneDNN. Upstream registers the second on other architectures only.
+_SKIPPED = ("dnnl_kernels.cpp", "topk_topp_sampler.cpp")
+_FLAGS = (
+    *("-std=gnu++20", "-O1", "-w", "-fPIC", "-fopenmp", "-mavx2", "-mf16c"),
+    *("-DNDEBUG", "-DPy_LIMITED_API=3", "-DVLLM_CPU_EXTENSION", "-DVLLM_NUMA_DISABLED"),
+    "-DVLLM_STANDALONE_CPU_MRV2",  # The ops of upstream's model runner that needs no Triton.
+)
+_BYTES_PER_JOB = 3 * 2**30
+
+
+def library(environment: Environment, pin: Pin) -> Path:
+    """Built from the pristine pin, once for each pin and torch, and shared by both wheels."""
+    torch = [path.name for path in environment.site_packages.glob("torch-*.dist-info")]
+    name = storage.key(pin.commit, torch, _FLAGS, _WITHOUT_ONEDNN.read_bytes())
+    folder = storage.cache("testbed") / f"kernels-{name}"
+    with storage.locked(folder):
+        if not folder.exists():
+            with storage.staged(folder) as draft:
+                _build(draft, environment, pin)
+    return folder / _LIBRARY
+
+
+def _build(folder: Path, environment: Environment, pin: Pin) -> None:
+    compiler = shlex.split(os.environ.get("CXX") or "g++")
+    headers = Path(sysconfig.get_path("include"))
+    if not shutil.which(compiler[0]):
+        raise ForkError(f"The CPU testbed needs {compiler[0]}.", "Install g++ 12 or newer.")
+    if not (headers / "Python.h").exists():
+        raise ForkError(
+            f"The CPU testbed needs Python's headers, and {headers} has none.",
+            "Install them (python3-dev on Debian and Ubuntu).",
+        )
+    work, torch = folder / "work", environment.site_packages / "torch"
+    sources = [*_extract(store.holding(pin), pin, work), str(_WITHOUT_ONEDNN)]
+    includes = [headers, torch / "include", torch / "include/torch/csrc/api/include"]
+    compile_ = [*compiler, *_FLAGS, "-Icsrc", *(f"-isystem{path}" for path in includes)]
+    objects = {source: f"{number}.o" for number, source in enumerate(sources)}
+
+    def run(*command: str) -> None:
+        process.run(command, cwd=work)
+
+    title = "Compiling upstream's CPU kernels for the testbed (a few minutes, once)"
+    pool = ThreadPoolExecutor(_jobs())
+    try:
+        with console.progress(title, len(sources) + 1) as advance:
+            process.run([sys.executable, work / _GENERATOR], cwd=(work / _GENERATOR).parent)
+            # Nearly every source starts by parsing torch's headers, so do that once.
+            (work / "torch.h").write_text("#include <torch/all.h>\n")
+            run(*compile_, "-x", "c++-header", "torch.h", "-o", "torch.h.gch")
+            advance(1)
+            for job in as_completed(
+                pool.submit(run, *compile_, "-include", "torch.h", "-c", source, "-o", output)
+                for source, output in objects.items()
+            ):
+                job.result()
+                advance(1)
+            libraries = [f"-L{torch / 'lib'}", "-ltorch_cpu", "-lc10"]
+            run(*compiler, "-shared", "-fopenmp", *objects.values(), *libraries, f"-o../{_LIBRARY}")
+    except CommandFailed as failure:
+        raise ForkError(
+            f"Cannot compile the CPU kernels of {pin} for the testbed:{failure.tail}",
+            "It needs g++ 12 or newer; set CXX to choose a compiler.",
+        ) from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+    storage.remove(work)
+
+
+def _extract(repository: Repository, pin: Pin, folder: Path) -> list[str]:
+    """Write out `csrc/`, and return the sources that upstream's CMake lists for a plain CPU."""
+    cmake = git.decode(repository.read(pin.commit, _CMAKE) or b"")
+    entries = repository.entries(pin.commit, "csrc")
+    listed = re.search(r"(?m)^set\(VLLM_EXT_SRC\s([^)]*)\)", cmake)
+    if not listed or _GENERATOR not in entries:
+        raise ForkError(f"The CPU testbed does not know how to build the CPU kernels of {pin}.")
+    contents = repository.blobs(entry.id for entry in entries.values())
+    for path, content in zip(entries, contents, strict=True):
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (folder / path).write_bytes(content)
+    sources = [p for p in re.findall(r'"(csrc/\S+\.cpp)"', listed[1]) if not p.endswith(_SKIPPED)]
+    return sorted(sources, key=lambda path: "attn" not in path)  # The slowest one starts first.
+
+
+def _jobs() -> int:
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return max(1, min(len(os.sched_getaffinity(0)), memory // _BYTES_PER_JOB))

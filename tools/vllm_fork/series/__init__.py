@@ -1,0 +1,1 @@
+"""From a series to commits on the pin, and back."""

@@ -1,0 +1,212 @@
+"""Write a workspace's commits back as patches, touching only the files that must change."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+from vllm_fork import console
+from vllm_fork.errors import CheckFailed, ForkError, itemize
+from vllm_fork.git import Repository
+from vllm_fork.patchset import patch, series, transaction
+from vllm_fork.patchset.config import Pin
+from vllm_fork.patchset.fork import Fork
+from vllm_fork.patchset.patch import Description, Patch
+from vllm_fork.patchset.series import Series
+from vllm_fork.process import CommandFailed
+from vllm_fork.series import stack
+from vllm_fork.series.workspace import BRANCH, Agreement, Workspace, diverged
+from vllm_fork.sync import store
+
+Changes = dict[str, bytes | None]
+"""New contents by path within `patchset/`. None deletes the file."""
+
+_DIFF = ("diff-tree", "-p", "--binary", "--full-index", "--find-renames")
+_LOG_FIELDS = ("%H", "%P", "%T", "%an", "%ae", "%ad", "%B")
+
+
+@dataclass(frozen=True)
+class _Commit:
+    id: str
+    parent_tree: str
+    tree: str
+    description: Description
+
+
+def export(fork: Fork, name: str | None, *, check: bool = False, force: bool = False) -> list[str]:
+    """Export one open series or all of them together. Returns a line for each file changed."""
+    with fork.locked():
+        names = [fork.pin(name).name] if name else list(fork.config().pins)
+        workspaces = [found for each in names if (found := Workspace.find(fork, each))]
+        if not workspaces and not check:
+            raise ForkError(
+                f"{f'The series {name} is not' if name else 'No series is'} open for editing.",
+                f"Run `vllm-fork edit{f' {name}' if name else ''}` first.",
+            )
+        changes: Changes = {}
+        heads = {}
+        for workspace in workspaces:
+            if planned := _plan(fork, workspace, check, force):
+                heads[workspace] = planned[0]
+                changes |= planned[1]
+        report = [_describe(fork, path, content) for path, content in changes.items()]
+        if check:
+            if report:
+                raise CheckFailed(
+                    f"The patchset is behind work/:{itemize(report)}", "Run `vllm-fork export`."
+                )
+            return report
+        if changes:
+            transaction.commit(fork.patchset, changes)
+        for workspace, head in heads.items():
+            fingerprint = fork.series(workspace.name).fingerprint
+            workspace.agree(Agreement(fork.pin(workspace.name).commit, head, fingerprint))
+        return report
+
+
+def _plan(fork: Fork, workspace: Workspace, check: bool, force: bool) -> tuple[str, Changes] | None:
+    """The commit to export and the files that this changes; None if there is nothing to export."""
+    pin, current = fork.pin(workspace.name), fork.series(workspace.name)
+    head = _finished_head(workspace, CheckFailed if check else ForkError)
+    agreement = workspace.agreement
+    if head == agreement.head and not force:
+        if not agreement.covers(pin, current):
+            console.say(f"{workspace} is behind the patchset: run `vllm-fork edit {pin.name}`.")
+        return None
+    repository = store.holding(pin)  # Unlike the workspace, it has no settings of the user's.
+    repository.fetch(workspace.repository.git_dir, head)
+    changes = _changes(repository, current, _commits(repository, workspace, pin, head))
+    if changes and not agreement.covers(pin, current) and not (force or check):
+        raise diverged(workspace, "commits that are not exported")
+    return head, changes
+
+
+def _finished_head(workspace: Workspace, error: type[ForkError]) -> str:
+    """Exporting from the middle of an edit would delete the patches that come later."""
+    repository = workspace.repository
+    if operation := workspace.operation():
+        raise error(f"A git {operation} is under way in {workspace}.", "Finish or abort it first.")
+    if repository.is_dirty():
+        raise error(
+            f"{workspace} has uncommitted changes.",
+            "Commit or stash them there (`git status` lists them), and run `vllm-fork export`.",
+        )
+    head = repository.resolve("HEAD")
+    if head is None or repository.optional("symbolic-ref", "--quiet", "HEAD") is None:
+        raise error(
+            f"{workspace} is not on a branch, so the series may be incomplete.",
+            f"Run `git switch {BRANCH}` there, or `git switch -C {BRANCH}` to keep this commit.",
+        )
+    return head
+
+
+def _commits(repository: Repository, workspace: Workspace, pin: Pin, head: str) -> list[_Commit]:
+    if repository.optional("merge-base", "--is-ancestor", pin.commit, head) is None:
+        raise ForkError(
+            f"The commits in {workspace} do not start from the pin, {pin}.",
+            f"Rename {workspace}, run `vllm-fork edit {pin.name}` and cherry-pick your commits.",
+        )
+    log = repository.text(
+        "log", "--reverse", "-z", "--date=raw", f"--format={'%x00'.join(_LOG_FIELDS)}",
+        f"{pin.commit}..{head}",
+    )  # fmt: skip
+    records = list(zip(*[iter(log.split("\0")[:-1])] * len(_LOG_FIELDS), strict=True))
+    series.check_length(str(workspace), len(records))
+    commits, problems = [], []
+    parent_tree = repository.text("rev-parse", f"{pin.commit}^{{tree}}")
+    for commit_id, parents, tree, author, address, date, message in records:
+        description = Description.of(author, address, date, message)
+        title = f'{commit_id[:12]} "{description.subject}"'
+        if len(parents.split()) != 1:
+            problems.append(f"{title} is a merge")
+        elif description.subject.startswith(("fixup! ", "squash! ", "amend! ")):
+            problems.append(f"{title} is still to be squashed")
+        elif tree == parent_tree:
+            problems.append(f"{title} changes nothing")
+        elif not description.subject:
+            problems.append(f"{title} has no message")
+        commits.append(_Commit(commit_id, parent_tree, tree, description))
+        parent_tree = tree
+    if problems:
+        raise ForkError(
+            f"Some commits in {workspace} cannot be patches:{itemize(problems)}",
+            "Tidy them with `git rebase -i --autosquash` there, and export again.",
+        )
+    return commits
+
+
+def _changes(repository: Repository, current: Series, commits: list[_Commit]) -> Changes:
+    fresh = [_render(repository, commit) for commit in commits]
+    predecessors = _match(fresh, current.patches)
+    taken = {each.name for each in current.patches}
+    names: list[str] = []
+    changes: Changes = {}
+    with stack.scratch_index(repository) as index:
+        for position, (commit, new) in enumerate(zip(commits, fresh, strict=True)):
+            old = predecessors.get(position)
+            names.append(old.name if old else _new_name(commit.description.subject, taken))
+            if not (old and _stands_for(old, commit, index)):
+                series.check_size(names[-1], len(new.raw))
+                if not _stands_for(new, commit, index):
+                    raise ForkError(
+                        f'"{commit.description.subject}" would not survive as a patch file.',
+                        "Simplify its subject or author with `git rebase -i`, and export again.",
+                    )
+                changes[names[-1]] = new.raw
+    changes |= {each.name: None for each in current.patches if each.name not in names}
+    if (listing := current.relisted(names)) != current.listing:
+        changes[series.LISTING] = listing
+    return {f"{current.name}/{name}": content for name, content in changes.items()}
+
+
+def _render(repository: Repository, commit: _Commit) -> Patch:
+    diff = repository.run(*_DIFF, commit.parent_tree, commit.tree)
+    return patch.parse(f"commit {commit.id[:12]}", patch.render(commit.description, diff))
+
+
+def _stands_for(candidate: Patch, commit: _Commit, index: stack.Index) -> bool:
+    """Whether a patch yields exactly this commit, however stale its line numbers and blob ids."""
+    if candidate.description != commit.description:
+        return False
+    try:
+        return index.apply(commit.parent_tree, candidate.diff) == commit.tree
+    except CommandFailed:
+        return False
+
+
+def _match(fresh: list[Patch], existing: list[Patch]) -> dict[int, Patch]:
+    """Which file each commit came from, so that amending or rewording it keeps the name."""
+    likenesses: list[Callable[[Patch], Hashable]] = [
+        lambda p: (p.description, tuple(p.paths)),
+        lambda p: p.description.subject,
+        lambda p: (p.description.email, p.description.date, tuple(p.paths)),
+        lambda p: p.diff,
+    ]
+    matches: dict[int, Patch] = {}
+    for likeness in likenesses:
+        used = {each.name for each in matches.values()}
+        free: dict[Hashable, list[Patch]] = {}
+        for each in existing:
+            if each.name not in used:
+                free.setdefault(likeness(each), []).append(each)
+        for position, new in enumerate(fresh):
+            if position not in matches and (alike := free.get(likeness(new))):
+                matches[position] = alike.pop(0)
+    return matches
+
+
+def _new_name(subject: str, taken: set[str]) -> str:
+    letters = unicodedata.normalize("NFKD", subject).encode("ascii", "ignore").decode().lower()
+    slug = "-".join(re.findall("[a-z0-9]+", letters))
+    stem = (slug if len(slug) <= 60 else slug[:61].rsplit("-", 1)[0]) or "change"
+    name, number = f"{stem}.patch", 1
+    while name in taken:
+        number += 1
+        name = f"{stem}-{number}.patch"
+    taken.add(name)
+    return name
+
+
+def _describe(fork: Fork, path: str, content: bytes | None) -> str:
+    exists = (fork.patchset / path).exists()
+    return f"{'removed' if content is None else 'changed' if exists else 'added'} patchset/{path}"

@@ -1,0 +1,164 @@
+"""`work/<series>`: a git repository of its own, in which a series is edited as commits."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from vllm_fork import console, process, storage
+from vllm_fork.errors import ForkError
+from vllm_fork.git import Repository
+from vllm_fork.patchset.config import Pin
+from vllm_fork.patchset.fork import Fork, Patchset
+from vllm_fork.patchset.series import Series
+from vllm_fork.series import stack
+from vllm_fork.series.stack import Stack
+from vllm_fork.sync import store
+
+BRANCH = "series"
+BASE = "pin"
+_RECORD = "vllm-fork.json"
+_FORMAT = 1
+_OPERATIONS = {
+    "rebase-merge": "rebase",
+    "rebase-apply/applying": "am",
+    "rebase-apply": "rebase",
+    "MERGE_HEAD": "merge",
+    "CHERRY_PICK_HEAD": "cherry-pick",
+    "REVERT_HEAD": "revert",
+    "BISECT_LOG": "bisect",
+}
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """The last point at which the workspace and the patchset said the same."""
+
+    base: str
+    head: str
+    fingerprint: str
+
+    def covers(self, pin: Pin, series: Series) -> bool:
+        return (self.base, self.fingerprint) == (pin.commit, series.fingerprint)
+
+
+@dataclass(frozen=True)
+class Workspace:
+    name: str
+    path: Path
+
+    @classmethod
+    def find(cls, fork: Fork, name: str) -> "Workspace | None":
+        path = fork.root / "work" / name
+        return cls(name, path) if (path / ".git" / _RECORD).is_file() else None
+
+    def __str__(self) -> str:
+        return f"work/{self.name}"
+
+    @property
+    def repository(self) -> Repository:
+        return Repository(self.path / ".git", self.path)
+
+    @property
+    def agreement(self) -> Agreement:
+        file = self.path / ".git" / _RECORD
+        try:
+            record = json.loads(file.read_bytes())
+            if record["format"] == _FORMAT:
+                return Agreement(record["base"], record["head"], record["fingerprint"])
+        except (ValueError, KeyError, TypeError):
+            pass
+        raise ForkError(
+            f"{file} is damaged, or was written by a newer vllm-fork.",
+            f"Upgrade vllm-fork, or move {self} away and run `vllm-fork edit {self.name}`.",
+        )
+
+    def agree(self, agreement: Agreement) -> None:
+        record = {"format": _FORMAT, **asdict(agreement)}
+        storage.write(self.path / ".git" / _RECORD, json.dumps(record).encode())
+
+    def operation(self) -> str | None:
+        """The git command that has stopped halfway here, if any."""
+        started = (c for file, c in _OPERATIONS.items() if (self.path / ".git" / file).exists())
+        return next(started, None)
+
+    def unexported(self) -> str | None:
+        """What kind of work is here and not in the patchset, if any."""
+        if operation := self.operation():
+            return f"an unfinished git {operation}"
+        if self.repository.is_dirty():
+            return "uncommitted changes"
+        if self.repository.resolve("HEAD") != self.agreement.head:
+            return "commits that are not exported"
+        return None
+
+    def load(self, applied: Stack) -> None:
+        """Check out `applied`. Other branches, stashes and the reflog stay as they are."""
+        base, repository = applied.pin.commit, self.repository
+        repository.fetch(applied.repository.git_dir, f"+{applied.tip}:refs/vllm-fork/opened")
+        with process.uninterrupted():
+            repository.run(
+                "checkout", "--quiet", "--no-overwrite-ignore", "-B", BRANCH, applied.tip
+            )
+            # Tracking the pin makes a bare `git rebase -i` cover exactly the series.
+            repository.run("update-ref", f"refs/heads/{BASE}", base)
+            repository.run("branch", "--quiet", f"--set-upstream-to={BASE}")
+            self.agree(Agreement(base, applied.tip, applied.series.fingerprint))
+
+
+def edit(fork: Fork, name: str) -> Workspace:
+    """Open a series, or bring its workspace up to date if that loses nothing."""
+    with fork.locked():
+        pin, series = fork.pin(name), fork.series(name)
+        if workspace := Workspace.find(fork, name):
+            _refresh(workspace, pin, series)
+            return workspace
+        path = fork.root / "work" / name
+        if path.exists() and any(path.iterdir()):
+            raise ForkError(
+                f"{path} exists, but `vllm-fork edit` did not make it.", "Move it away first."
+            )
+        applied = stack.apply(store.holding(pin), pin, series)
+        with console.progress(f"Opening {_title(pin, series)}"), storage.staged(path) as draft:
+            new = Workspace(name, draft)
+            new.repository.create()
+            new.load(applied)
+        return Workspace(name, path)
+
+
+def warn_of_unexported(fork: Fork, patchset: Patchset) -> None:
+    for name in patchset.series:
+        if (workspace := Workspace.find(fork, name)) and (work := workspace.unexported()):
+            console.warn(
+                f"{workspace} has {work}, which the wheel will not include. "
+                "Commit there, and run `vllm-fork export`."
+            )
+
+
+def _refresh(workspace: Workspace, pin: Pin, series: Series) -> None:
+    agreement, work = workspace.agreement, workspace.unexported()
+    if agreement.covers(pin, series):
+        console.say(f"{workspace} is already open{f', with {work}' if work else ''}.")
+        return
+    if not work and workspace.repository.resolve(f"refs/heads/{BRANCH}") not in (
+        None,
+        agreement.head,
+    ):
+        work = f"commits on the branch `{BRANCH}` that are not exported"
+    if work:
+        raise diverged(workspace, work)
+    applied = stack.apply(store.holding(pin), pin, series)
+    with console.progress(f"Updating {workspace} to {_title(pin, series)}"):
+        workspace.load(applied)
+
+
+def diverged(workspace: Workspace, work: str) -> ForkError:
+    name = workspace.name
+    return ForkError(
+        f"{workspace} has {work}, and patchset/{name} or its pin has changed since it was opened.",
+        f"To keep both, rename {workspace}, run `vllm-fork edit {name}` and cherry-pick your "
+        f"commits. `vllm-fork export --force {name}` overwrites the patchset's side.",
+    )
+
+
+def _title(pin: Pin, series: Series) -> str:
+    return f"{console.count(len(series.patches), 'patch')} on {pin}"

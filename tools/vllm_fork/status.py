@@ -1,0 +1,83 @@
+"""The state of a fork, as a document and as text. It never uses the network."""
+
+from typing import Any
+
+from vllm_fork import console
+from vllm_fork.build import manifest, version
+from vllm_fork.patchset.config import VLLM
+from vllm_fork.patchset.fork import Fork, Patchset
+from vllm_fork.series.workspace import Workspace
+from vllm_fork.sync import submodule
+
+FORMAT = 1
+
+
+def collect(fork: Fork) -> dict[str, Any]:
+    with fork.locked():
+        patchset = fork.load()
+        pins = patchset.config.pins
+        upstream = submodule.inspect(fork, pins[VLLM])
+        edits = {name: edit for name in pins if (edit := _edit(fork, patchset, name))}
+    return {
+        "format": FORMAT,
+        "version": version.of(patchset) if pins[VLLM].version else None,
+        "pins": {name: manifest.describe_pin(pin) for name, pin in pins.items()},
+        "series": {
+            name: [manifest.describe_patch(patch) for patch in series.patches]
+            for name, series in patchset.series.items()
+        },
+        "upstream": vars(upstream),
+        "edits": edits,
+    }
+
+
+def _edit(fork: Fork, patchset: Patchset, name: str) -> dict[str, object] | None:
+    if (workspace := Workspace.find(fork, name)) is None:
+        return None
+    return {
+        "path": str(workspace),
+        "unexported": workspace.unexported(),
+        "operation": workspace.operation(),
+        "outdated": not workspace.agreement.covers(
+            patchset.config.pins[name], patchset.series[name]
+        ),
+    }
+
+
+def render(status: dict[str, Any]) -> str:
+    lines = [f"Builds as vllm {status['version']}", ""] if status["version"] else []
+    for name, pin in status["pins"].items():
+        title = " ".join(filter(None, (name, pin["version"] or pin["rev"])))
+        patches = status["series"][name]
+        lines.append(
+            f"{title}, commit {pin['commit'][:12]} from {pin['git'] or 'its source archive'}: "
+            + console.count(len(patches), "patch")
+        )
+        lines += _table([_patch_row(patch) for patch in patches])
+        if edit := status["edits"].get(name):
+            state = edit["unexported"] or "nothing to export"
+            behind = "; the patchset has changed since" if edit["outdated"] else ""
+            lines.append(f"  Open in {edit['path']}, with {state}{behind}.")
+        lines.append("")
+    upstream = status["upstream"]
+    if upstream["problems"]:
+        lines.append(f"Run `vllm-fork sync`: {'; '.join(upstream['problems'])}.")
+    elif upstream["commit"]:
+        lines.append("upstream/ is at the pin.")
+    else:
+        lines.append("upstream/ is empty; `vllm-fork sync` fills it.")
+    return console.printable("\n".join(lines))
+
+
+def _patch_row(patch: dict[str, Any]) -> list[str]:
+    return [
+        patch["name"],
+        f"+{patch['added']} -{patch['removed']}",
+        console.count(len(patch["files"]), "file"),
+        patch["upstream_status"] or "(no Upstream-Status)",
+    ]
+
+
+def _table(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -1,0 +1,1 @@
+"""From a pin to a commit, and from that commit to `upstream/`."""

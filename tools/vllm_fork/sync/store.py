@@ -1,0 +1,64 @@
+"""The store: one bare repository in the cache with every pinned commit and patched tree."""
+
+from vllm_fork import console, storage
+from vllm_fork.errors import ForkError
+from vllm_fork.git import Repository
+from vllm_fork.patchset.config import Pin
+from vllm_fork.process import CommandFailed
+from vllm_fork.sync.artifact import Artifact
+from vllm_fork.sync.index_settings import redact
+
+
+def repository() -> Repository:
+    path = storage.cache() / "store.git"
+    if not path.exists():
+        with storage.locked(path):
+            if not path.exists():
+                with storage.staged(path) as draft:
+                    Repository(draft).create()
+    return Repository(path)
+
+
+def holding(pin: Pin) -> Repository:
+    """The store, after making sure that the pin's source yields the pin's commit."""
+    store = repository()
+    # The ref is named for the source, so a pin that changes in any way is checked afresh.
+    source = (pin.git, pin.commit) if pin.git else (pin.name, pin.version, pin.sha256)
+    ref = f"refs/sources/{storage.key(*source)}"
+    if store.resolve(ref) == pin.commit:
+        return store
+    with storage.locked(store.git_dir):
+        for stale in (f"{ref}.lock", "shallow.lock"):  # Left by a process that was killed.
+            (store.git_dir / stale).unlink(missing_ok=True)
+        if store.resolve(ref) != pin.commit:
+            (_fetch if pin.git else _import)(store, pin, ref)
+        if (found := store.resolve(ref)) != pin.commit:
+            raise ForkError(
+                f"The source of {pin} yields commit {found}, but fork.toml pins {pin.commit}.",
+                f"If that source is the one you mean, set `commit` under [pins.{pin.name}] to it.",
+            )
+    return store
+
+
+def _import(store: Repository, pin: Pin, ref: str) -> None:
+    from vllm_fork.sync.archive import import_archive
+
+    assert pin.version and pin.sha256
+    import_archive(store, pin, Artifact(pin.name, pin.version, pin.sha256).path(), ref)
+
+
+def _fetch(store: Repository, pin: Pin, ref: str) -> None:
+    """Ask for the commit itself. `rev` is for servers that only hand out what a ref names."""
+    assert pin.git
+    failures = []
+    with console.progress(redact(f"Fetching {pin} from {pin.git}")):
+        for wanted in filter(None, (pin.commit, pin.rev)):
+            try:
+                store.fetch(pin.git, f"+{wanted}:{ref}", depth=1)
+                return
+            except CommandFailed as failure:
+                failures.append(failure)
+    raise ForkError(
+        redact(f"Cannot fetch {pin.commit} from {pin.git}:{failures[-1].tail}"),
+        f"Check the network, and `git`, `rev` and `commit` under [pins.{pin.name}] in fork.toml.",
+    )

@@ -1,0 +1,152 @@
+"""`upstream/`: a checkout of the pin, and the gitlink that records it in the fork's repository."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from vllm_fork import console, git, process, storage
+from vllm_fork.errors import CheckFailed, ForkError, itemize
+from vllm_fork.git import Repository
+from vllm_fork.patchset.config import VLLM, Pin
+from vllm_fork.patchset.fork import Fork
+from vllm_fork.sync import store
+from vllm_fork.sync.index_settings import redact
+
+PATH = "upstream"
+_GITHUB = "https://github.com/vllm-project/vllm.git"
+_PINS = "refs/pins/"
+_UNFINISHED = "vllm-fork-syncing"
+
+
+@dataclass(frozen=True)
+class State:
+    commit: str | None
+    """What is checked out, or None while `upstream/` is empty."""
+    gitlink: str | None
+    """What the fork's index records, or None if the fork is not a git repository."""
+    problems: list[str]
+
+
+def inspect(fork: Fork, pin: Pin) -> State:
+    """Compare `upstream/`, the gitlink and `.gitmodules` with the pin, without any download."""
+    problems, commit, gitlink = [], None, None
+    if checkout := Repository.of(fork.root / PATH):
+        commit = checkout.resolve("HEAD")
+        if (checkout.git_dir / _UNFINISHED).exists():
+            problems.append("the last sync was cut short")
+        elif commit != pin.commit:
+            problems.append(f"{PATH}/ is at {commit}, not at the pin")
+        elif checkout.is_dirty():
+            problems.append(f"{PATH}/ has local changes")
+    if parent := Repository.of(fork.root):
+        gitlink = _gitlink(parent)
+        if gitlink != pin.commit:
+            problems.append(f"the gitlink is {gitlink or 'missing'}, not the pin {pin.commit}")
+        problems += [f".gitmodules lacks {k} = {v}" for k, v in _unset(parent, pin).items()]
+    return State(commit, gitlink, problems)
+
+
+def check(fork: Fork) -> None:
+    with fork.locked():
+        pin = fork.pin(VLLM)
+        store.holding(pin)
+        if problems := inspect(fork, pin).problems:
+            raise CheckFailed(
+                f"The submodule does not match fork.toml:{itemize(problems)}",
+                "Run `vllm-fork sync`, and commit what it stages.",
+            )
+
+
+def sync(fork: Fork, force: bool = False) -> Pin:
+    with fork.locked():
+        pin = fork.pin(VLLM)
+        source, parent = store.holding(pin), Repository.of(fork.root)
+        _check_out(source, _open(fork.root / PATH, parent), pin, force)
+        if parent:
+            _record(parent, pin)
+        return pin
+
+
+def warn_if_stale(fork: Fork, pin: Pin) -> None:
+    checkout = Repository.of(fork.root / PATH)
+    if checkout and checkout.resolve("HEAD") != pin.commit:
+        console.warn(
+            f"{PATH}/ is not at the pin, so `git commit -a` would record the wrong gitlink. "
+            "Run `vllm-fork sync`."
+        )
+
+
+def _open(folder: Path, parent: Repository | None) -> Repository:
+    if existing := Repository.of(folder):
+        return existing
+    folder.mkdir(exist_ok=True)
+    if any(folder.iterdir()):
+        raise ForkError(
+            f"{folder} has files, but is not a git checkout.",
+            "Move them away and run `vllm-fork sync` again.",
+        )
+    checkout = Repository(parent.git_dir / "modules" / PATH if parent else folder / ".git", folder)
+    with process.uninterrupted():
+        checkout.create()
+        (checkout.git_dir / _UNFINISHED).touch()
+        if parent:  # Relative links, as git's own, let the fork be moved or copied.
+            checkout.run("config", "core.worktree", os.path.relpath(folder, checkout.git_dir))
+            link = f"gitdir: {os.path.relpath(checkout.git_dir, folder)}\n"
+            storage.write(folder / ".git", git.encode(link))
+    return checkout
+
+
+def _check_out(source: Repository, checkout: Repository, pin: Pin, force: bool) -> None:
+    unfinished, head = checkout.git_dir / _UNFINISHED, checkout.resolve("HEAD")
+    if unfinished.exists():
+        (checkout.git_dir / "index.lock").unlink(missing_ok=True)
+    elif not force:
+        own_commits = head not in (None, pin.commit) and not checkout.run(
+            "for-each-ref", "--count=1", "--contains=HEAD"
+        )
+        if own_commits or checkout.is_dirty():
+            raise ForkError(
+                f"{PATH}/ has {'commits of its own' if own_commits else 'local changes'}. "
+                "It is meant to stay pristine, and no build reads it.",
+                "Make changes in `vllm-fork edit`. `vllm-fork sync --force` discards these.",
+            )
+        if head == pin.commit:
+            return
+    with console.progress(f"Checking out {pin} in {PATH}/"):
+        checkout.fetch(source.git_dir, f"+{pin.commit}:{_PINS}{pin.commit}")
+        with process.uninterrupted():
+            unfinished.touch()
+            checkout.run("checkout", "--quiet", "--force", "--detach", pin.commit)
+            checkout.run("clean", "--quiet", "--force", "-d")
+            unfinished.unlink()
+
+
+def _record(parent: Repository, pin: Pin) -> None:
+    with process.uninterrupted():
+        if unset := _unset(parent, pin):
+            for key, value in unset.items():
+                parent.run("config", "--file=.gitmodules", f"submodule.{PATH}.{key}", value)
+            parent.run("update-index", "--add", ".gitmodules")
+        if _gitlink(parent) != pin.commit:
+            parent.run("update-index", "--add", "--cacheinfo", f"{git.GITLINK},{pin.commit},{PATH}")
+            console.say(f"Staged the gitlink {pin.commit}.")
+        if parent.optional("config", f"submodule.{PATH}.url") is None:
+            parent.run("submodule", "--quiet", "init", PATH)
+
+
+def _gitlink(parent: Repository) -> str | None:
+    fields = parent.text("ls-files", "--stage", "--", PATH).split()
+    return fields[1] if fields[:1] == [git.GITLINK] else None
+
+
+def _unset(parent: Repository, pin: Pin) -> dict[str, str]:
+    """The settings that `.gitmodules` should have and does not."""
+    wanted = {
+        "path": PATH,
+        "url": redact(pin.git) if pin.git and pin.git.startswith("http") else pin.git or _GITHUB,
+        # Cloning the fork must not fetch upstream, where an archive's commit does not even exist.
+        "update": "none",
+        "fetchRecurseSubmodules": "false",
+    }
+    present = (parent.optional("config", "--file=.gitmodules", "--list") or "").splitlines()
+    return {k: v for k, v in wanted.items() if f"submodule.{PATH}.{k.lower()}={v}" not in present}
