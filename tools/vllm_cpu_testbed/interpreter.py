@@ -1,0 +1,94 @@
+"""Make Triton's interpreter a faithful and strict stand-in for a GPU.
+
+It gains bfloat16 arithmetic, loop counters that are tensors as in compiled code, and, for
+gemlite's kernels, a check of every memory access and a log line that names the kernel.
+"""
+
+import functools
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from triton.runtime import autotuner
+from triton.runtime import interpreter as stock
+
+from vllm_cpu_testbed import bfloat16
+
+Builder = stock.InterpreterBuilder
+
+
+class OutOfBounds(Exception):
+    """On a GPU this access would have met another tensor's memory, or none."""
+
+
+@functools.cache
+def adapt() -> None:
+    bfloat16.install()
+    _count_loops_with_tensors()
+    _watch_launches()
+    _skip_benchmarks()
+
+
+def _count_loops_with_tensors() -> None:
+    patch_language = stock._patch_lang_core
+
+    def patch_more(language: Any, scope: Any) -> None:
+        patch_language(language, scope)
+        plain = language.range
+
+        def tensor_range(*args: Any, **kwargs: Any) -> Any:
+            return map(stock._implicit_cvt, plain(*args, **kwargs))
+
+        scope.set_attr(language, "range", tensor_range)
+
+    stock._patch_lang_core = patch_more  # type: ignore[assignment]
+
+
+def _watch_launches() -> None:
+    extents: list[tuple[int, int]] = []
+    prepare = stock.GridExecutor._init_args_hst
+
+    def note_tensors(executor: Any, args: Any, kwargs: Any) -> Any:
+        args, kwargs = prepare(executor, args, kwargs)
+        extents.clear()
+        if "gemlite" not in executor.fn.__module__.split("."):
+            return args, kwargs  # vLLM's own kernels follow pointers that they find in tensors.
+        _announce(f"{executor.fn.__module__}.{executor.fn.__name__}", os.getpid())
+        given = [a for a in (*args, *kwargs.values()) if isinstance(a, torch.Tensor)]
+        storages = [tensor.untyped_storage() for tensor in given]
+        extents[:] = [(each.data_ptr(), each.data_ptr() + each.nbytes()) for each in storages]
+        return args, kwargs
+
+    def checked(access: Callable[..., Any], pointers_at: int, mask_at: int) -> Callable[..., Any]:
+        def check(builder: Any, *args: Any, **kwargs: Any) -> Any:
+            pointers, mask = np.broadcast_arrays(args[pointers_at].data, args[mask_at].data)
+            used = pointers[mask.astype(bool)]
+            if extents and used.size:
+                lowest, highest = int(used.min()), int(used.max())
+                if not any(start <= lowest and highest < end for start, end in extents):
+                    raise OutOfBounds(f"{access.__name__} reaches outside the kernel's tensors")
+            return access(builder, *args, **kwargs)
+
+        return check
+
+    stock.GridExecutor._init_args_hst = note_tensors
+    Builder.create_masked_load = checked(Builder.create_masked_load, 0, 1)
+    Builder.create_masked_store = checked(Builder.create_masked_store, 0, 2)
+    Builder.create_atomic_rmw = checked(Builder.create_atomic_rmw, 1, 3)
+
+
+@functools.cache
+def _announce(kernel: str, process: int) -> None:
+    print(f"CPU testbed: process {process} is interpreting {kernel}", file=sys.stderr, flush=True)
+
+
+def _skip_benchmarks() -> None:
+    """Of the kernel's own candidates take the widest tile, the quickest one to interpret."""
+
+    def estimate(_tuner: Any, *_args: Any, config: Any, **_kwargs: Any) -> list[float]:
+        return [1 / (config.kwargs.get("BLOCK_SIZE_N", 1) * config.kwargs.get("BLOCK_SIZE_K", 1))]
+
+    autotuner.Autotuner._bench = estimate
