@@ -27,7 +27,8 @@ def _offering_gemlite(linear: ModuleType) -> Iterator[None]:
 
 
 @contextmanager
-def _with_a_pretend_gpu(_gemlite: ModuleType) -> Iterator[None]:
+def _with_a_pretend_gpu(gemlite: ModuleType) -> Iterator[None]:
+    import torch
     import triton
 
     from vllm_cpu_testbed import interpreter, pretend_gpu
@@ -36,3 +37,6 @@ def _with_a_pretend_gpu(_gemlite: ModuleType) -> Iterator[None]:
         interpreter.adapt()
     with pretend_gpu.present():
         yield
+    # GEMV looks up a table of doubled FP4 values by the GPU's index, which the CPU lacks.
+    doubled = torch.tensor([0, 1, 2, 3, 4, 6, 8, 12], dtype=torch.int8)
+    gemlite.triton_kernels.gemv_kernels.fp4_mapping = {None: torch.cat([doubled, -doubled])}

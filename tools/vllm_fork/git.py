@@ -28,6 +28,7 @@ _SETTINGS = {
     "maintenance.auto": "false",
     "submodule.recurse": "false",
 }
+_FETCH = ("fetch", "--quiet", "--no-tags", "--no-recurse-submodules", "--no-write-fetch-head")
 # These say how to reach a remote, and cannot change what a commit id stands for.
 _TRANSPORT_VARIABLES = (
     "GIT_ALLOW_PROTOCOL",
@@ -107,20 +108,15 @@ class Repository:
     def resolve(self, revision: str) -> str | None:
         return self.optional("rev-parse", "--verify", "--quiet", f"{revision}^{{commit}}")
 
-    def fetch(self, source: str | Path, *refspecs: str, depth: int | None = None) -> None:
-        """Fetch with the user's proxy, certificate and credential settings."""
-        self.run(
-            "fetch",
-            "--quiet",
-            "--no-tags",
-            "--no-recurse-submodules",
-            "--no-write-fetch-head",
-            f"--depth={depth}" if depth else "--update-shallow",
-            "--",
-            str(source),
-            *refspecs,
-            env=_as_variables([*_users_transport_settings(), *_SETTINGS.items()]),
-        )
+    def fetch(self, remote: str, refspec: str) -> None:
+        """Fetch one commit, with the user's proxy, certificate and credential settings."""
+        settings = _as_variables([*_users_transport_settings(), *_SETTINGS.items()])
+        self.run(*_FETCH, "--depth=1", "--", remote, refspec, env=settings)
+
+    def copy_from(self, other: "Repository", refspec: str) -> None:
+        """Take a commit from a repository on this machine, and depend on it no further."""
+        source = str(other.git_dir)
+        self.run(*_FETCH, "--update-shallow", source, refspec, env={"GIT_ALLOW_PROTOCOL": "file"})
 
     def entries(self, tree: str, *paths: str) -> dict[str, Entry]:
         """Every file of a tree, or those at or under `paths`."""
@@ -199,7 +195,7 @@ def encode(text: str) -> bytes:
 
 
 def _as_variables(settings: Iterable[tuple[str, str]]) -> dict[str, str]:
-    env = {}
+    env: dict[str, str] = {}
     for number, (name, value) in enumerate(settings):
         env |= {f"GIT_CONFIG_KEY_{number}": name, f"GIT_CONFIG_VALUE_{number}": value}
     return env | {"GIT_CONFIG_COUNT": str(len(env) // 2)}

@@ -92,4 +92,7 @@ def _started(
         except BaseException:
             child.terminate()  # Unlike a kill, this lets git remove its lock files.
             child.wait()
+            with contextlib.suppress(BrokenPipeError):  # It would hide the real cause.
+                assert child.stdin is not None
+                child.stdin.close()
             raise

@@ -60,6 +60,9 @@ def staged(target: Path) -> Iterator[Path]:
     try:
         yield draft
         os.replace(draft, target)
+    except OSError as error:
+        error.filename = error.filename or str(target)  # A failed write names no file.
+        raise
     finally:
         remove(draft)
 

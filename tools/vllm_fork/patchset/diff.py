@@ -12,7 +12,8 @@ from vllm_fork.git import decode
 
 _HUNK = re.compile(rb"@@ -(\d+)(?:,(\d+))? \+\d+(?:,(\d+))? @@")
 _EXTENDED_HEADER = re.compile(
-    rb"(old|new|deleted file|new file) mode |(dis)?similarity index |index |(rename|copy) (from|to) "
+    rb"(old|new|deleted file|new file) mode |(dis)?similarity index |index "
+    rb"|(rename|copy) (from|to) "
 )
 _BINARY_LINE = re.compile(rb"(literal|delta) \d+|[A-Za-z][!-~]+|")
 _SIGNATURE = (b"-- ", b"--")
@@ -41,6 +42,9 @@ class FileDiff:
 
 
 def parse(diff: bytes) -> list[FileDiff]:
+    if second := re.search(rb"(?m)^From [0-9a-f]{40} ", diff):
+        problem = "a second patch starts here; each needs a file of its own"
+        raise MalformedDiff(diff.count(b"\n", 0, second.start()), problem)
     reader = _Reader(diff.removesuffix(b"\n").split(b"\n"))
     files = []
     while reader.skip_blank_lines() and not reader.at_signature():
@@ -87,7 +91,7 @@ class _Reader:
             if self.peek().startswith(marker):
                 names.append(_unquote(self.take()[4:].partition(b"\t")[0]))
         if not opening.startswith(b"diff --git ") and len(names) != 2:
-            raise MalformedDiff(first, self._stray_line(first))
+            raise MalformedDiff(first, f"{decode(self.lines[first][:60])!r} belongs to no hunk")
         if not names and not found.paths:  # Both halves of the opening line name the same file.
             both = opening.removeprefix(b"diff --git ")
             names = [_unquote(both[: len(both) // 2]), _unquote(both[len(both) // 2 + 1 :])]
@@ -133,12 +137,6 @@ class _Reader:
         if old or new or (runs_on and not self.at_signature()):
             hunk = f"hunk {len(found.hunks)} of {found.paths[-1]} ({found.hunks[-1].header})"
             raise MalformedDiff(first, f"{hunk} does not have the number of lines that it states")
-
-    def _stray_line(self, index: int) -> str:
-        line = self.lines[index]
-        if re.match(rb"From [0-9a-f]{40} ", line):
-            return "a second patch starts here; each needs a file of its own"
-        return f"{decode(line[:60])!r} belongs to no hunk"
 
 
 def _unquote(name: bytes) -> str:

@@ -13,6 +13,7 @@ from hashlib import sha256
 from vllm_fork import git
 from vllm_fork.errors import ForkError
 from vllm_fork.patchset import diff
+from vllm_fork.patchset.diff import FileDiff
 from vllm_fork.patchset.text import as_utf8
 
 _MAIL_START = re.compile(rb"From [0-9a-f]{40} |(From|Date|Subject): ")
@@ -61,7 +62,7 @@ class Patch:
     raw: bytes
     description: Description
     diff: bytes
-    files: list[diff.FileDiff]
+    files: list[FileDiff]
 
     @cached_property
     def sha256(self) -> str:

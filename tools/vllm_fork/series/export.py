@@ -74,7 +74,7 @@ def _plan(fork: Fork, workspace: Workspace, check: bool, force: bool) -> tuple[s
             console.say(f"{workspace} is behind the patchset: run `vllm-fork edit {pin.name}`.")
         return None
     repository = store.holding(pin)  # Unlike the workspace, it has no settings of the user's.
-    repository.fetch(workspace.repository.git_dir, head)
+    repository.copy_from(workspace.repository, head)
     changes = _changes(repository, current, _commits(repository, workspace, pin, head))
     if changes and not agreement.covers(pin, current) and not (force or check):
         raise diverged(workspace, "commits that are not exported")

@@ -94,7 +94,7 @@ class Workspace:
     def load(self, applied: Stack) -> None:
         """Check out `applied`. Other branches, stashes and the reflog stay as they are."""
         base, repository = applied.pin.commit, self.repository
-        repository.fetch(applied.repository.git_dir, f"+{applied.tip}:refs/vllm-fork/opened")
+        repository.copy_from(applied.repository, f"+{applied.tip}:refs/vllm-fork/opened")
         with process.uninterrupted():
             repository.run(
                 "checkout", "--quiet", "--no-overwrite-ignore", "-B", BRANCH, applied.tip

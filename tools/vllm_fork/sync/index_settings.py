@@ -68,10 +68,11 @@ def _pip_files() -> dict[str, str]:
     if chosen == os.devnull:
         return {}
     *system, user = (folder / "pip" / "pip.conf" for folder in _config_folders())
-    files = [*system, "/etc/pip.conf", Path.home() / ".pip" / "pip.conf", user]
+    files = [*system, Path("/etc/pip.conf"), Path.home() / ".pip" / "pip.conf", user]
+    files += [Path(sys.prefix, "pip.conf"), *([Path(chosen)] if chosen else [])]
     parser = configparser.RawConfigParser()
     try:
-        parser.read([*files, Path(sys.prefix, "pip.conf"), *filter(None, [chosen])], "utf-8")
+        parser.read(files, "utf-8")
     except (configparser.Error, UnicodeError) as error:
         raise ForkError(redact(f"Cannot read pip's configuration: {error}")) from None
     return {

@@ -43,7 +43,8 @@ def holding(pin: Pin) -> Repository:
 def _import(store: Repository, pin: Pin, ref: str) -> None:
     from vllm_fork.sync.archive import import_archive
 
-    assert pin.version and pin.sha256
+    assert pin.version
+    assert pin.sha256
     import_archive(store, pin, Artifact(pin.name, pin.version, pin.sha256).path(), ref)
 
 
@@ -54,7 +55,7 @@ def _fetch(store: Repository, pin: Pin, ref: str) -> None:
     with console.progress(redact(f"Fetching {pin} from {pin.git}")):
         for wanted in filter(None, (pin.commit, pin.rev)):
             try:
-                store.fetch(pin.git, f"+{wanted}:{ref}", depth=1)
+                store.fetch(pin.git, f"+{wanted}:{ref}")
                 return
             except CommandFailed as failure:
                 failures.append(failure)

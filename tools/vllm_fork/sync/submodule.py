@@ -113,7 +113,7 @@ def _check_out(source: Repository, checkout: Repository, pin: Pin, force: bool) 
         if head == pin.commit:
             return
     with console.progress(f"Checking out {pin} in {PATH}/"):
-        checkout.fetch(source.git_dir, f"+{pin.commit}:{_PINS}{pin.commit}")
+        checkout.copy_from(source, f"+{pin.commit}:{_PINS}{pin.commit}")
         with process.uninterrupted():
             unfinished.touch()
             checkout.run("checkout", "--quiet", "--force", "--detach", pin.commit)

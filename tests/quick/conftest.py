@@ -1,0 +1,40 @@
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.register_assert_rewrite("sandbox")
+# Here only: the engine's tests must find the overlay in the installed wheel.
+sys.path.append(str(Path(__file__).parents[2] / "patchset" / "overlay"))
+
+from package_index import PackageIndex  # noqa: E402
+from sandbox import Sandbox  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def bytecode(tmp_path_factory):
+    """Lets the command cache its bytecode, whatever PYTHONDONTWRITEBYTECODE says."""
+    return tmp_path_factory.mktemp("bytecode")
+
+
+@pytest.fixture(scope="session")
+def warm_cache(tmp_path_factory, bytecode):
+    first = Sandbox(tmp_path_factory.mktemp("first"), PackageIndex(), bytecode)
+    first.build()
+    first.index.stop()
+    return first.cache
+
+
+@pytest.fixture
+def cold(tmp_path, bytecode):
+    """A fork on a machine that has downloaded nothing."""
+    sandbox = Sandbox(tmp_path, PackageIndex(), bytecode)
+    yield sandbox
+    sandbox.index.stop()
+
+
+@pytest.fixture
+def fork(cold, warm_cache):
+    shutil.copytree(warm_cache, cold.cache)
+    return cold

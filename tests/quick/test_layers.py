@@ -1,0 +1,26 @@
+"""The toolkit's imports point one way: a stage never imports a later one."""
+
+import ast
+from pathlib import Path
+
+import vllm_fork
+
+FOUNDATION = ["errors", "console", "bundled", "process", "storage", "git"]
+ORDER = [*FOUNDATION, "patchset", "sync", "series", "build", "run", "status", "cli", "__main__"]
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            base = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            yield from ((base + alias.name).split(".") for alias in node.names)
+
+
+def test_imports_follow_the_stages():
+    package = Path(vllm_fork.__file__).parent
+    for path in package.rglob("*.py"):
+        own = path.relative_to(package).parts[0].removesuffix(".py")
+        for name in imports(path):
+            assert name[0] not in ("torch", "vllm"), path
+            if name[0] == "vllm_fork":
+                assert ORDER.index(name[1]) <= ORDER.index(own), path
