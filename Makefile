@@ -2,17 +2,20 @@ PYTHON ?= python3
 BIN := .venv/bin
 FORK := $(BIN)/vllm-fork
 
-.PHONY: wheel test test-quick test-wheel test-engine lint types benchmark
+.PHONY: wheel test test-quick test-toolkit test-wheel test-engine lint types benchmark
 .NOTPARALLEL:
 
 wheel: .venv/toolkit
 	@$(FORK) build
 
-test: test-quick test-wheel test-engine
+test: test-toolkit test-wheel test-engine
 
 # The toolkit on a miniature upstream: no network, no torch.
+test-toolkit: .venv/dev
+	$(BIN)/pytest -n auto tests/toolkit
+
 test-quick: .venv/dev
-	$(BIN)/pytest -n auto tests/quick
+	$(BIN)/pytest -n auto -m "not slow" tests/toolkit
 
 # The real wheel, with real installers: no torch.
 test-wheel: .venv/dev

@@ -44,7 +44,7 @@ def _count_loops_with_tensors() -> None:
 
         scope.set_attr(language, "range", tensor_range)
 
-    stock._patch_lang_core = patch_more  # type: ignore[assignment]
+    stock._patch_lang_core = patch_more
 
 
 def _watch_launches() -> None:

@@ -2,10 +2,13 @@ import json
 import shutil
 import tarfile
 
-import miniature
 import pytest
+
+import miniature
 from miniature import COMMIT
 from sandbox import snapshot, write
+
+pytestmark = pytest.mark.slow
 
 
 def checked_out(fork):

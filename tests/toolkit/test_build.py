@@ -5,8 +5,9 @@ import subprocess
 import sys
 import zipfile
 
-import miniature
 import pytest
+
+import miniature
 from sandbox import engine_with, members, snapshot, write
 
 

@@ -2,6 +2,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+
 from sandbox import engine_with, snapshot, write
 
 

@@ -1,9 +1,12 @@
 from pathlib import Path
 
-import miniature
 import pytest
+
+import miniature
 from miniature import ENVS, PYPROJECT, SETUP, WHEEL_NAME, official_wheel
 from sandbox import engine_with, members, snapshot, write
+
+pytestmark = pytest.mark.slow
 
 UNSPLICEABLE = [
     {

@@ -5,8 +5,11 @@ import subprocess
 import sys
 
 import pytest
+
 from miniature import WHEEL_NAME
 from sandbox import members, snapshot, write
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])

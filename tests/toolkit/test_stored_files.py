@@ -2,10 +2,10 @@
 
 import codecs
 
-import miniature
 import pytest
-from sandbox import write
 
+import miniature
+from sandbox import write
 from vllm_fork.errors import ForkError
 from vllm_fork.patchset import config, patch, series
 

@@ -2,9 +2,12 @@
 
 import signal
 
-import miniature
 import pytest
+
+import miniature
 from sandbox import write
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture

@@ -1,6 +1,9 @@
 import pytest
+
 from miniature import COMMIT, RELEASES, SOURCE_NAME, WHEEL_NAME, sha256
 from sandbox import snapshot, write
+
+pytestmark = pytest.mark.slow
 
 SOURCE_SHA256 = sha256(RELEASES[SOURCE_NAME])
 

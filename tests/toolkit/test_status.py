@@ -4,7 +4,6 @@ import sys
 
 import miniature
 from sandbox import engine_with, write
-
 from vllm_fork import bundled
 from vllm_fork.patchset.fork import Fork
 

@@ -1,0 +1,69 @@
+"""A real `vllm serve`, started as a user starts it."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import openai
+import requests
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@dataclass
+class Server:
+    model: str
+    url: str
+    process: subprocess.Popen
+    log_file: Path
+
+    @property
+    def client(self):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=300)
+
+    @property
+    def log(self):
+        return self.log_file.read_text(errors="replace")
+
+
+@contextlib.contextmanager
+def serve(folder, model, *options):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    # The testbed's default host is loopback, and a test checks that. On a GPU we must say so.
+    host = [] if "CPU_TESTBED_KERNELS" in os.environ else ["--host", "127.0.0.1"]
+    with (folder / "server.log").open("wb") as log:
+        process = subprocess.Popen(
+            ["vllm", "serve", str(model), "--port", str(port), *host, *options],
+            env=os.environ | {"XDG_CONFIG_HOME": str(folder / "config")},
+            stdout=log,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+    server = Server(str(model), f"http://127.0.0.1:{port}", process, folder / "server.log")
+    try:
+        _wait_until_healthy(server)
+        yield server
+    finally:
+        process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(30)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def _wait_until_healthy(server):
+    deadline = time.monotonic() + 900
+    while server.process.poll() is None and time.monotonic() < deadline:
+        with contextlib.suppress(requests.RequestException):
+            if requests.get(f"{server.url}/health", timeout=5).ok:
+                return
+        time.sleep(0.5)
+    raise AssertionError(f"The server did not come up:\n{server.log[-8000:]}")
