@@ -31,7 +31,7 @@ lint: .venv/dev
 
 # What runs inside vLLM is checked against the patched vLLM, as `run` installs it.
 types: .venv/dev
-	$(BIN)/mypy tools/vllm_fork benchmarks
+	$(BIN)/mypy tools/vllm_fork tools/rebase.py benchmarks
 	$(FORK) run -- sh -c '$(BIN)/mypy --cache-dir .mypy_cache/engine \
 		--python-executable "$$VIRTUAL_ENV/bin/python" patchset/overlay/vllm_gemlite tools/vllm_cpu_testbed'
 
@@ -41,6 +41,7 @@ benchmark: .venv/dev
 .venv/toolkit: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -qq --editable .
+	@$(BIN)/python -m compileall -q tools/vllm_fork
 	@touch $@
 
 .venv/dev: .venv/toolkit

@@ -8,6 +8,7 @@ pytest.register_assert_rewrite("sandbox")
 # Here only: the engine's tests must find the overlay in the installed wheel.
 sys.path.append(str(Path(__file__).parents[2] / "patchset" / "overlay"))
 
+import scenarios  # noqa: E402
 from package_index import PackageIndex  # noqa: E402
 from sandbox import Sandbox  # noqa: E402
 
@@ -38,3 +39,9 @@ def cold(tmp_path, bytecode):
 def fork(cold, warm_cache):
     shutil.copytree(warm_cache, cold.cache)
     return cold
+
+
+@pytest.fixture(scope="session")
+def bench():
+    with scenarios.bench() as opened:
+        yield opened

@@ -116,15 +116,17 @@ def source_archive(top, files, extra_members=()):
     return b"\x1f\x8b\x08" + bytes(7) + block + struct.pack("<LL", zlib.crc32(plain), len(plain))
 
 
-def official_wheel(changes=None, stamp=STAMP, requires=REQUIRES, architecture="x86_64"):
-    info = "vllm-1.0.0.dist-info"
+def official_wheel(
+    changes=None, stamp=STAMP, requires=REQUIRES, architecture="x86_64", version="1.0.0"
+):
+    info = f"vllm-{version}.dist-info"
     files = {path: text for path, text in VLLM.items() if path.startswith("vllm/")} | {
         "vllm/_C.abi3.so": f"compiled for {architecture}",
-        "vllm/_version.py": VERSION_MODULE.format(stamp),
+        "vllm/_version.py": VERSION_MODULE.format(stamp).replace("1.0.0", version),
         "vllm/third_party/fetched/kernel.py": "from_another_repository = True\n",
         "vllm/vllm-rs": "a program",
         f"{info}/licenses/LICENSE": VLLM["LICENSE"],
-        f"{info}/METADATA": "Metadata-Version: 2.4\nName: vllm\nVersion: 1.0.0\n"
+        f"{info}/METADATA": f"Metadata-Version: 2.4\nName: vllm\nVersion: {version}\n"
         f"License-File: LICENSE\n{requires}\n{VLLM['README.md']}",
         f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: false\n"
         f"Tag: cp38-abi3-linux_{architecture}\n",
@@ -142,6 +144,17 @@ def official_wheel(changes=None, stamp=STAMP, requires=REQUIRES, architecture="x
             member.external_attr = (0o100755 if path in EXECUTABLE_IN_WHEEL else 0o100644) << 16
             archive.writestr(member, text)
     return buffer.getvalue()
+
+
+def release(version, changes):
+    """The files of another release, which differs from 1.0.0 by `changes`."""
+    files = {path: text for path, text in (VLLM | changes).items() if text is not None}
+    packaged = {path: text for path, text in changes.items() if path.startswith("vllm/")}
+    found = {f"vllm-{version}.tar.gz": source_archive(f"vllm-{version}", files | GENERATED)}
+    for arch in ("x86_64", "aarch64"):
+        name = f"vllm-{version}-cp38-abi3-manylinux_2_28_{arch}.whl"
+        found[name] = official_wheel(packaged, architecture=arch, version=version)
+    return found
 
 
 def record_entry(content):

@@ -12,6 +12,7 @@ class PackageIndex(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}/simple/"
         self.files = dict(RELEASES)
         self.faults = {}  # File name: what goes wrong on each of the next requests for it.
+        self.pages = {}  # Anything else that it serves, by path.
         self.lists_checksums = True
         self.stalled, self.resume = threading.Event(), threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -28,6 +29,11 @@ class PackageIndex(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         index = self.server
+        if not self.path.startswith(("/simple/", "/files/")):
+            page = index.pages.get(self.path, b"")
+            self.begin(200 if page else 404, len(page))
+            self.wfile.write(page)
+            return
         kind, name = self.path.strip("/").split("/")
         if kind == "simple":
             links = [

@@ -1,5 +1,6 @@
 """A fork of the miniature vLLM, used through the real command and real git."""
 
+import json
 import os
 import subprocess
 import sys
@@ -116,6 +117,20 @@ class Sandbox:
     def build(self, *args, **options):
         (line,) = self.run("build", *args, **options).stdout.splitlines()
         return Path(line)
+
+    def report(self, *args, **options):
+        return json.loads(self.run(*args, "--json", **options).stdout)
+
+    def outcomes(self, *args, **options):
+        patches = self.report(*args, **options)["patches"]
+        return {patch["name"].removesuffix(".patch"): patch["outcome"] for patch in patches}
+
+    def patched(self, path, series="vllm"):
+        """A file as the series leaves it."""
+        return Path(self.run("edit", series).stdout.strip(), path).read_bytes()
+
+    def release(self, version, changes):
+        self.index.files |= miniature.release(version, changes)
 
     def git(self, *args, cwd=None, env=None, check=True):
         done = subprocess.run(

@@ -6,7 +6,8 @@ from pathlib import Path
 import vllm_fork
 
 FOUNDATION = ["errors", "console", "bundled", "process", "storage", "git"]
-ORDER = [*FOUNDATION, "patchset", "sync", "series", "build", "run", "status", "cli", "__main__"]
+STAGES = ["patchset", "sync", "series", "rebase", "build", "intake", "run"]
+ORDER = [*FOUNDATION, *STAGES, "status", "cli", "__main__"]
 
 
 def imports(path):

@@ -42,6 +42,8 @@ class TestbedPlatform(CpuPlatform):
         super().apply_config_platform_defaults(vllm_config)
         if vllm_config.compilation_config.mode is None:
             vllm_config.compilation_config.mode = CompilationMode.NONE
+        # There is nothing to compile ahead, and upstream's warm-up rejects interpreted kernels.
+        vllm_config.kernel_config.enable_jit_warmup = False
         if vllm_config.cache_config.kv_cache_memory_bytes is None:
             vllm_config.cache_config.kv_cache_memory_bytes = _KV_CACHE_BYTES
 

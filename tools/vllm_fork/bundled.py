@@ -7,4 +7,5 @@ _PACKAGE = Path(__file__).resolve().parent
 _ROOT = _PACKAGE / "_bundled" if (_PACKAGE / "_bundled").is_dir() else _PACKAGE.parents[1]
 
 PATCHSET = _ROOT / "patchset"
+REBASE_SCRIPT = _ROOT / "tools" / "rebase.py"
 TESTBED = _ROOT / "tools" / "vllm_cpu_testbed"

@@ -13,6 +13,11 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
+def redact(text: str) -> str:
+    """Remove the credentials from any URL in `text`."""
+    return re.sub(r"(?<=://)[^/\s]*@", "", text)
+
+
 def count(number: int, noun: str) -> str:
     ending = "" if number == 1 else "es" if noun.endswith("ch") else "s"
     return f"{number} {noun}{ending}"

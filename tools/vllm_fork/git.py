@@ -1,9 +1,9 @@
 """The one door to git, sealed against the user's configuration, hooks and variables."""
 
 import os
-from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO
 
@@ -68,6 +68,7 @@ class Repository:
 
     git_dir: Path
     work_tree: Path | None = None
+    _reader: process.Pipes | None = field(default=None, compare=False, repr=False)
 
     @classmethod
     def of(cls, work_tree: Path) -> "Repository | None":
@@ -95,6 +96,16 @@ class Repository:
     def text(self, *args: str, stdin: bytes = b"", env: Mapping[str, str] | None = None) -> str:
         return decode(self.run(*args, stdin=stdin, env=env)).removesuffix("\n")
 
+    def ask(self, *args: str) -> tuple[bytes, bool]:
+        return process.ask(["git", *args], env=self._environment(), cwd=self._cwd)
+
+    @contextmanager
+    def reading(self) -> Iterator["Repository"]:
+        """The same repository, with one process for all of `read`, `content` and `find`."""
+        command = ["git", "cat-file", "--batch"]
+        with process.dialogue(command, env=self._environment(), cwd=self._cwd) as pipes:
+            yield replace(self, _reader=pipes)
+
     def feed(self, *args: str) -> AbstractContextManager[IO[bytes]]:
         return process.feed(["git", *args], env=self._environment(), cwd=self._cwd)
 
@@ -108,10 +119,13 @@ class Repository:
     def resolve(self, revision: str) -> str | None:
         return self.optional("rev-parse", "--verify", "--quiet", f"{revision}^{{commit}}")
 
-    def fetch(self, remote: str, refspec: str) -> None:
-        """Fetch one commit, with the user's proxy, certificate and credential settings."""
+    def fetch(self, remote: str, *refspecs: str, depth: Iterable[str] = ("--depth=1",)) -> None:
+        self.reach(*_FETCH, *depth, "--", remote, *refspecs)
+
+    def reach(self, *args: str) -> str:
+        """Talk to a remote, with the user's proxy, certificate and credential settings."""
         settings = _as_variables([*_users_transport_settings(), *_SETTINGS.items()])
-        self.run(*_FETCH, "--depth=1", "--", remote, refspec, env=settings)
+        return self.text(*args, env=settings)
 
     def copy_from(self, other: "Repository", refspec: str) -> None:
         """Take a commit from a repository on this machine, and depend on it no further."""
@@ -139,10 +153,31 @@ class Repository:
         return contents
 
     def read(self, tree: str, path: str) -> bytes | None:
-        try:
-            return self.run("cat-file", "blob", f"{tree}:{path}")
-        except CommandFailed:
-            return None
+        kind, content = self.find(f"{tree}:{path}") or (None, None)
+        return content if kind == "blob" else None
+
+    def content(self, entry: Entry | None) -> bytes:
+        """Empty for a file that is absent, and for a submodule."""
+        found = entry and entry.mode != GITLINK and self.find(entry.id)
+        return found[1] if found else b""
+
+    def find(self, name: str) -> tuple[str, bytes] | None:
+        """An object's type and content."""
+        if self._reader is None or "\n" in name:
+            kind = self.optional("cat-file", "-t", name)
+            return (kind, self.run("cat-file", kind, name)) if kind else None
+        questions, answers = self._reader
+        questions.write(encode(f"{name}\n"))
+        questions.flush()
+        *facts, size = answers.readline().split()
+        return (decode(facts[1]), answers.read(int(size) + 1)[:-1]) if size.isdigit() else None
+
+    def store(self, content: bytes, kind: str = "blob") -> str:
+        return self.text("hash-object", "-t", kind, "-w", "--stdin", stdin=content)
+
+    def tree_of(self, commit: str) -> str:
+        found = self.find(commit)
+        return decode(found[1].split()[1]) if found and found[0] == "commit" else commit
 
     def changes(self, old: str, new: str) -> list[Change]:
         fields = self.text("diff-tree", "-r", "-z", "--no-renames", old, new).split("\0")[:-1]

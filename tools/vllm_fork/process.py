@@ -14,6 +14,7 @@ from vllm_fork.errors import ForkError
 
 Command = Sequence[str | Path]
 Environment = Mapping[str, str]
+Pipes = tuple[IO[bytes], IO[bytes]]
 
 INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -34,6 +35,24 @@ def run(
     if child.returncode:
         raise CommandFailed(command, child.returncode, stderr or stdout)
     return stdout
+
+
+def ask(command: Command, *, env: Environment, cwd: Path) -> tuple[bytes, bool]:
+    """For a command that says no by its status: its stdout, and whether it said yes."""
+    with _started(command, env, cwd, subprocess.PIPE) as child:
+        stdout, stderr = child.communicate()
+    if not 0 <= child.returncode < 128 or (child.returncode and stderr and not stdout):
+        raise CommandFailed(command, child.returncode, stderr)
+    return stdout, not child.returncode
+
+
+@contextlib.contextmanager
+def dialogue(command: Command, *, env: Environment, cwd: Path) -> Iterator[Pipes]:
+    """Yield the stdin and stdout of a command that answers one question after another."""
+    with _started(command, env, cwd, subprocess.PIPE) as child:
+        assert child.stdin is not None
+        assert child.stdout is not None
+        yield child.stdin, child.stdout
 
 
 @contextlib.contextmanager

@@ -18,16 +18,18 @@ def collect(fork: Fork) -> dict[str, Any]:
         pins = patchset.config.pins
         upstream = submodule.inspect(fork, pins[VLLM])
         edits = {name: edit for name in pins if (edit := _edit(fork, patchset, name))}
+        rebase = _rebase(fork)
     return {
         "format": FORMAT,
         "version": version.of(patchset) if pins[VLLM].version else None,
-        "pins": {name: manifest.describe_pin(pin) for name, pin in pins.items()},
+        "pins": {name: pin.describe() for name, pin in pins.items()},
         "series": {
             name: [manifest.describe_patch(patch) for patch in series.patches]
             for name, series in patchset.series.items()
         },
         "upstream": vars(upstream),
         "edits": edits,
+        "rebase": rebase,
     }
 
 
@@ -44,6 +46,23 @@ def _edit(fork: Fork, patchset: Patchset, name: str) -> dict[str, object] | None
     }
 
 
+def _rebase(fork: Fork) -> dict[str, object] | None:
+    if not fork.rebase_record.exists():
+        return None
+    from vllm_fork.rebase import job
+
+    found = job.load(fork)
+    assert found is not None
+    return {
+        "command": found.command,
+        "series": found.series,
+        "from": found.source.describe(),
+        "to": found.target.describe(),
+        "patch": found.stop and found.stop.patch,
+        "interrupted": found.stop is None,
+    }
+
+
 def render(status: dict[str, Any]) -> str:
     lines = [f"Builds as vllm {status['version']}", ""] if status["version"] else []
     for name, pin in status["pins"].items():
@@ -54,7 +73,15 @@ def render(status: dict[str, Any]) -> str:
             + console.count(len(patches), "patch")
         )
         lines += _table([_patch_row(patch) for patch in patches])
-        if edit := status["edits"].get(name):
+        if (rebase := status["rebase"]) and rebase["series"] == name:
+            to = rebase["to"]["version"] or rebase["to"]["rev"] or rebase["to"]["commit"][:12]
+            at = f"stopped at {rebase['patch'] or 'the overlay'}"
+            state = "cut short" if rebase["interrupted"] else at
+            lines.append(
+                f"  A rebase onto {to} is under way, {state}."
+                " Run `vllm-fork rebase --continue`, `--skip` or `--abort`."
+            )
+        elif edit := status["edits"].get(name):
             state = edit["unexported"] or "nothing to export"
             behind = "; the patchset has changed since" if edit["outdated"] else ""
             lines.append(f"  Open in {edit['path']}, with {state}{behind}.")

@@ -5,24 +5,12 @@ import json
 from vllm_fork import git
 from vllm_fork.build import version
 from vllm_fork.build.official import OfficialWheel
-from vllm_fork.patchset.config import Pin
 from vllm_fork.patchset.fork import Patchset
 from vllm_fork.patchset.patch import Patch
-from vllm_fork.sync.index_settings import redact
 
 MANIFEST = "fork-manifest.json"
 NOTICE = "NOTICE"
 FORMAT = 1
-
-
-def describe_pin(pin: Pin) -> dict[str, object]:
-    return {
-        "version": pin.version,
-        "commit": pin.commit,
-        "sha256": pin.sha256,
-        "git": pin.git and redact(pin.git),
-        "rev": pin.rev,
-    }
 
 
 def describe_patch(patch: Patch) -> dict[str, object]:
@@ -44,7 +32,7 @@ def manifest(patchset: Patchset, wheel: OfficialWheel) -> bytes:
         "digest": version.digest(patchset),
         "build": {"mode": version.MODE, "format": version.FORMAT},
         "official_wheel": {"name": wheel.path.name, "sha256": wheel.sha256},
-        "pins": {name: describe_pin(pin) for name, pin in patchset.config.pins.items()},
+        "pins": {name: pin.describe() for name, pin in patchset.config.pins.items()},
         "series": {
             name: [describe_patch(patch) for patch in series.patches]
             for name, series in patchset.series.items()

@@ -8,6 +8,7 @@ from typing import Any
 
 from packaging.version import InvalidVersion, Version
 
+from vllm_fork.console import redact
 from vllm_fork.errors import ForkError, itemize
 from vllm_fork.patchset.text import as_text
 
@@ -47,6 +48,15 @@ class Pin:
 
     def __str__(self) -> str:
         return f"{self.name} {self.version or self.rev or self.commit[:12]}"
+
+    def describe(self) -> dict[str, object]:
+        return {
+            "version": self.version,
+            "commit": self.commit,
+            "sha256": self.sha256,
+            "git": self.git and redact(self.git),
+            "rev": self.rev,
+        }
 
 
 @dataclass(frozen=True)

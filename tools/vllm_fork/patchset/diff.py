@@ -10,12 +10,17 @@ from dataclasses import dataclass, field
 
 from vllm_fork.git import decode
 
+NO_FILE = "/dev/null"
+
 _HUNK = re.compile(rb"@@ -(\d+)(?:,(\d+))? \+\d+(?:,(\d+))? @@")
 _EXTENDED_HEADER = re.compile(
     rb"(old|new|deleted file|new file) mode |(dis)?similarity index |index "
     rb"|(rename|copy) (from|to) "
 )
 _BINARY_LINE = re.compile(rb"(literal|delta) \d+|[A-Za-z][!-~]+|")
+_CHATTER = re.compile(
+    rb"Only in .*: |Index: |={20}|Common subdirectories: |Binary files .*\.pyc differ"
+)
 _SIGNATURE = (b"-- ", b"--")
 
 
@@ -39,13 +44,19 @@ class FileDiff:
     hunks: list[Hunk] = field(default_factory=list)
     added: int = 0
     removed: int = 0
+    names: list[str] = field(default_factory=list)
+    """Both sides as they are written, with any prefix and timestamp."""
+    is_git: bool = False
+    headers: list[bytes] = field(default_factory=list)
+    """Git's lines about modes, renames and blobs."""
+    body: list[bytes] = field(default_factory=list)
 
 
-def parse(diff: bytes) -> list[FileDiff]:
+def parse(diff: bytes, foreign: bool = False) -> list[FileDiff]:
     if second := re.search(rb"(?m)^From [0-9a-f]{40} ", diff):
         problem = "a second patch starts here; each needs a file of its own"
         raise MalformedDiff(diff.count(b"\n", 0, second.start()), problem)
-    reader = _Reader(diff.removesuffix(b"\n").split(b"\n"))
+    reader = _Reader(diff.removesuffix(b"\n").split(b"\n"), foreign)
     files = []
     while reader.skip_blank_lines() and not reader.at_signature():
         files.append(reader.file())
@@ -57,8 +68,9 @@ def is_inside_tree(path: str) -> bool:
 
 
 class _Reader:
-    def __init__(self, lines: list[bytes]) -> None:
+    def __init__(self, lines: list[bytes], foreign: bool) -> None:
         self.lines = lines
+        self.foreign = foreign
         self.index = 0
 
     def peek(self) -> bytes:
@@ -69,43 +81,57 @@ class _Reader:
         return self.lines[self.index - 1]
 
     def skip_blank_lines(self) -> bool:
-        while not self.peek().strip():
+        while not self.peek().strip() or (self.foreign and _CHATTER.match(self.peek())):
             self.index += 1
         return self.index < len(self.lines)
 
     def at_signature(self) -> bool:
         """Whether all that is left is the `-- ` line and version that git format-patch adds."""
-        if self.peek() not in _SIGNATURE:
+        if self.peek() not in _SIGNATURE and not self.peek().startswith(b"base-commit: "):
             return False
         rest = self.lines[self.index + 1 :]
-        return not any(line.startswith((b"diff ", b"@@ ", b"+", b"-")) for line in rest)
+        return not any(
+            line.startswith((b"diff ", b"@@ ", b"+", b"-"))
+            for line in rest
+            if line not in _SIGNATURE
+        )
 
     def file(self) -> FileDiff:
-        found, first, names = FileDiff(), self.index, []
+        found, first = FileDiff(), self.index
         opening = self.take() if self.peek().startswith(b"diff ") else b""
+        found.is_git = opening.startswith(b"diff --git ")
         while _EXTENDED_HEADER.match(self.peek()):
-            kind, *rest = self.take().split(b" ", 2)
+            found.headers.append(self.take())
+            kind, *rest = found.headers[-1].split(b" ", 2)
             if kind in (b"rename", b"copy"):
                 found.paths.append(_unquote(rest[1]))
         for marker in (b"--- ", b"+++ "):
             if self.peek().startswith(marker):
-                names.append(_unquote(self.take()[4:].partition(b"\t")[0]))
-        if not opening.startswith(b"diff --git ") and len(names) != 2:
+                quoted, tab, time = self.take()[4:].partition(b"\t")
+                found.names.append(_unquote(quoted) + decode(tab + time).rstrip("\t"))
+        if not found.is_git and len(found.names) != 2:
+            if self.peek().startswith(b"Binary files "):
+                raise MalformedDiff(
+                    self.index, "a binary file's content is missing (it needs git diff --binary)"
+                )
             raise MalformedDiff(first, f"{decode(self.lines[first][:60])!r} belongs to no hunk")
-        if not names and not found.paths:  # Both halves of the opening line name the same file.
+        if not found.names and not found.paths:  # Both halves of the opening line name one file.
             both = opening.removeprefix(b"diff --git ")
-            names = [_unquote(both[: len(both) // 2]), _unquote(both[len(both) // 2 + 1 :])]
+            found.names = [_unquote(both[: len(both) // 2]), _unquote(both[len(both) // 2 + 1 :])]
 
-        for name, prefix in zip(names, ("a/", "b/"), strict=False):
-            if name != "/dev/null":
-                if not name.startswith(prefix):
+        for written, prefix in zip(found.names, ("a/", "b/"), strict=False):
+            name = written.partition("\t")[0] if not found.is_git else written
+            if name != NO_FILE:
+                if not (self.foreign or name.startswith(prefix)):
                     raise MalformedDiff(first, f"the path {name} does not start with {prefix}")
                 found.paths.append(name.removeprefix(prefix))
         found.paths = list(dict.fromkeys(found.paths))
         for path in found.paths or [""]:
-            if not is_inside_tree(path):
+            if not (is_inside_tree(path) or (self.foreign and path and not found.is_git)):
                 raise MalformedDiff(first, f"the path {path} reaches outside the source tree")
+        start = self.index
         self._body(found)
+        found.body = self.lines[start : self.index]
         return found
 
     def _body(self, found: FileDiff) -> None:

@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from vllm_fork import bundled, console, storage
 from vllm_fork.errors import ForkError
+from vllm_fork.git import Repository
 from vllm_fork.patchset import config, overlay, series, transaction
 from vllm_fork.patchset.config import Config, Pin
 from vllm_fork.patchset.overlay import File
@@ -39,12 +41,13 @@ class Fork:
         )
 
     @classmethod
-    def find_or_bundled(cls, start: Path) -> "Fork":
+    def find_or_bundled(cls, start: Path, quiet: bool = False) -> "Fork":
         if found := cls._at_or_above(start):
             return found
         if (start / "patchset").is_dir():
             raise ForkError(f"{start / 'patchset' / CONFIG} is missing.", "Restore it.")
-        console.say("No fork here: using the patchset that is packaged with vllm-fork.")
+        if not quiet:
+            console.say("No fork here: using the patchset that is packaged with vllm-fork.")
         return cls(start, bundled.PATCHSET)
 
     @classmethod
@@ -60,6 +63,23 @@ class Fork:
         with storage.locked(self.patchset):
             transaction.recover(self.patchset)
             yield
+
+    @cached_property
+    def state(self) -> Path:
+        """What this clone remembers. In the git directory, `git clean` cannot reach it."""
+        repository = Repository.of(self.root)
+        return repository.git_dir / "vllm-fork" if repository else self.root / ".vllm-fork"
+
+    @property
+    def rebase_record(self) -> Path:
+        return self.state / "rebase.json"
+
+    def require_no_rebase(self) -> None:
+        if self.rebase_record.exists():
+            raise ForkError(
+                "A rebase is under way.",
+                "End it with `vllm-fork rebase --continue`, `--skip` or `--abort`.",
+            )
 
     def pin(self, name: str) -> Pin:
         pins = self.config().pins

@@ -16,10 +16,11 @@ from vllm_fork.patchset import diff
 from vllm_fork.patchset.diff import FileDiff
 from vllm_fork.patchset.text import as_utf8
 
-_MAIL_START = re.compile(rb"From [0-9a-f]{40} |(From|Date|Subject): ")
+_MAIL_START = re.compile(rb"From \S+ +\w{3} \w{3} |From [0-9a-f]{40} |(From|Date|Subject): ")
 _DIFF_START = re.compile(rb"^(diff --git |(diff .*\n)?--- .*\n\+\+\+ )", re.MULTILINE)
 # `---`, any statistics, and a blank line. No diff contains this, but a message may contain a diff.
 _SEPARATOR = re.compile(rb"^---\n(?: .*\n)*\n(?=diff --git )", re.MULTILINE)
+_MAIL_INSIDE = re.compile(rb"^From [0-9a-f]{40} .*\nFrom: ", re.MULTILINE)
 # `git am` would end the message at such a line. As in an mbox, it gains one ">" in the file.
 _RESERVED = r"(>*(?:---|diff -|Index: |From ))"
 
@@ -73,27 +74,34 @@ class Patch:
         return list(dict.fromkeys(path for file in self.files for path in file.paths))
 
 
-def parse(name: str, raw: bytes) -> Patch:
-    """Read a patch as git, GitHub or `render` wrote it. A bare diff is described by its name."""
+def as_written(raw: bytes) -> bytes:
+    """Undo what an editor or a download did to the file as a whole."""
     content = as_utf8(raw)
-    if content.count(b"\r\n") == content.count(b"\n"):  # The whole file was converted.
+    if content.count(b"\r\n") == content.count(b"\n"):
         content = content.replace(b"\r\n", b"\n")
     content = content.lstrip(b"\n")
-    if not content.endswith(b"\n"):
-        content += b"\n"
+    return content if content.endswith(b"\n") else content + b"\n"
+
+
+def parse(name: str, raw: bytes, foreign: bool = False) -> Patch:
+    """Read a patch as git, GitHub or `render` wrote it. A bare diff is described by its name.
+
+    A `foreign` one may come from any diff program, and its paths are left for the caller to find.
+    """
+    content = as_written(raw)
     headers, text = _split_mail(content)
     first_line = content.count(b"\n", 0, len(content) - len(text))
     text = _decode_body(name, headers, text)
 
     separators = list(_SEPARATOR.finditer(text))
-    if separators and b"\nSubject: [PATCH" not in text[: separators[-1].start()]:
+    if separators and not _MAIL_INSIDE.search(text, 0, separators[-1].start()):
         message, start = text[: separators[-1].start()], separators[-1].end()
     elif found := _DIFF_START.search(text):
         message, start = re.split(rb"(?m)^---$", text[: found.start()])[0], found.start()
     else:
         raise ForkError(f"{name} holds no diff.", "A patch is the output of `git format-patch`.")
     try:
-        files = diff.parse(text[start:])
+        files = diff.parse(text[start:], foreign)
     except diff.MalformedDiff as error:
         line = first_line + text.count(b"\n", 0, start) + error.line
         raise ForkError(

@@ -30,7 +30,7 @@ class Series:
 
     def relisted(self, names: list[str]) -> bytes:
         """The listing for `names`. A comment stays above the entry that it was above."""
-        if names == [each.name for each in self.patches]:
+        if names == listed(self.listing):
             return self.listing
         blocks: dict[str, list[str]] = {}
         pending: list[str] = []
@@ -49,15 +49,16 @@ class Series:
         return "".join(line + ending for line in lines).encode()
 
 
-def load(folder: Path) -> Series:
+def load(folder: Path, unread: str | None = None) -> Series:
+    """The patch `unread` is left out, whatever state it is in, so that it can be dropped."""
     title = f"patchset/{folder.name}/{LISTING}"
     if not (folder / LISTING).is_file():
         raise ForkError(f"{title} is missing.", "Restore it. With no patches, it is an empty file.")
     listing = (folder / LISTING).read_bytes()
-    names = [entry for line in as_text(listing, title).splitlines() if (entry := _entry(line))]
+    names = [name for name in listed(listing, title) if name != unread]
     check_length(title, len(names))
 
-    present = {path.name for path in folder.iterdir() if path.is_file()} - {LISTING}
+    present = {path.name for path in folder.iterdir() if path.is_file()} - {LISTING, unread}
     unlisted = sorted(n for n in present - set(names) if re.fullmatch(r"[^.].*\.(patch|diff)", n))
     problems = [f"{n} is listed twice" for n, k in collections.Counter(names).items() if k > 1]
     for name in names:
@@ -74,6 +75,10 @@ def load(folder: Path) -> Series:
     for name in names:
         check_size(name, (folder / name).stat().st_size)
     return Series(folder.name, listing, [patch.parse(n, (folder / n).read_bytes()) for n in names])
+
+
+def listed(listing: bytes, title: str = LISTING) -> list[str]:
+    return [entry for line in as_text(listing, title).splitlines() if (entry := _entry(line))]
 
 
 def check_length(title: str, patches: int) -> None:

@@ -138,6 +138,6 @@ def _uv(*args: str) -> None:
         process.run([uv.find_uv_bin(), "--quiet", *args], env=env, cwd=storage.cache())
     except CommandFailed as failure:
         raise ForkError(
-            index_settings.redact(f"uv could not set up the environment:{failure.tail}"),
+            console.redact(f"uv could not set up the environment:{failure.tail}"),
             "Check the network, the free disk space and any `--with`, and try again.",
         ) from None

@@ -1,41 +1,27 @@
 """Write a workspace's commits back as patches, touching only the files that must change."""
 
-import re
-import unicodedata
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
 
 from vllm_fork import console
 from vllm_fork.errors import CheckFailed, ForkError, itemize
 from vllm_fork.git import Repository
-from vllm_fork.patchset import patch, series, transaction
+from vllm_fork.patchset import series, transaction
 from vllm_fork.patchset.config import Pin
 from vllm_fork.patchset.fork import Fork
 from vllm_fork.patchset.patch import Description, Patch
 from vllm_fork.patchset.series import Series
-from vllm_fork.process import CommandFailed
-from vllm_fork.series import stack
+from vllm_fork.series import writing
 from vllm_fork.series.workspace import BRANCH, Agreement, Workspace, diverged
+from vllm_fork.series.writing import Changes, Commit
 from vllm_fork.sync import store
 
-Changes = dict[str, bytes | None]
-"""New contents by path within `patchset/`. None deletes the file."""
-
-_DIFF = ("diff-tree", "-p", "--binary", "--full-index", "--find-renames")
 _LOG_FIELDS = ("%H", "%P", "%T", "%an", "%ae", "%ad", "%B")
-
-
-@dataclass(frozen=True)
-class _Commit:
-    id: str
-    parent_tree: str
-    tree: str
-    description: Description
 
 
 def export(fork: Fork, name: str | None, *, check: bool = False, force: bool = False) -> list[str]:
     """Export one open series or all of them together. Returns a line for each file changed."""
     with fork.locked():
+        fork.require_no_rebase()
         names = [fork.pin(name).name] if name else list(fork.config().pins)
         workspaces = [found for each in names if (found := Workspace.find(fork, each))]
         if not workspaces and not check:
@@ -49,7 +35,7 @@ def export(fork: Fork, name: str | None, *, check: bool = False, force: bool = F
             if planned := _plan(fork, workspace, check, force):
                 heads[workspace] = planned[0]
                 changes |= planned[1]
-        report = [_describe(fork, path, content) for path, content in changes.items()]
+        report = writing.describe(fork, changes)
         if check:
             if report:
                 raise CheckFailed(
@@ -100,7 +86,7 @@ def _finished_head(workspace: Workspace, error: type[ForkError]) -> str:
     return head
 
 
-def _commits(repository: Repository, workspace: Workspace, pin: Pin, head: str) -> list[_Commit]:
+def _commits(repository: Repository, workspace: Workspace, pin: Pin, head: str) -> list[Commit]:
     if repository.optional("merge-base", "--is-ancestor", pin.commit, head) is None:
         raise ForkError(
             f"The commits in {workspace} do not start from the pin, {pin}.",
@@ -125,7 +111,7 @@ def _commits(repository: Repository, workspace: Workspace, pin: Pin, head: str) 
             problems.append(f"{title} changes nothing")
         elif not description.subject:
             problems.append(f"{title} has no message")
-        commits.append(_Commit(commit_id, parent_tree, tree, description))
+        commits.append(Commit(parent_tree, tree, description))
         parent_tree = tree
     if problems:
         raise ForkError(
@@ -135,43 +121,14 @@ def _commits(repository: Repository, workspace: Workspace, pin: Pin, head: str) 
     return commits
 
 
-def _changes(repository: Repository, current: Series, commits: list[_Commit]) -> Changes:
-    fresh = [_render(repository, commit) for commit in commits]
-    predecessors = _match(fresh, current.patches)
+def _changes(repository: Repository, current: Series, commits: list[Commit]) -> Changes:
+    predecessors = _match([writing.render(repository, c) for c in commits], current.patches)
     taken = {each.name for each in current.patches}
-    names: list[str] = []
-    changes: Changes = {}
-    with stack.scratch_index(repository) as index:
-        for position, (commit, new) in enumerate(zip(commits, fresh, strict=True)):
-            old = predecessors.get(position)
-            names.append(old.name if old else _new_name(commit.description.subject, taken))
-            if not (old and _stands_for(old, commit, index)):
-                series.check_size(names[-1], len(new.raw))
-                if not _stands_for(new, commit, index):
-                    raise ForkError(
-                        f'"{commit.description.subject}" would not survive as a patch file.',
-                        "Simplify its subject or author with `git rebase -i`, and export again.",
-                    )
-                changes[names[-1]] = new.raw
-    changes |= {each.name: None for each in current.patches if each.name not in names}
-    if (listing := current.relisted(names)) != current.listing:
-        changes[series.LISTING] = listing
-    return {f"{current.name}/{name}": content for name, content in changes.items()}
-
-
-def _render(repository: Repository, commit: _Commit) -> Patch:
-    diff = repository.run(*_DIFF, commit.parent_tree, commit.tree)
-    return patch.parse(f"commit {commit.id[:12]}", patch.render(commit.description, diff))
-
-
-def _stands_for(candidate: Patch, commit: _Commit, index: stack.Index) -> bool:
-    """Whether a patch yields exactly this commit, however stale its line numbers and blob ids."""
-    if candidate.description != commit.description:
-        return False
-    try:
-        return index.apply(commit.parent_tree, candidate.diff) == commit.tree
-    except CommandFailed:
-        return False
+    names = [
+        old.name if (old := predecessors.get(n)) else writing.new_name(c.description.subject, taken)
+        for n, c in enumerate(commits)
+    ]
+    return writing.changes(repository, current, dict(zip(names, commits, strict=True)))
 
 
 def _match(fresh: list[Patch], existing: list[Patch]) -> dict[int, Patch]:
@@ -193,20 +150,3 @@ def _match(fresh: list[Patch], existing: list[Patch]) -> dict[int, Patch]:
             if position not in matches and (alike := free.get(likeness(new))):
                 matches[position] = alike.pop(0)
     return matches
-
-
-def _new_name(subject: str, taken: set[str]) -> str:
-    letters = unicodedata.normalize("NFKD", subject).encode("ascii", "ignore").decode().lower()
-    slug = "-".join(re.findall("[a-z0-9]+", letters))
-    stem = (slug if len(slug) <= 60 else slug[:61].rsplit("-", 1)[0]) or "change"
-    name, number = f"{stem}.patch", 1
-    while name in taken:
-        number += 1
-        name = f"{stem}-{number}.patch"
-    taken.add(name)
-    return name
-
-
-def _describe(fork: Fork, path: str, content: bytes | None) -> str:
-    exists = (fork.patchset / path).exists()
-    return f"{'removed' if content is None else 'changed' if exists else 'added'} patchset/{path}"

@@ -2,36 +2,57 @@
 
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_fork import git
 from vllm_fork.errors import ForkError
-from vllm_fork.git import Repository
+from vllm_fork.git import Entry, Repository
 from vllm_fork.patchset.config import Pin
 from vllm_fork.patchset.patch import Description, Patch
 from vllm_fork.patchset.series import Series
 from vllm_fork.process import CommandFailed
 
 
+class DoesNotApply(ForkError):
+    pass
+
+
 class Index:
     """A scratch index, in which diffs are applied to trees."""
 
     def __init__(self, repository: Repository, path: Path) -> None:
-        self._repository = repository
+        self.repository = repository
         self._env = {"GIT_INDEX_FILE": str(path)}
         self._tree: str | None = None
 
-    def apply(self, tree: str, diff: bytes) -> str:
+    def apply(self, tree: str, diff: bytes, reverse: bool = False) -> str:
         """The tree that `diff` makes of `tree`. All of its context must match."""
+        return self._change(
+            tree, diff, "apply", "--cached", "--whitespace=nowarn", *["-R"] * reverse
+        )
+
+    def put(self, tree: str, files: Mapping[str, Entry | None]) -> str:
+        """The tree with these files written, or removed where the entry is None."""
+        if not files:
+            return tree
+        return self._change(tree, index_info(files), "update-index", "-z", "--index-info")
+
+    def _change(self, tree: str, stdin: bytes, *command: str) -> str:
         if tree != self._tree:
-            self._repository.run("read-tree", tree, env=self._env)
+            self.repository.run("read-tree", tree, env=self._env)
         self._tree = None
-        self._repository.run("apply", "--cached", "--whitespace=nowarn", stdin=diff, env=self._env)
-        self._tree = self._repository.text("write-tree", env=self._env)
+        self.repository.run(*command, stdin=stdin, env=self._env)
+        self._tree = self.repository.text("write-tree", env=self._env)
         return self._tree
+
+
+def index_info(files: Mapping[str, Entry | None], stage: int = 0) -> bytes:
+    """The input of `git update-index -z --index-info`."""
+    entries = ((path, entry or Entry("0", "0" * 40)) for path, entry in files.items())
+    return git.encode("".join(f"{e.mode} {e.id} {stage}\t{path}\0" for path, e in entries))
 
 
 @contextmanager
@@ -47,7 +68,12 @@ class Stack:
     repository: Repository
     pin: Pin
     series: Series
-    tip: str
+    commits: list[str]
+    """The commit that the series starts from, and then one for each patch."""
+
+    @property
+    def tip(self) -> str:
+        return self.commits[-1]
 
     def read(self, path: str) -> tuple[bytes | None, bytes | None]:
         """A file before and after the series."""
@@ -57,33 +83,33 @@ class Stack:
         return ", ".join(patch.name for patch in self.series.patches if path in patch.paths)
 
 
-def apply(repository: Repository, pin: Pin, series: Series) -> Stack:
-    tip = tree = pin.commit
+def apply(repository: Repository, pin: Pin, series: Series, start: str | None = None) -> Stack:
+    commits = [tree := start or pin.commit]
     with scratch_index(repository) as index:
         for position, patch in enumerate(series.patches):
             try:
                 tree = index.apply(tree, patch.diff)
             except CommandFailed as failure:
-                raise _does_not_apply(pin, patch, position, failure) from None
-            tip = _commit(repository, tree, tip, patch.description)
-    return Stack(repository, pin, series, tip)
+                base = f"{pin} with the patches before it" if position else str(pin)
+                raise DoesNotApply(
+                    f"patchset/{pin.name}/{patch.name} does not apply to {base}: "
+                    f"{mismatches(patch, failure)}.",
+                    "Restore the patch and the pin that it was written for, or correct it by hand.",
+                ) from None
+            commits.append(commit(repository, tree, commits[-1], patch.description))
+    return Stack(repository, pin, series, commits)
 
 
-def _commit(repository: Repository, tree: str, parent: str, description: Description) -> str:
+def commit(repository: Repository, tree: str, parent: str | None, description: Description) -> str:
     """The author is the committer too, so that a series always gives the same ids."""
     person = f"{description.author} <{description.email}> {description.date}"
-    content = f"tree {tree}\nparent {parent}\nauthor {person}\ncommitter {person}\n\n"
-    return repository.text(
-        "hash-object",
-        "-t",
-        "commit",
-        "-w",
-        "--stdin",
-        stdin=git.encode(content + description.message),
-    )
+    parents = f"parent {parent}\n" if parent else ""
+    content = f"tree {tree}\n{parents}author {person}\ncommitter {person}\n\n"
+    return repository.store(git.encode(content + description.message), "commit")
 
 
-def _does_not_apply(pin: Pin, patch: Patch, position: int, failure: CommandFailed) -> ForkError:
+def mismatches(patch: Patch, failure: CommandFailed) -> str:
+    """Which files and hunks made `git apply` fail."""
     failed = set(re.findall(r"(?m)^error: patch failed: (.*):(\d+)$", failure.output))
     reasons = [
         f"hunk {number} of {file.paths[0]} ({hunk.header}) does not match the file"
@@ -95,9 +121,5 @@ def _does_not_apply(pin: Pin, patch: Patch, position: int, failure: CommandFaile
         if not (reasons and complaint.endswith("patch does not apply")):
             reasons.append(complaint.replace(" in index", " in the source"))
     if not reasons:  # Not the patch's fault: a full disk, say.
-        return failure
-    base = f"{pin} with the patches before it" if position else str(pin)
-    return ForkError(
-        f"patchset/{pin.name}/{patch.name} does not apply to {base}: {'; '.join(reasons)}.",
-        "Restore the patch and the pin that it was written for, or correct it by hand.",
-    )
+        raise failure
+    return "; ".join(reasons)

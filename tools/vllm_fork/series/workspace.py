@@ -89,16 +89,17 @@ class Workspace:
             return "uncommitted changes"
         if self.repository.resolve("HEAD") != self.agreement.head:
             return "commits that are not exported"
+        if self.repository.resolve(f"refs/heads/{BRANCH}") not in (None, self.agreement.head):
+            return f"commits on the branch `{BRANCH}` that are not exported"
         return None
 
-    def load(self, applied: Stack) -> None:
+    def load(self, applied: Stack, force: bool = False) -> None:
         """Check out `applied`. Other branches, stashes and the reflog stay as they are."""
         base, repository = applied.pin.commit, self.repository
         repository.copy_from(applied.repository, f"+{applied.tip}:refs/vllm-fork/opened")
         with process.uninterrupted():
-            repository.run(
-                "checkout", "--quiet", "--no-overwrite-ignore", "-B", BRANCH, applied.tip
-            )
+            mode = "--force" if force else "--no-overwrite-ignore"
+            repository.run("checkout", "--quiet", mode, "-B", BRANCH, applied.tip)
             # Tracking the pin makes a bare `git rebase -i` cover exactly the series.
             repository.run("update-ref", f"refs/heads/{BASE}", base)
             repository.run("branch", "--quiet", f"--set-upstream-to={BASE}")
@@ -108,24 +109,34 @@ class Workspace:
 def edit(fork: Fork, name: str) -> Workspace:
     """Open a series, or bring its workspace up to date if that loses nothing."""
     with fork.locked():
+        fork.require_no_rebase()
         pin, series = fork.pin(name), fork.series(name)
         if workspace := Workspace.find(fork, name):
-            _refresh(workspace, pin, series)
+            refresh(workspace, pin, series)
             return workspace
-        path = fork.root / "work" / name
-        if path.exists() and any(path.iterdir()):
-            raise ForkError(
-                f"{path} exists, but `vllm-fork edit` did not make it.", "Move it away first."
-            )
         applied = stack.apply(store.holding(pin), pin, series)
-        with console.progress(f"Opening {_title(pin, series)}"), storage.staged(path) as draft:
-            new = Workspace(name, draft)
-            new.repository.create()
-            new.load(applied)
-        return Workspace(name, path)
+        with console.progress(f"Opening {_title(pin, series)}"):
+            return create(fork, applied)
+
+
+def create(fork: Fork, applied: Stack) -> Workspace:
+    name = applied.pin.name
+    path = fork.root / "work" / name
+    if path.exists() and any(path.iterdir()):
+        raise ForkError(
+            f"{path} exists, but `vllm-fork edit` did not make it.", "Move it away first."
+        )
+    with storage.staged(path) as draft:
+        new = Workspace(name, draft)
+        new.repository.create()
+        new.load(applied)
+    return Workspace(name, path)
 
 
 def warn_of_unexported(fork: Fork, patchset: Patchset) -> None:
+    if fork.rebase_record.exists():
+        console.warn("a rebase is under way, which the wheel will not include.")
+        return
     for name in patchset.series:
         if (workspace := Workspace.find(fork, name)) and (work := workspace.unexported()):
             console.warn(
@@ -134,16 +145,11 @@ def warn_of_unexported(fork: Fork, patchset: Patchset) -> None:
             )
 
 
-def _refresh(workspace: Workspace, pin: Pin, series: Series) -> None:
+def refresh(workspace: Workspace, pin: Pin, series: Series) -> None:
     agreement, work = workspace.agreement, workspace.unexported()
     if agreement.covers(pin, series):
         console.say(f"{workspace} is already open{f', with {work}' if work else ''}.")
         return
-    if not work and workspace.repository.resolve(f"refs/heads/{BRANCH}") not in (
-        None,
-        agreement.head,
-    ):
-        work = f"commits on the branch `{BRANCH}` that are not exported"
     if work:
         raise diverged(workspace, work)
     applied = stack.apply(store.holding(pin), pin, series)

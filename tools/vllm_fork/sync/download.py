@@ -1,8 +1,9 @@
-"""Find an artifact on the package index and download it, with retries."""
+"""Ask the package index, and download from it or from a URL, with retries."""
 
 from __future__ import annotations
 
 import hashlib
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -12,9 +13,9 @@ import pypi_simple
 import requests
 
 from vllm_fork import console, storage
+from vllm_fork.console import redact
 from vllm_fork.errors import ForkError
 from vllm_fork.sync import index_settings
-from vllm_fork.sync.index_settings import redact
 
 if TYPE_CHECKING:
     from vllm_fork.sync.artifact import Artifact
@@ -31,52 +32,104 @@ class _Damaged(Exception):
 
 
 def fetch(artifact: Artifact, folder: Path) -> Path:
-    settings = index_settings.load()
-    with requests.Session() as session:
-        if settings.certificates:
-            session.verify = settings.certificates
-        if settings.proxy:
-            session.proxies = {"http": settings.proxy, "https": settings.proxy}
-        extras = [url for url in settings.extra_indexes if url.startswith(("http:", "https:"))]
-        main = settings.index or pypi_simple.PYPI_SIMPLE_ENDPOINT
-        package = _find(artifact, [main, *extras], session)
+    with _client() as client:
+        package = _find(artifact, client)
         target = folder / package.filename
         with storage.staged(target) as draft:
             _retrying(
                 f"download {package.filename}",
-                lambda: _download(package, artifact.sha256, draft, session),
+                lambda: _download(package, artifact.sha256, draft, client),
             )
     return target
 
 
-def _find(
-    artifact: Artifact, indexes: list[str], session: requests.Session
-) -> pypi_simple.DistributionPackage:
+def packages(project: str) -> list[pypi_simple.DistributionPackage]:
+    """A project's files on the first index that has it. Unlike `fetch`, no checksum guards this."""
+    with _client() as client:
+        listings = (
+            _list(index, project, f"the releases of {project}", client) for index in _indexes()
+        )
+        return next(filter(None, listings), [])
+
+
+def checksum(package: pypi_simple.DistributionPackage) -> str:
+    """For an index that lists none, download the file, and keep it where `fetch` would."""
+    if "sha256" in package.digests:
+        return package.digests["sha256"].lower()
+    with _client() as client, tempfile.TemporaryDirectory(dir=storage.cache("downloads")) as folder:
+        draft = Path(folder, "file")
+        sha256 = _retrying(
+            f"download {package.filename}", lambda: _download(package, None, draft, client)
+        )
+        draft.replace(storage.cache("downloads", sha256) / package.filename)
+    return sha256
+
+
+def read(url: str, limit: int) -> bytes:
+    """What is at a URL, cut off once it is longer than `limit`."""
+
+    def attempt() -> bytes:
+        content = bytearray()
+        with client.get(url, stream=True, timeout=_TIMEOUTS) as response:
+            response.raise_for_status()
+            for chunk in response.iter_content(2**20):
+                content += chunk
+                if len(content) > limit:
+                    break
+        return bytes(content)
+
+    with _client() as client, console.progress(redact(f"Downloading {url}")):
+        return _retrying(f"download {url}", attempt)
+
+
+def _client() -> requests.Session:
+    settings, client = index_settings.load(), requests.Session()
+    if settings.certificates:
+        client.verify = settings.certificates
+    if settings.proxy:
+        client.proxies = {"http": settings.proxy, "https": settings.proxy}
+    return client
+
+
+def _indexes() -> list[str]:
+    settings = index_settings.load()
+    extras = [url for url in settings.extra_indexes if url.startswith(("http:", "https:"))]
+    return [settings.index or pypi_simple.PYPI_SIMPLE_ENDPOINT, *extras]
+
+
+def _list(
+    index: str, project: str, goal: object, client: requests.Session
+) -> list[pypi_simple.DistributionPackage]:
+    def listing() -> list[pypi_simple.DistributionPackage]:
+        try:
+            page = pypi_simple.PyPISimple(index, session=client).get_project_page(
+                project, timeout=_TIMEOUTS
+            )
+        except pypi_simple.NoSuchProjectError:
+            return []
+        except (ValueError, pypi_simple.UnsupportedRepoVersionError) as error:
+            raise ForkError(redact(f"{index} is not a usable package index: {error}")) from None
+        return page.packages
+
+    return _retrying(f"reach the package index at {index} for {goal}", listing)
+
+
+def _find(artifact: Artifact, client: requests.Session) -> pypi_simple.DistributionPackage:
     """The checksum makes any index as good as another, so the first that has the file wins."""
     failures = []
-    for index in indexes:
+    for index in _indexes():
         try:
-            return _find_on(index, artifact, session)
+            return _find_on(index, artifact, client)
         except ForkError as failure:
             failures.append(failure)
     raise failures[0]
 
 
 def _find_on(
-    index: str, artifact: Artifact, session: requests.Session
+    index: str, artifact: Artifact, client: requests.Session
 ) -> pypi_simple.DistributionPackage:
-    client = pypi_simple.PyPISimple(index, session=session)
-
-    def listing() -> list[pypi_simple.DistributionPackage]:
-        try:
-            return client.get_project_page(artifact.project, timeout=_TIMEOUTS).packages
-        except pypi_simple.NoSuchProjectError:
-            return []
-        except (ValueError, pypi_simple.UnsupportedRepoVersionError) as error:
-            raise ForkError(redact(f"{index} is not a usable package index: {error}")) from None
-
-    packages = _retrying(f"reach the package index at {index} for {artifact}", listing)
-    named = [package for package in packages if artifact.is_named(package.filename)]
+    listed = _list(index, artifact.project, artifact, client)
+    named = [package for package in listed if artifact.is_named(package.filename)]
     for package in named:
         if package.digests.get("sha256", artifact.sha256) == artifact.sha256:
             return package
@@ -93,11 +146,14 @@ def _find_on(
 
 
 def _download(
-    package: pypi_simple.DistributionPackage, sha256: str, target: Path, session: requests.Session
-) -> None:
+    package: pypi_simple.DistributionPackage,
+    sha256: str | None,
+    target: Path,
+    client: requests.Session,
+) -> str:
     digest = hashlib.sha256()
     headers = {"Accept-Encoding": "identity"}
-    with session.get(package.url, stream=True, timeout=_TIMEOUTS, headers=headers) as response:
+    with client.get(package.url, stream=True, timeout=_TIMEOUTS, headers=headers) as response:
         response.raise_for_status()
         size = package.size or int(response.headers.get("Content-Length", 0))
         title = f"Downloading {package.filename}" + (f" ({size / 1e6:.1f} MB)" if size else "")
@@ -105,11 +161,12 @@ def _download(
             for chunk in response.iter_content(2**20):
                 digest.update(chunk)
                 advance(file.write(chunk))
-    if digest.hexdigest() != sha256:
+    if sha256 not in (None, digest.hexdigest()):
         raise _Damaged(
             f"wrong checksum: fork.toml pins sha256 {sha256}, "
             f"but the {target.stat().st_size} bytes that arrived have {digest.hexdigest()}"
         )
+    return digest.hexdigest()
 
 
 def _retrying(goal: str, attempt: Callable[[], _T]) -> _T:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from vllm_fork.console import redact
 from vllm_fork.errors import ForkError
 
 
@@ -42,11 +43,6 @@ def load() -> IndexSettings:
         or pip.get("cert"),
         proxy=_variable("PIP_PROXY") or pip.get("proxy"),
     )
-
-
-def redact(text: str) -> str:
-    """Remove the credentials from any URL in `text`."""
-    return re.sub(r"(?<=://)[^/\s]*@", "", text)
 
 
 def _variable(*names: str) -> str | None:

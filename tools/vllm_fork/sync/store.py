@@ -1,16 +1,19 @@
 """The store: one bare repository in the cache with every pinned commit and patched tree."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from vllm_fork import console, storage
+from vllm_fork.console import redact
 from vllm_fork.errors import ForkError
 from vllm_fork.git import Repository
 from vllm_fork.patchset.config import Pin
 from vllm_fork.process import CommandFailed
 from vllm_fork.sync.artifact import Artifact
-from vllm_fork.sync.index_settings import redact
 
 
-def repository() -> Repository:
-    path = storage.cache() / "store.git"
+def repository(name: str = "store.git") -> Repository:
+    path = storage.cache() / name
     if not path.exists():
         with storage.locked(path):
             if not path.exists():
@@ -22,22 +25,42 @@ def repository() -> Repository:
 def holding(pin: Pin) -> Repository:
     """The store, after making sure that the pin's source yields the pin's commit."""
     store = repository()
-    # The ref is named for the source, so a pin that changes in any way is checked afresh.
-    source = (pin.git, pin.commit) if pin.git else (pin.name, pin.version, pin.sha256)
-    ref = f"refs/sources/{storage.key(*source)}"
-    if store.resolve(ref) == pin.commit:
-        return store
-    with storage.locked(store.git_dir):
-        for stale in (f"{ref}.lock", "shallow.lock"):  # Left by a process that was killed.
-            (store.git_dir / stale).unlink(missing_ok=True)
-        if store.resolve(ref) != pin.commit:
-            (_fetch if pin.git else _import)(store, pin, ref)
-        if (found := store.resolve(ref)) != pin.commit:
-            raise ForkError(
-                f"The source of {pin} yields commit {found}, but fork.toml pins {pin.commit}.",
-                f"If that source is the one you mean, set `commit` under [pins.{pin.name}] to it.",
-            )
+    if (found := commit_of(pin)) != pin.commit:
+        raise ForkError(
+            f"The source of {pin} yields commit {found}, but fork.toml pins {pin.commit}.",
+            f"If that source is the one you mean, set `commit` under [pins.{pin.name}] to it.",
+        )
     return store
+
+
+def commit_of(pin: Pin) -> str | None:
+    """What the pin's source yields. An archive's pin need not say so yet."""
+    store, ref = repository(), source_ref(pin)
+
+    def known() -> str | None:
+        found = store.resolve(ref)
+        return found if found == pin.commit or not pin.commit else None
+
+    if found := known():
+        return found
+    with writing(store, ref):
+        if not known():
+            (_fetch if pin.git else _import)(store, pin, ref)
+        return store.resolve(ref)
+
+
+def source_ref(pin: Pin) -> str:
+    """It is named for the source, so a pin that changes in any way is checked afresh."""
+    source = (pin.git, pin.commit) if pin.git else (pin.name, pin.version, pin.sha256)
+    return f"refs/sources/{storage.key(*source)}"
+
+
+@contextmanager
+def writing(target: Repository, *refs: str) -> Iterator[None]:
+    with storage.locked(target.git_dir):
+        for stale in (*refs, "shallow"):  # Left by a process that was killed.
+            (target.git_dir / f"{stale}.lock").unlink(missing_ok=True)
+        yield
 
 
 def _import(store: Repository, pin: Pin, ref: str) -> None:

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_fork import console, git, process, storage
+from vllm_fork.console import redact
 from vllm_fork.errors import CheckFailed, ForkError, itemize
 from vllm_fork.git import Repository
 from vllm_fork.patchset.config import VLLM, Pin
 from vllm_fork.patchset.fork import Fork
 from vllm_fork.sync import store
-from vllm_fork.sync.index_settings import redact
 
 PATH = "upstream"
-_GITHUB = "https://github.com/vllm-project/vllm.git"
+GITHUB = "https://github.com/vllm-project/vllm.git"
 _PINS = "refs/pins/"
 _UNFINISHED = "vllm-fork-syncing"
 
@@ -67,6 +67,21 @@ def sync(fork: Fork, force: bool = False) -> Pin:
         return pin
 
 
+def require_pristine(fork: Fork, pin: Pin) -> None:
+    """Fail now if a later `sync` would."""
+    checkout = _existing(fork.root / PATH)
+    if checkout and not (checkout.git_dir / _UNFINISHED).exists():
+        _require_no_changes(checkout, pin)
+
+
+def url(root: Path, pin: Pin) -> str | None:
+    """The git remote of a pin, or for vLLM's archive, the one that `.gitmodules` names."""
+    if pin.git or pin.name != VLLM:
+        return pin.git
+    setting = ("config", "--file=.gitmodules", f"submodule.{PATH}.url")
+    return Repository(root / ".git", root).optional(*setting) or GITHUB
+
+
 def warn_if_stale(fork: Fork, pin: Pin) -> None:
     checkout = Repository.of(fork.root / PATH)
     if checkout and checkout.resolve("HEAD") != pin.commit:
@@ -76,15 +91,32 @@ def warn_if_stale(fork: Fork, pin: Pin) -> None:
         )
 
 
-def _open(folder: Path, parent: Repository | None) -> Repository:
-    if existing := Repository.of(folder):
-        return existing
-    folder.mkdir(exist_ok=True)
-    if any(folder.iterdir()):
+def _existing(folder: Path) -> Repository | None:
+    checkout = Repository.of(folder)
+    if not checkout and any(not p.match(".*.partial") for p in folder.glob("*")):
         raise ForkError(
             f"{folder} has files, but is not a git checkout.",
             "Move them away and run `vllm-fork sync` again.",
         )
+    return checkout
+
+
+def _require_no_changes(checkout: Repository, pin: Pin) -> None:
+    own_commits = checkout.resolve("HEAD") not in (None, pin.commit) and not checkout.run(
+        "for-each-ref", "--count=1", "--contains=HEAD"
+    )
+    if own_commits or checkout.is_dirty():
+        raise ForkError(
+            f"{PATH}/ has {'commits of its own' if own_commits else 'local changes'}. "
+            "It is meant to stay pristine, and no build reads it.",
+            "Make changes in `vllm-fork edit`. `vllm-fork sync --force` discards these.",
+        )
+
+
+def _open(folder: Path, parent: Repository | None) -> Repository:
+    if existing := _existing(folder):
+        return existing
+    folder.mkdir(exist_ok=True)
     checkout = Repository(parent.git_dir / "modules" / PATH if parent else folder / ".git", folder)
     with process.uninterrupted():
         checkout.create()
@@ -101,15 +133,7 @@ def _check_out(source: Repository, checkout: Repository, pin: Pin, force: bool) 
     if unfinished.exists():
         (checkout.git_dir / "index.lock").unlink(missing_ok=True)
     elif not force:
-        own_commits = head not in (None, pin.commit) and not checkout.run(
-            "for-each-ref", "--count=1", "--contains=HEAD"
-        )
-        if own_commits or checkout.is_dirty():
-            raise ForkError(
-                f"{PATH}/ has {'commits of its own' if own_commits else 'local changes'}. "
-                "It is meant to stay pristine, and no build reads it.",
-                "Make changes in `vllm-fork edit`. `vllm-fork sync --force` discards these.",
-            )
+        _require_no_changes(checkout, pin)
         if head == pin.commit:
             return
     with console.progress(f"Checking out {pin} in {PATH}/"):
@@ -141,9 +165,11 @@ def _gitlink(parent: Repository) -> str | None:
 
 def _unset(parent: Repository, pin: Pin) -> dict[str, str]:
     """The settings that `.gitmodules` should have and does not."""
+    assert parent.work_tree is not None
+    remote = url(parent.work_tree, pin) or GITHUB
     wanted = {
         "path": PATH,
-        "url": redact(pin.git) if pin.git and pin.git.startswith("http") else pin.git or _GITHUB,
+        "url": redact(remote) if remote.startswith("http") else remote,
         # Cloning the fork must not fetch upstream, where an archive's commit does not even exist.
         "update": "none",
         "fetchRecurseSubmodules": "false",

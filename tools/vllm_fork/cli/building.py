@@ -1,0 +1,71 @@
+"""Commands that read the patchset."""
+
+import json
+from pathlib import Path
+
+import click
+
+from vllm_fork import console
+from vllm_fork.cli import forks
+
+
+@click.command()
+@click.option("--check", is_flag=True, help="Change nothing; exit 1 if anything disagrees.")
+@click.option("--force", is_flag=True, help="Discard local changes in upstream/.")
+@click.pass_obj
+def sync(start: Path, check: bool, force: bool) -> None:
+    """Make upstream/ and its gitlink match the pin."""
+    from vllm_fork.sync import submodule
+
+    if check:
+        submodule.check(forks.find(start))
+        console.say("The submodule agrees with the pin.")
+    else:
+        console.say(f"upstream/ is at {submodule.sync(forks.find(start), force)}.")
+
+
+@click.command()
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@click.pass_obj
+def status(start: Path, as_json: bool) -> None:
+    """Show the pins, the patches and any edit or rebase under way."""
+    from vllm_fork.status import collect, render
+
+    state = collect(forks.find(start))
+    print(json.dumps(state, indent=2) if as_json else render(state))
+
+
+@click.command()
+@click.option(
+    "--out",
+    metavar="DIR",
+    type=click.Path(file_okay=False, resolve_path=True, path_type=Path),
+    help="Where to put the wheel.  [default: the fork's dist/]",
+)
+@click.option(
+    "--arch", type=click.Choice(["x86_64", "aarch64"]), default="x86_64", show_default=True
+)
+@click.pass_obj
+def build(start: Path, out: Path | None, arch: str) -> None:
+    """Build the wheel and print its path."""
+    from vllm_fork.build import wheel
+
+    fork, patchset = forks.buildable(start)
+    print(wheel.build(patchset, out or fork.root / "dist", arch))
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option("--stock", is_flag=True, help="Use the official wheel instead of ours.")
+@click.option(
+    "--with", "extras", metavar="REQUIREMENT", multiple=True, help="Also install this. Repeatable."
+)
+@click.argument("command", nargs=-1, required=True)
+@click.pass_obj
+def run(start: Path, stock: bool, extras: tuple[str, ...], command: tuple[str, ...]) -> None:
+    """Run COMMAND in a cached environment that holds the wheel.
+
+    It runs on the GPU if there is one, and otherwise on the CPU testbed.
+    """
+    from vllm_fork.run import launch
+
+    launch.launch(forks.buildable(start, warn=not stock)[1], command, stock=stock, extras=extras)

@@ -1,0 +1,101 @@
+"""`init`: start a fork of one's own."""
+
+import re
+from contextlib import nullcontext
+from pathlib import Path
+
+from vllm_fork import bundled, process, storage
+from vllm_fork.errors import ForkError
+from vllm_fork.git import Repository
+from vllm_fork.patchset import config, overlay, pinning, series
+from vllm_fork.patchset.config import VLLM, Pin
+from vllm_fork.patchset.fork import CONFIG, Fork
+from vllm_fork.patchset.overlay import File
+from vllm_fork.rebase import operation
+from vllm_fork.rebase.plan import Plan
+from vllm_fork.sync import releases, remotes, store, submodule
+
+_WORKFLOWS = ".github/workflows"
+_IGNORED = b"/.venv/\n/dist/\n/work/\n/patchset/.pending/\n__pycache__/\n"
+_ATTRIBUTES = b"# The wheel's digest covers these bytes, so keep them.\n/patchset/** -text\n"
+_EMPTY = f"""\
+format = {config.FORMAT}
+
+[release]
+label = "fork"
+number = 1
+
+[pins.vllm]
+""".encode()
+
+
+def init(
+    template: Fork,
+    folder: Path,
+    *,
+    empty: bool,
+    version: str | None,
+    remote: str | None,
+    rev: str | None,
+    label: str | None,
+) -> Plan | None:
+    """Returns the plan of the rebase, if the patchset had to be carried to another upstream."""
+    if any(path.name != ".git" for path in folder.glob("*")):
+        raise ForkError(f"{folder} is not empty.", "Name a new folder.")
+    current = template.pin(VLLM)
+    wanted = _wanted(template, current, version, remote, rev)
+    if empty:
+        files = {
+            CONFIG: File(pinning.with_pin(_EMPTY, wanted)),
+            f"{VLLM}/{series.LISTING}": File(b""),
+        }
+    else:
+        files = template.load().files
+    if label is not None:
+        files[CONFIG] = File(pinning.with_label(files[CONFIG].content, label))
+    store.holding(wanted if empty else current)
+
+    own = template.patchset.parent
+    contents = {
+        f"{_WORKFLOWS}/{path}": file for path, file in overlay.load(own / _WORKFLOWS).items()
+    }
+    contents |= {
+        ".gitattributes": File(_ATTRIBUTES),
+        ".gitignore": File(_IGNORED),
+        "tools/rebase.py": File(bundled.REBASE_SCRIPT.read_bytes(), executable=True),
+    }
+    contents |= {f"patchset/{path}": file for path, file in reversed(files.items())}
+    # A folder that exists may be someone's current one, so it is filled and not replaced.
+    with (
+        process.uninterrupted(),
+        nullcontext(folder) if folder.exists() else storage.staged(folder) as root,
+    ):
+        root.mkdir(exist_ok=True)
+        Repository(root / ".git", root).run(
+            "init", "--quiet", "--template=", "--initial-branch=main"
+        )
+        for path, file in contents.items():
+            storage.write(root / path, file.content)
+            if file.executable:
+                mode = (root / path).stat().st_mode
+                (root / path).chmod(mode | (mode & 0o444) >> 2)
+
+    fork = Fork(folder, folder / "patchset")
+    submodule.sync(fork)
+    if wanted == fork.pin(VLLM):
+        return None
+    return operation.rebase(fork, wanted, fix_imports=True)
+
+
+def _wanted(
+    template: Fork, current: Pin, version: str | None, remote: str | None, rev: str | None
+) -> Pin:
+    if remote or rev:
+        address = remotes.address(remote) if remote else submodule.url(template.root, current)
+        assert address is not None
+        return remotes.pin(Pin(VLLM, ""), address, rev)
+    if version is None:
+        return current
+    if (release := releases.as_version(version)) is None or re.search(r"\s", version):
+        raise ForkError(f"{version!r} is not a version.", "For a git ref, use --git URL --rev REF.")
+    return releases.pin(current, release)

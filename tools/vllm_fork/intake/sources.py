@@ -1,0 +1,101 @@
+"""Get patches from a file, a URL or a pull request, one for each mail."""
+
+import re
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
+from urllib.parse import urlsplit
+
+from vllm_fork import console, git
+from vllm_fork.errors import ForkError
+from vllm_fork.patchset import patch, series
+from vllm_fork.patchset.patch import Patch
+
+_NEXT_MAIL = re.compile(rb"(?m)^(?=From \S+ +\w{3} \w{3} +\d.*\r?\n[\w-]+: )")
+_HAS_DIFF = re.compile(rb"(?m)^(diff --git |--- .*\n\+\+\+ )")
+_COVER_LETTER = re.compile(rb"(?m)^Subject: \[[^]]*\b0+/\d+\]")
+_LITTER = re.compile(rb"__pycache__|.*\.(pyc|orig|rej|bak)|.*~")
+
+
+@dataclass(frozen=True)
+class Arrival:
+    patch: Patch
+    """Its paths are still as its author's tools wrote them."""
+    stem: str
+    """What to name its file after."""
+
+
+def read(source: str, remote: str | None) -> list[Arrival]:
+    """`remote` is the repository whose pull requests a bare number names."""
+    title, stem, url = console.redact(source), None, None
+    if source == "-":
+        title, raw = "stdin", sys.stdin.buffer.read(series.MAX_PATCH_BYTES + 1)
+    elif re.match("https?://", source):
+        url = re.sub(
+            r"(/pull/\d+|/commit/[0-9a-f]+)(/files|/commits|/)?(#.*)?$", r"\1.patch", source
+        )
+        name = PurePosixPath(urlsplit(url).path)
+        stem = f"pr-{name.stem}" if name.parent.name == "pull" else name.stem
+    elif Path(source).exists() or not re.fullmatch(r"#?\d+", source):
+        with Path(source).open("rb") as file:
+            stem, raw = Path(source).stem, file.read(series.MAX_PATCH_BYTES + 1)
+    else:
+        number = source.removeprefix("#")
+        title, stem, url = f"pull request {number}", f"pr-{number}", _pull_request(remote, number)
+    if url:
+        from vllm_fork.sync import download
+
+        raw = download.read(url, series.MAX_PATCH_BYTES)
+    series.check_size(title, len(raw))
+
+    mails = _split(title, patch.as_written(raw))
+    series.check_length(title, len(mails))
+    for name in re.findall(rb"(?m)^Only in .*: (.*)$", raw):
+        if not _LITTER.fullmatch(name.strip()):
+            console.warn(
+                f"{title} names {git.decode(name)} without its content; `diff -N` includes it."
+            )
+    arrivals = []
+    for position, mail in enumerate(mails, 1):
+        found = patch.parse(title if len(mails) == 1 else f"{title}, patch {position}", mail, True)
+        description = found.description
+        is_bare = not re.search(rb"(?mi)^Subject: *\S", mail.partition(b"\n\n")[0])
+        if is_bare:
+            description = replace(description, subject=" ".join((stem or "").split()) or "Change")
+        if url and (page := re.match(r".*/pull/\d+", url)) and not description.upstream_status:
+            status = f"Upstream-Status: Submitted [{console.redact(page[0])}]"
+            description = replace(description, body=f"{description.body}\n\n{status}".strip("\n"))
+        keeps_name = stem and len(mails) == 1 and not url
+        name_after = stem if stem and keeps_name else description.subject
+        arrivals.append(Arrival(replace(found, description=description), unnumbered(name_after)))
+    return arrivals
+
+
+def unnumbered(name: str) -> str:
+    """`series` gives the order, so the number that `git format-patch` puts first is left off."""
+    return re.sub(r"^(v\d+-)?\d{4}-(?=.)", "", name)
+
+
+def _pull_request(remote: str | None, number: str) -> str:
+    site = re.sub(r"^(?:ssh://)?git@([^:/]+)[:/]", r"https://\1/", remote or "")
+    if not re.match("https?://", site):
+        raise ForkError(
+            f"There is no web address at which to find pull request {number} of this upstream.",
+            "Give the pull request's URL instead.",
+        )
+    return f"{site.rstrip('/').removesuffix('.git')}/pull/{number}.patch"
+
+
+def _split(title: str, content: bytes) -> list[bytes]:
+    mails = [mail for mail in _NEXT_MAIL.split(content) if mail.strip()]
+    if len(mails) < 2:
+        return [content]
+    mails = [mail for mail in mails if not _COVER_LETTER.search(mail.partition(b"\n\n")[0])]
+    for position, mail in enumerate(mails, 1):
+        if not _HAS_DIFF.search(mail) and b"base64" not in mail:
+            raise ForkError(
+                f"Mail {position} of {title} holds no diff: it is an empty commit, or its message "
+                "quotes a whole mail.",
+                "Remove the empty one, or put a > before the quoted `From` line.",
+            )
+    return mails

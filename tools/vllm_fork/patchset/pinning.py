@@ -1,0 +1,49 @@
+"""Change a value in `fork.toml`, and keep the rest of the file as its author wrote it."""
+
+from typing import Any
+
+import tomlkit
+
+from vllm_fork.errors import ForkError
+from vllm_fork.patchset import config
+from vllm_fork.patchset.config import Pin
+from vllm_fork.patchset.text import as_text
+
+_NAME = "patchset/fork.toml"
+
+
+def with_pin(raw: bytes, pin: Pin) -> bytes:
+    text = as_text(raw, _NAME)
+    document: Any = tomlkit.parse(text.replace("\r\n", "\n"))
+    values = {key: getattr(pin, key) for key in ("version", "sha256", "git", "rev", "commit")}
+    _update(document["pins"][pin.name], values)
+    if pin.wheels:
+        wheels = {arch: pin.wheels.get(arch) for arch in config.ARCHITECTURES}
+        if "wheels" in document["pins"][pin.name]:
+            _update(document["pins"][pin.name]["wheels"], wheels)
+        else:
+            document["pins"][pin.name]["wheels"] = pin.wheels
+    else:
+        document["pins"][pin.name].pop("wheels", None)
+    written = tomlkit.dumps(document).replace("\n", "\r\n" if "\r\n" in text else "\n").encode()
+    if config.parse(written, _NAME).pins[pin.name] != pin:
+        raise ForkError(
+            f"The pin cannot be written into {_NAME} as it is laid out.",
+            f"Give it a table of its own, [pins.{pin.name}].",
+        )
+    return written
+
+
+def with_label(raw: bytes, label: str) -> bytes:
+    document: Any = tomlkit.parse(as_text(raw, _NAME))
+    document["release"]["label"] = label
+    config.parse(written := tomlkit.dumps(document).encode(), "The new fork.toml")
+    return written
+
+
+def _update(table: Any, values: dict[str, str | None]) -> None:
+    for key, value in values.items():
+        if value is None:
+            table.pop(key, None)
+        elif table.get(key) != value:
+            table[key] = value

@@ -1,0 +1,1 @@
+"""Carry a series from one upstream commit to another, and verify the result."""

@@ -1,0 +1,87 @@
+"""What a patch does, as the lines that it removes and adds, without context."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from vllm_fork import git
+from vllm_fork.git import Entry, Repository
+
+_HUNK = re.compile(rb"@@ -(\d+)(?:,\d+)? \+(\d+)(?:,\d+)? @@")
+
+
+@dataclass(frozen=True)
+class Hunk:
+    old_start: int
+    new_start: int
+    removed: list[bytes]
+    added: list[bytes]
+
+    @property
+    def reach(self) -> tuple[int, int]:
+        """The old lines that it replaces, counted from 0. An insertion has none."""
+        start = self.old_start - bool(self.removed)
+        return start, start + len(self.removed)
+
+
+@dataclass(frozen=True)
+class FileDelta:
+    repository: Repository
+    old_path: str
+    path: str
+    old: Entry | None
+    new: Entry | None
+    hunks: list[Hunk]
+
+    @cached_property
+    def before(self) -> bytes:
+        return self.repository.content(self.old)
+
+    @cached_property
+    def after(self) -> bytes:
+        return self.repository.content(self.new)
+
+    @property
+    def is_python(self) -> bool:
+        return is_python(self.path, self.new)
+
+    @cached_property
+    def added_lines(self) -> list[int]:
+        return [h.new_start + n for h in self.hunks for n in range(len(h.added))]
+
+
+def is_python(path: str, entry: Entry | None) -> bool:
+    return path.endswith((".py", ".pyi")) and entry is not None and entry.mode != git.SYMLINK
+
+
+def between(repository: Repository, old: str, new: str) -> list[FileDelta]:
+    output = repository.run("diff-tree", "-z", "--raw", "-p", "-U0", "--full-index", "-M", old, new)
+    listing, _, text = output.partition(b"\0\0")
+    by_blobs = {}
+    for section in re.split(rb"(?m)^diff --git ", text):
+        if found := re.search(rb"(?m)^index (\w+)\.\.(\w+)", section):
+            by_blobs[found[1].decode(), found[2].decode()] = list(hunks(section))
+    files, fields = [], iter(git.decode(listing).split("\0") if listing else [])
+    for facts in fields:
+        old_mode, new_mode, old_id, new_id, kind = facts.removeprefix(":").split()
+        old_path = next(fields)
+        path = next(fields) if kind.startswith("R") else old_path
+        before = None if kind == "A" else Entry(old_mode, old_id)
+        after = None if kind == "D" else Entry(new_mode, new_id)
+        found_hunks = by_blobs.get((old_id, new_id), [])
+        files.append(FileDelta(repository, old_path, path, before, after, found_hunks))
+    return files
+
+
+def hunks(diff: bytes) -> Iterator[Hunk]:
+    for text in re.split(rb"(?m)^(?=@@ )", diff)[1:]:
+        header, *lines = text.split(b"\n")
+        numbers = _HUNK.match(header)
+        assert numbers is not None
+        removed, added = ([line[1:] for line in lines if line[:1] == s] for s in (b"-", b"+"))
+        yield Hunk(int(numbers[1]), int(numbers[2]), removed, added)
+
+
+def of_blobs(repository: Repository, old: Entry, new: Entry) -> list[Hunk]:
+    return list(hunks(repository.run("diff", "--no-ext-diff", "-U0", old.id, new.id)))

@@ -1,0 +1,110 @@
+"""Hand a stopped patch to a person in `work/`, and take back what they made of it."""
+
+import re
+from pathlib import Path
+
+from vllm_fork import console, git
+from vllm_fork.errors import CheckFailed, ForkError, itemize
+from vllm_fork.git import Entry, Repository
+from vllm_fork.patchset.fork import Fork
+from vllm_fork.patchset.series import Series
+from vllm_fork.rebase import merging
+from vllm_fork.rebase.carry import Decision, Step
+from vllm_fork.rebase.job import Stop
+from vllm_fork.rebase.plan import Plan
+from vllm_fork.series import stack, workspace, writing
+from vllm_fork.series.stack import Stack
+from vllm_fork.series.workspace import Workspace
+
+_MARKER = re.compile(rb"(?m)^\+(<{7}|>{7}) ")
+
+
+def notes_file(fork: Fork, series: str) -> Path:
+    return fork.root / "work" / f"{series}.conflict.txt"
+
+
+def show(fork: Fork, plan: Plan) -> Stop:
+    """The patches so far become commits, and the stopped one is staged on top as git would."""
+    repository, job, step = plan.repository, plan.job, plan.obstacle
+    commits = list(plan.start)
+    for done in plan.steps:
+        if not (done.outcome.drops or done.outcome.stops):
+            commits.append(stack.commit(repository, done.tree, commits[-1], done.patch.description))
+    so_far = Stack(repository, job.target, Series(job.series, b"", []), commits)
+    with console.progress(f"Opening the rebase in work/{job.series}"):
+        if opened := Workspace.find(fork, job.series):
+            take_over(opened, so_far)
+        else:
+            opened = workspace.create(fork, so_far)
+        if step:
+            _stage(opened.repository, repository, step, so_far.tip)
+    return Stop(step.patch.name if step else None, so_far.tip)
+
+
+def take_over(opened: Workspace, applied: Stack) -> None:
+    """Replace whatever the rebase has put in the workspace, even if it was killed doing so."""
+    git_dir = opened.repository.git_dir
+    for stale in (*git_dir.glob("*.lock"), *git_dir.glob("refs/*/*.lock")):
+        stale.unlink()
+    opened.load(applied, force=True)
+
+
+def collect(opened: Workspace, stop: Stop, store: Repository) -> Decision:
+    """The staged files are the patch, whether or not they were committed as well."""
+    repository = opened.repository
+    if operation := opened.operation():
+        raise ForkError(f"A git {operation} is under way in {opened}.", "Finish or abort it first.")
+    if repository.optional("merge-base", "--is-ancestor", stop.head, "HEAD") is None:
+        raise ForkError(
+            f"{opened} is no longer on the commit at which the rebase stopped.",
+            f"Go back to {stop.head[:12]} there, or run `vllm-fork rebase --abort`.",
+        )
+    remedy = f"Edit them in {opened} and `git add` them, then run `vllm-fork rebase --continue`."
+    for kinds, state in ("U", "are still in conflict"), ("u", "have changes that are not staged"):
+        if paths := _names(
+            repository, "diff", "--no-ext-diff", "--name-only", f"--diff-filter={kinds}"
+        ):
+            raise CheckFailed(f"These files {state}:{itemize(paths)}", remedy)
+    if untracked := _names(repository, "ls-files", "--others", "--exclude-standard"):
+        console.warn(f"these files in {opened} are not added, and stay out:{itemize(untracked)}")
+
+    result = merging.commit_on(repository, repository.text("write-tree"), stop.head)
+    store.copy_from(repository, result)
+    diff = writing.diff(store, stop.head, result)
+    sections = re.split(rb"(?m)^diff --git ", diff)
+    if marked := [
+        git.decode(s).partition("\n")[0].rpartition(" b/")[2] for s in sections if _MARKER.search(s)
+    ]:
+        raise CheckFailed(f"These files still have conflict markers:{itemize(marked)}", remedy)
+    if diff and stop.patch is None:
+        raise ForkError(
+            f"{opened} has changes, but the rebase stopped for the overlay, not for a patch.",
+            "Put them aside with `git stash` there, and bring them back after the rebase.",
+        )
+    return Decision(store.tree_of(stop.head), diff)
+
+
+def _names(repository: Repository, *command: str) -> list[str]:
+    return sorted(set(repository.text(*command, "-z").split("\0")[:-1]))
+
+
+def _stage(target: Repository, store: Repository, step: Step, head: str) -> None:
+    clashes = [each.clash for each in step.conflicts if any(each.clash.stages)]
+    shown = {}
+    for clash in clashes:
+        entry = clash.upstream or clash.ours
+        shown[clash.path] = (
+            Entry(entry.mode, store.store(clash.marked)) if entry and clash.marked else entry
+        )
+    with stack.scratch_index(store) as index:
+        commit = merging.commit_on(store, index.put(step.tree, shown), head)
+    target.copy_from(store, f"+{commit}:refs/vllm-fork/stopped")
+    target.run("read-tree", "--reset", "-u", commit)
+    unmerged = stack.index_info(dict.fromkeys(shown))
+    for clash in clashes:
+        for number, entry in enumerate(clash.stages, 1):
+            if entry:
+                target.store(store.content(entry))
+                unmerged += stack.index_info({clash.path: entry}, number)
+    target.run("update-index", "-z", "--index-info", stdin=unmerged)
+    (target.git_dir / "MERGE_MSG").write_bytes(git.encode(step.patch.description.message))

@@ -1,0 +1,73 @@
+"""What upstream did to the lines of a conflict, and in which commits."""
+
+import re
+from dataclasses import dataclass, field
+
+from vllm_fork import console, git
+from vllm_fork.console import redact
+from vllm_fork.git import Repository
+from vllm_fork.patchset.config import Pin
+from vllm_fork.process import CommandFailed
+from vllm_fork.rebase import delta
+from vllm_fork.rebase.resolution import Conflict
+from vllm_fork.sync import remotes
+
+_CONTEXT = 3
+
+
+@dataclass
+class Background:
+    diff: str = ""
+    commits: list[tuple[str, str]] = field(default_factory=list)
+    """Each one's id and subject, newest first."""
+
+
+def explain(repository: Repository, conflict: Conflict, old: Pin, new: Pin) -> Background:
+    base, upstream, ours = conflict.clash.stages
+    background, telling = Background(), None
+    if base and upstream and ours and conflict.clash.marked:
+        mine = [hunk.reach for hunk in delta.of_blobs(repository, base, ours)]
+        theirs = delta.of_blobs(repository, base, upstream)
+        touching = [h for h in theirs if any(a <= h.reach[1] and h.reach[0] <= b for a, b in mine)]
+        lines = repository.content(base).split(b"\n")
+        background.diff = "".join(_with_context(hunk, lines) for hunk in touching)
+        changed = {line for hunk in touching for line in (*hunk.removed, *hunk.added)}
+        both = lines + repository.content(upstream).split(b"\n")
+        telling = {line for line in changed if both.count(line) <= 2} or changed
+    if old.git and new.git and old.commit != new.commit:
+        try:
+            background.commits = _commits(remotes.history(old, new), conflict, old, new, telling)
+        except CommandFailed as failure:
+            console.warn(redact(f"cannot read upstream's history:{failure.tail}"))
+    return background
+
+
+def _with_context(hunk: delta.Hunk, lines: list[bytes]) -> str:
+    start, stop = hunk.reach
+    parts = (
+        (" ", lines[max(0, start - _CONTEXT) : start]),
+        ("-", hunk.removed),
+        ("+", hunk.added),
+        (" ", lines[stop:-1][:_CONTEXT]),
+    )
+    body = "".join(f"{sign}{git.decode(line).rstrip()}\n" for sign, each in parts for line in each)
+    return f"@@ line {hunk.new_start} @@\n{body}"
+
+
+def _commits(
+    history: Repository, conflict: Conflict, old: Pin, new: Pin, lines: set[bytes] | None
+) -> list[tuple[str, str]]:
+    """Those that added or removed one of the lines; with none given, all that touch the file."""
+    paths = {conflict.old_path, conflict.clash.path}
+    span = f"{old.commit}...{new.commit}"
+    log = history.run(
+        "log", "--no-merges", "-p", "-U0", "-M", "--format=%x00%H %s", span, "--", *paths
+    )
+    found = []
+    for entry in re.split(rb"(?m)^\0", log)[1:]:
+        title, _, diff = entry.partition(b"\n")
+        touched = {line for hunk in delta.hunks(diff) for line in (*hunk.removed, *hunk.added)}
+        if not lines or touched & lines:
+            commit, _, subject = git.decode(title).partition(" ")
+            found.append((commit, subject))
+    return found

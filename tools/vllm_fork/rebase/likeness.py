@@ -1,0 +1,53 @@
+"""Notice when upstream has taken up a patch in a form of its own."""
+
+import posixpath
+import re
+
+from vllm_fork.git import Repository, decode
+from vllm_fork.rebase.delta import FileDelta
+from vllm_fork.rebase.notes import Note
+
+_SHARE = 0.5
+_WORD = re.compile(rb"[A-Za-z_][\w-]{3,}")
+
+
+def seems_merged(repository: Repository, old: list[FileDelta], base: str, onto: str) -> list[Note]:
+    """Upstream has gained most of the lines, or most of the words, that only the patch had."""
+    lines: dict[bytes, bool] = {}
+    words: dict[bytes, bool] = {}
+    new_files = None
+    for file in old:
+        paths = [file.old_path]
+        if not file.old or repository.find(f"{onto}:{file.old_path}") is None:
+            new_files = new_files or [c.path for c in repository.changes(base, onto) if not c.old]
+            paths = [path for path in new_files if _is_kin(path, file.path)]
+        before = _flattened(file.before)
+        upstream = _flattened(b"\n".join(repository.read(onto, path) or b"" for path in paths))
+        for line in (line for hunk in file.hunks for line in hunk.added):
+            if line.lstrip().startswith((b"#", b"import ", b"from ")) or not _WORD.search(line):
+                continue
+            for found, parts in (lines, [line]), (words, _WORD.findall(line) if file.old else []):
+                for part in parts:
+                    if (flat := _flattened(part)) not in before:
+                        found[part.strip()] = flat in upstream
+    for found in (lines, words):
+        shared = [decode(text)[:60] for text, is_there in found.items() if is_there]
+        if shared and len(shared) >= _SHARE * len(found):
+            examples = ", ".join(f"`{text}`" for text in shared[:3])
+            detail = (
+                f"upstream seems to have merged this in another form: it now has {examples}. "
+                "Drop the patch if that is so"
+            )
+            return [Note("seems-merged", "", "", detail)]
+    return []
+
+
+def _flattened(text: bytes) -> bytes:
+    """Spacing, quotes and the style of names are what review changes most."""
+    return text.lower().translate(None, b" \t\r\n,'\"_-")
+
+
+def _is_kin(one: str, other: str) -> bool:
+    (folder, name), (other_folder, other_name) = posixpath.split(one), posixpath.split(other)
+    is_package = folder == other.removesuffix(".py")
+    return folder == other_folder or is_package or name == other_name != "__init__.py"

@@ -1,0 +1,84 @@
+"""Git's three-way merges, of trees and of texts, without a checkout."""
+
+import re
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from vllm_fork import git
+from vllm_fork.git import Entry, Repository
+from vllm_fork.patchset.patch import Description
+from vllm_fork.series import stack
+
+UPSTREAM, PATCH = "upstream", "the patch"
+_SCRATCH = Description(git.NAME, git.EMAIL, git.DATE, "Scratch", "")
+
+
+@dataclass
+class Clash:
+    """A path that git could not merge."""
+
+    path: str
+    base: Entry | None = None
+    upstream: Entry | None = None
+    ours: Entry | None = None
+    messages: list[str] = field(default_factory=list)
+    marked: bytes | None = None
+    """The file with conflict markers, where both sides changed its text."""
+
+    @property
+    def stages(self) -> tuple[Entry | None, Entry | None, Entry | None]:
+        return self.base, self.upstream, self.ours
+
+    @property
+    def signature(self) -> object:
+        regions = re.findall(rb"(?ms)^<{7,} .*?^>{7,} ", self.marked or b"")
+        return regions or (self.path, self.upstream, self.ours is None)
+
+
+def commit_on(repository: Repository, tree: str, parent: str | None) -> str:
+    return stack.commit(repository, tree, parent, _SCRATCH)
+
+
+def trees(repository: Repository, base: str, onto: str, ours: str) -> tuple[str, list[Clash]]:
+    """Carry the commit `ours`, whose parent is `base`, onto a tree."""
+    # Git 2.39 cannot be told the merge base, so the other side is made a child of it too.
+    theirs = commit_on(repository, onto, base)
+    output, clean = repository.ask("merge-tree", "--write-tree", "-z", theirs, ours)
+    fields = iter(git.decode(output).split("\0"))
+    tree = next(fields)
+    if clean:
+        return tree, []
+    clashes: dict[str, Clash] = {}
+    for record in iter(fields.__next__, ""):
+        facts, _, path = record.partition("\t")
+        mode, object_id, stage = facts.split()
+        side = ("base", "upstream", "ours")[int(stage) - 1]
+        setattr(clashes.setdefault(path, Clash(path)), side, Entry(mode, object_id))
+    unstaged = []
+    for count in filter(None, fields):
+        paths = [next(fields) for _ in range(int(count))]
+        kind, message = next(fields), next(fields).strip()
+        if kind.startswith("CONFLICT"):
+            message = message.replace(theirs, UPSTREAM).replace(ours, PATCH)
+            for path in paths:
+                if path in clashes:
+                    clashes[path].messages.append(message)
+            unstaged.append(Clash(paths[0], messages=[message]))
+    for clash in clashes.values():
+        text = repository.read(tree, clash.path) or b""
+        if b"<<< " + theirs.encode() in text:
+            clash.marked = text.replace(theirs.encode(), UPSTREAM.encode()).replace(
+                ours.encode(), PATCH.encode()
+            )
+    return tree, list(clashes.values()) or unstaged
+
+
+def lines(repository: Repository, base: bytes, upstream: bytes, ours: bytes) -> tuple[bytes, bool]:
+    """The merged text, and whether it is free of markers."""
+    with tempfile.TemporaryDirectory(prefix="vllm-fork-") as folder:
+        files = [Path(folder, name) for name in "123"]
+        for file, text in zip(files, (upstream, base, ours), strict=True):
+            file.write_bytes(text)
+        labels = ("-L", UPSTREAM, "-L", "base", "-L", PATCH)
+        return repository.ask("merge-file", "--stdout", *labels, *map(str, files))

@@ -1,0 +1,223 @@
+"""Follow a function, class or table that upstream moved to another scope or file."""
+
+import ast
+import posixpath
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from vllm_fork.git import Repository
+from vllm_fork.rebase import merging
+from vllm_fork.rebase.notes import Note
+from vllm_fork.rebase.syntax import identity, merge, outline
+from vllm_fork.rebase.syntax.matching import ALIKE, similarity
+from vllm_fork.rebase.syntax.outline import Container, Item
+from vllm_fork.rebase.syntax.source import Doubt, Source, reindent, tokens
+
+Name = tuple[str, ...]
+"""A definition's name, after those of the classes around it."""
+
+
+_ASSIGNMENT = ast.Assign | ast.AnnAssign
+
+
+@dataclass(frozen=True)
+class Move:
+    old_path: str
+    old: Name
+    path: str
+    new: Name
+
+    def __str__(self) -> str:
+        return f"{self.path}, as `{'.'.join(self.new)}`" if self.new != self.old else self.path
+
+
+def definers(repository: Repository, tree: str, name: str, nested: bool = True) -> list[str]:
+    """The Python files that seem to define a name."""
+    indent = "[ \t]*" if nested else ""
+    pattern = f"^{indent}((async +)?def|class) +{name}\\b|^{name} *(:|=[^=])"
+    output, _ = repository.ask("grep", "-l", "-z", "-I", "-E", "-e", pattern, tree)
+    paths = (hit.partition(b":")[2] for hit in output.split(b"\0"))
+    return [path.decode(errors="surrogateescape") for path in paths if path.endswith(b".py")]
+
+
+class Follower:
+    """Makes the patch's changes to moved definitions in the places where they now are."""
+
+    def __init__(self, repository: Repository, base: str, onto: str, merged: str) -> None:
+        self.repository, self.base, self.onto, self.merged = repository, base, onto, merged
+        self.by_line = partial(merging.lines, repository)
+        self.texts: dict[str, bytes] = {}
+        """The files that differ from what `merged` holds."""
+        self.moves: list[Move] = []
+        self.notes: list[Note] = []
+
+    def follow(self, old_path: str, base: bytes, upstream: bytes, ours: bytes) -> bytes:
+        """Our version of a file, less the changes that have been made elsewhere."""
+        before, there, after = (_definitions(merge.plain(t)) for t in (base, upstream, ours))
+        undone: list[tuple[Name, Item, Item]] = []
+        received = []
+        for name, old in before.items():
+            new = after.get(name)
+            inside_moved = any(name[: len(done)] == done for done, _, _ in undone)
+            if not new or new.core == old.core or inside_moved:
+                continue
+            if name in there and similarity(old.tokens, there[name].tokens) >= ALIKE:
+                continue
+            if move := self._destination(old_path, name, old):
+                received.append((move, self._apply(move, old, new)))
+                undone.append((name, new, old))
+        text = merge.plain(ours)
+        for _, new, old in reversed(undone):
+            text = text[: new.start] + old.core + text[new.end :]
+        if undone:
+            text = self._take_imports_along(merge.plain(base), text, received)
+        return merge.saved_like(ours, text) if undone else ours
+
+    def _text(self, path: str) -> bytes:
+        return self.texts[path] if path in self.texts else self._read(self.merged, path)
+
+    def _read(self, tree: str, path: str) -> bytes:
+        return self.repository.read(tree, path) or b""
+
+    def _destination(self, old_path: str, name: Name, old: Item) -> Move | None:
+        """The one definition of that name which is new, and much like the old one."""
+        found = []
+        for path in definers(self.repository, self.onto, name[-1]):
+            earlier, now = (_definitions(self._read(tree, path)) for tree in (self.base, self.onto))
+            for new_name, new in now.items():
+                is_same_sort = new_name[-1] == name[-1] and (len(new_name) > 1) == (len(name) > 1)
+                was = earlier.get(new_name)
+                is_new = not was or similarity(was.tokens, new.tokens) < ALIKE
+                if is_same_sort and is_new and similarity(old.tokens, new.tokens) >= ALIKE:
+                    found.append(Move(old_path, name, path, new_name))
+        if len(found) > 1:
+            places = " and to ".join(map(str, found))
+            raise Doubt(f"`{'.'.join(name)}` may have moved to {places}")
+        return found[0] if found else None
+
+    def _apply(self, move: Move, old: Item, new: Item) -> set[bytes]:
+        """Merge at the new place. Returns the words that the patch brings there."""
+        saved = self._text(move.path)
+        text = merge.plain(saved)
+        if (target := _definitions(text).get(move.new)) is None:
+            raise Doubt(f"`{'.'.join(move.old)}` moved to {move}, which cannot be parsed")
+        header = b"class _:\n" if target.indent else b""
+        base, upstream, ours = (
+            header
+            + reindent(b"\n" + item.core, item.indent, target.indent)[1:].rstrip(b"\n")
+            + b"\n"
+            for item in (old, target, new)
+        )
+        result, clean = self.by_line(base, upstream, ours)
+        if not clean:
+            merged = merge.merge(base, upstream, ours, self.by_line)
+            if merged.doubts or merged.text is None:
+                raise Doubt(
+                    f"`{'.'.join(move.old)}` moved to {move}, and {merged.doubts[0].detail}"
+                )
+            result = merged.text
+            self.notes += [
+                Note(kind, move.path, ".".join(move.new), d) for kind, _, d in merged.resolutions
+            ]
+        core = result.removeprefix(header)
+        core = core if target.core.endswith(b"\n") else core.removesuffix(b"\n")
+        self.texts[move.path] = merge.saved_like(
+            saved, text[: target.start] + core + text[target.end :]
+        )
+        self.moves.append(move)
+        detail = f"upstream moved it to {move}, and the patch's change followed"
+        self.notes.append(Note("moved", move.old_path, ".".join(move.old), detail))
+        return set(tokens(new.core))
+
+    def _take_imports_along(
+        self, base: bytes, ours: bytes, received: list[tuple[Move, set[bytes]]]
+    ) -> bytes:
+        """An import that the patch added for code that moved goes where that code went."""
+        had = {claim for item in _imports(base) for claim in identity.claims(item)}
+        for item in reversed(_imports(ours)):
+            node = item.node
+            assert isinstance(node, ast.Import | ast.ImportFrom)
+            added = [alias for alias in node.names if identity.name_of(alias) not in had]
+            left = []
+            for alias in added:
+                word = str(identity.name_of(alias)).partition(".")[0].encode()
+                needy = [m for m, words in received if word in words and m.path != m.old_path]
+                for move in needy:
+                    self._add_import(move, node, alias, item if len(node.names) == 1 else None)
+                if not needy or word in tokens(ours[: item.start] + ours[item.end :]):
+                    left.append(alias)
+            if added == node.names and not left:
+                ours = _without(ours, item, base)
+        return ours
+
+    def _add_import(
+        self, move: Move, node: ast.Import | ast.ImportFrom, alias: ast.alias, whole: Item | None
+    ) -> None:
+        folders = {posixpath.dirname(path) for path in (move.old_path, move.path)}
+        if getattr(node, "level", 0) and len(folders) > 1:
+            raise Doubt(f"the patch's relative import of `{alias.name}` cannot follow it to {move}")
+        single = type(node)(**{**dict(ast.iter_fields(node)), "names": [alias]})
+        saved = self._text(move.path)
+        text, name = merge.plain(saved), identity.name_of(alias)
+        items = outline.whole(Source(text)).items
+        for other in items:
+            if name in identity.claims(other):
+                same = getattr(other.node, "module", None) == getattr(node, "module", None)
+                if same and ast.dump(alias) in map(ast.dump, getattr(other.node, "names", [])):
+                    return
+                raise Doubt(f"`{name}` means something else in {move.path}")
+        above = 0
+        while _is_import(items[above]) or identity.is_docstring(items[above]):
+            above += 1
+        last = items[above - 1] if above else None
+        place = last.end + len(last.tail) if last else items[0].start
+        line = whole.core + whole.tail if whole else ast.unparse(single).encode() + b"\n"
+        self.texts[move.path] = merge.saved_like(saved, text[:place] + line + text[place:])
+        detail = f"the patch's import of `{name}` followed `{'.'.join(move.new)}` here"
+        self.notes.append(Note("moved", move.path, "", detail))
+
+
+def _definitions(text: bytes) -> dict[Name, Item]:
+    """Functions, classes and module-level variables, each class before its members."""
+
+    def walk(block: Container, outer: Name) -> Iterator[tuple[Name, Item]]:
+        names = identity.keys(block.items)
+        for name, item in zip(names, block.items, strict=True):
+            is_definition = isinstance(item.node, outline.Definition)
+            is_table = not outer and name != "__all__" and isinstance(item.node, _ASSIGNMENT)
+            if (
+                name
+                and re.fullmatch(r"\w+", name)
+                and names.count(name) == 1
+                and (is_definition or is_table)
+            ):
+                yield (*outer, name), item
+                if isinstance(item.node, ast.ClassDef):
+                    for body in (hole for hole in item.holes if hole.kind.is_block):
+                        yield from walk(body, (*outer, name))
+
+    try:
+        return dict(walk(outline.whole(Source(merge.plain(text))), ()))
+    except Doubt:
+        return {}
+
+
+def _is_import(item: Item) -> bool:
+    return len(item.nodes) == 1 and isinstance(item.node, ast.Import | ast.ImportFrom)
+
+
+def _imports(text: bytes) -> list[Item]:
+    return list(filter(_is_import, outline.whole(Source(text)).items))
+
+
+def _without(text: bytes, item: Item, base: bytes) -> bytes:
+    """Remove a statement that the patch added, and the blank lines that it added with it."""
+    above, below = text[: item.start - len(item.lead)], text[item.end + len(item.tail) :]
+    previous = above[above.rfind(b"\n", 0, -1) + 1 :]
+    rest = below.lstrip(b"\n")
+    for gap in (item.lead, b"", b"\n", b"\n\n"):
+        if b"\n" + previous + gap + rest.partition(b"\n")[0] in b"\n" + base:
+            return above + gap + rest
+    return above + item.lead + below

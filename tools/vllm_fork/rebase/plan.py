@@ -1,0 +1,97 @@
+"""Work out a whole job, without changing the fork."""
+
+from dataclasses import dataclass, field
+
+from vllm_fork import console
+from vllm_fork.git import Repository
+from vllm_fork.patchset import config, overlay
+from vllm_fork.patchset.fork import Fork
+from vllm_fork.patchset.series import Series
+from vllm_fork.rebase import history, overlay_imports
+from vllm_fork.rebase.carry import Carrier, Step
+from vllm_fork.rebase.history import Background
+from vllm_fork.rebase.job import Job
+from vllm_fork.rebase.memory import Memory
+from vllm_fork.rebase.notes import Note
+from vllm_fork.rebase.verify.modules import Modules
+from vllm_fork.series import stack
+from vllm_fork.series.writing import Changes
+from vllm_fork.sync import store
+
+
+@dataclass
+class Plan:
+    job: Job
+    is_trial: bool
+    repository: Repository
+    current: Series
+    start: list[str]
+    """The target's commit and, for `add`, those of the series that the patches go on top of."""
+    steps: list[Step] = field(default_factory=list)
+    waiting: list[str] = field(default_factory=list)
+    """The patches after the one at which it stopped."""
+    backgrounds: dict[tuple[str, str], Background] = field(default_factory=dict)
+    """For each conflict, by patch and path."""
+    overlay_problems: list[Note] = field(default_factory=list)
+    overlay_fixes: list[Note] = field(default_factory=list)
+    overlay_changes: Changes = field(default_factory=dict)
+
+    @property
+    def obstacle(self) -> Step | None:
+        return next((step for step in self.steps if step.outcome.stops), None)
+
+    @property
+    def is_complete(self) -> bool:
+        return not (self.obstacle or (self.overlay_problems and self.job.verify))
+
+
+def make(fork: Fork, job: Job, *, trial: bool) -> Plan:
+    """A trial goes on past a stop, to report on every patch."""
+    store.holding(job.source)
+    plan = Plan(job, trial, store.holding(job.target), fork.series(job.series), [job.target.commit])
+    with plan.repository.reading() as repository, stack.scratch_index(repository) as index:
+        if job.incoming:
+            plan.start = stack.apply(repository, job.target, plan.current).commits
+            incoming = Series(job.series, b"", job.incoming)
+            old = stack.apply(
+                repository, job.source, incoming, plan.start[-1] if job.on_series else None
+            )
+        else:
+            old = stack.apply(repository, job.source, plan.current)
+        names = [patch.name for patch in old.series.patches]
+        memory = Memory(fork.state / "resolutions", index)
+        carrier = Carrier(index, memory, job.decisions, job.auto, job.verify)
+        title = f"Carrying {console.count(len(names), 'patch')} onto {job.target}"
+        with console.progress(title, len(names) if len(names) > 20 else None) as advance:
+            for step in carrier.carry(old, plan.start[-1]):
+                plan.steps.append(step)
+                advance(1)
+                if step.outcome.stops and not trial:
+                    plan.waiting = names[len(plan.steps) :]
+                    break
+        for step in plan.steps:
+            for conflict in step.conflicts:
+                background = history.explain(repository, conflict, job.source, job.target)
+                plan.backgrounds[step.patch.name, conflict.clash.path] = background
+        if trial or not plan.obstacle:
+            before = plan.start[-1] if job.incoming else old.tip
+            after = plan.steps[-1].tree if plan.steps else plan.start[-1]
+            trees = Modules(repository, before), Modules(repository, after)
+            _check_overlay(plan, overlay.load(fork.patchset / config.OVERLAY), trees)
+    return plan
+
+
+def _check_overlay(
+    plan: Plan, files: dict[str, overlay.File], trees: tuple[Modules, Modules]
+) -> None:
+    for path, file in files.items():
+        problems = overlay_imports.check(path, file.content, plan.job.target, trees)
+        if problems and plan.job.fix_imports:
+            fixed = overlay_imports.fixed(file.content, problems)
+            left = overlay_imports.check(path, fixed, plan.job.target, trees)
+            if fixed != file.content:
+                plan.overlay_changes[f"{config.OVERLAY}/{path}"] = fixed
+                unfixed = {note.where for note in left}
+                plan.overlay_fixes += [note for note in problems if note.where not in unfixed]
+                problems = left
+        plan.overlay_problems += problems

@@ -1,0 +1,154 @@
+"""The report of a rebase as a document, which is also its JSON, and the sentences that tell it."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from vllm_fork import console
+from vllm_fork.rebase.carry import Step
+from vllm_fork.rebase.plan import Plan
+
+FORMAT = 1
+
+Report = dict[str, Any]
+
+_OUTCOMES = {
+    "clean": "merged cleanly",
+    "resolved": "resolved automatically",
+    "remembered": "resolved as remembered",
+    "manual": "resolved by hand",
+    "merged": "dropped, as upstream has merged it",
+    "skipped": "dropped on request",
+    "conflict": "conflict",
+    "failed": "failed verification",
+    "waiting": "not tried yet",
+}
+
+
+@dataclass(frozen=True)
+class Remark:
+    label: str
+    text: str
+    diff: str = ""
+
+
+def of(plan: Plan) -> Report:
+    job = plan.job
+    waiting: Report = {"outcome": "waiting", "effect": None} | {
+        key: [] for key in ("resolutions", "conflicts", "problems", "warnings")
+    }
+    subjects = {p.name: p.description.subject for p in job.incoming or plan.current.patches}
+    return {
+        "format": FORMAT,
+        "command": job.command,
+        "series": job.series,
+        "from": job.source.describe(),
+        "to": job.target.describe(),
+        "ok": plan.is_complete,
+        "state": "checked" if plan.is_trial else "landed" if plan.is_complete else "stopped",
+        "patches": [_patch(plan, step) for step in plan.steps]
+        + [{"name": name, "subject": subjects[name]} | waiting for name in plan.waiting],
+        "overlay": {
+            "problems": [asdict(note) for note in plan.overlay_problems],
+            "fixed": [asdict(note) for note in plan.overlay_fixes],
+        },
+    }
+
+
+def _patch(plan: Plan, step: Step) -> dict[str, object]:
+    conflicts = []
+    for conflict in step.conflicts:
+        background = plan.backgrounds[step.patch.name, conflict.clash.path]
+        conflicts.append(
+            {
+                "path": conflict.clash.path,
+                "reasons": conflict.reasons,
+                "upstream_diff": background.diff,
+                "upstream_commits": [{"id": i, "subject": s} for i, s in background.commits],
+            }
+        )
+    return {
+        "name": step.patch.name,
+        "subject": step.patch.description.subject,
+        "outcome": step.outcome.value,
+        "effect": step.effect and {"same": step.effect.is_same, **asdict(step.effect)},
+        "resolutions": [asdict(note) for note in step.resolutions],
+        "conflicts": conflicts,
+        "problems": [asdict(note) for note in step.problems],
+        "warnings": [asdict(note) for note in step.warnings],
+    }
+
+
+def title(report: Report) -> str:
+    old, new = (
+        p["version"] or p["rev"] or p["commit"][:12] for p in (report["from"], report["to"])
+    )
+    if report["command"] == "rebase":
+        return f"{report['series']} {old} to {new}"
+    written_for = f", from {old}" if report["from"] != report["to"] else ""
+    return f"{report['command'].capitalize()} on {report['series']} {new}{written_for}"
+
+
+def outcome(report: Report, patch: dict[str, Any]) -> str:
+    if patch["outcome"] == "merged" and report["command"] != "rebase":
+        return "dropped, as it would change nothing"
+    return _OUTCOMES[patch["outcome"]]
+
+
+def effect(patch: dict[str, Any]) -> str:
+    if not patch["effect"]:
+        return ""
+    return "same effect" if patch["effect"]["same"] else "effect changed"
+
+
+def summary(report: Report) -> str:
+    tally = Counter(patch["outcome"] for patch in report["patches"])
+    parts = [f"{tally[name]} {name}" for name in _OUTCOMES if tally[name]]
+    text = console.count(tally.total(), "patch") + (f": {', '.join(parts)}." if parts else ".")
+    if problems := report["overlay"]["problems"]:
+        text += f" The overlay has {console.count(len(problems), 'broken import')}."
+    return text
+
+
+def remarks(patch: dict[str, Any]) -> Iterator[Remark]:
+    for conflict in patch["conflicts"]:
+        for reason in conflict["reasons"]:
+            yield Remark("conflict", f"{conflict['path']}: {reason}")
+        if conflict["upstream_diff"]:
+            yield Remark(
+                "upstream", f"its change to {conflict['path']}:", conflict["upstream_diff"]
+            )
+        for commit in conflict["upstream_commits"][:10]:
+            yield Remark("commit", f"{commit['id'][:12]} {commit['subject']}")
+    for label, key in ("problem", "problems"), ("warning", "warnings"), ("auto", "resolutions"):
+        yield from (_note(label, note) for note in patch[key])
+    if changed := patch["effect"]:
+        before, after = changed["files_before"], changed["files_after"]
+        for words, ones, others in ("no longer", before, after), ("now", after, before):
+            if paths := [path for path in ones if path not in others]:
+                yield Remark("effect", f"it {words} touches {', '.join(paths)}")
+        for words, key in ("no longer makes", "no_longer"), ("now makes", "newly"):
+            if changed[key]:
+                yield Remark("effect", f"it {words} these changes:", "\n".join(changed[key]) + "\n")
+        if changed["changed_around"]:
+            yield Remark("review", f"upstream also changed {', '.join(changed['changed_around'])}")
+
+
+def overlay_remarks(report: Report) -> Iterator[Remark]:
+    for label, key in ("problem", "problems"), ("fixed", "fixed"):
+        yield from (_note(label, note) for note in report["overlay"][key])
+
+
+def _note(label: str, note: dict[str, Any]) -> Remark:
+    where = "" if note["kind"].startswith("import") else note["where"]
+    place = ", ".join(filter(None, (note["path"], where)))
+    fix = f". The fix is mechanical: `{note['fix']}`" if note["fix"] else ""
+    return Remark(label, f"{place}{': ' if place else ''}{note['detail']}{fix}")
+
+
+def clipped(diff: str, limit: int | None) -> list[str]:
+    lines = diff.removesuffix("\n").split("\n") if diff else []
+    if limit is None or len(lines) <= limit:
+        return lines
+    return [*lines[:limit], f"… and {len(lines) - limit} more lines"]

@@ -1,0 +1,344 @@
+"""Replay a patch's changes on upstream's text, container by container."""
+
+import codecs
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from vllm_fork.git import decode
+from vllm_fork.rebase.syntax import identity, independence, layout, outline, placement
+from vllm_fork.rebase.syntax.layout import Piece
+from vllm_fork.rebase.syntax.matching import Matching
+from vllm_fork.rebase.syntax.outline import Container, Item, Kind
+from vllm_fork.rebase.syntax.placement import Run
+from vllm_fork.rebase.syntax.source import Doubt, Source, parse, reindent, tokens
+
+LineMerge = Callable[[bytes, bytes, bytes], tuple[bytes, bool]]
+"""Git's merge of the base, upstream's text and ours; and whether it is free of markers."""
+
+
+class Finding(NamedTuple):
+    kind: str
+    where: str
+    detail: str
+
+
+@dataclass
+class Merged:
+    text: bytes | None = None
+    """It has markers if there are doubts, and is None if git's own are as good."""
+    resolutions: list[Finding] = field(default_factory=list)
+    doubts: list[Finding] = field(default_factory=list)
+
+
+def merge(
+    base: bytes, upstream: bytes, ours: bytes, by_line: LineMerge, *, absorb: bool = False
+) -> Merged:
+    """With `absorb`, a change that upstream has made too counts as made."""
+    merger = _Merger(by_line, absorb)
+    try:
+        texts = [plain(text) for text in (base, upstream, ours)]
+        if len({_convention(text) for text in (base, ours)}) > 1:
+            raise Doubt("the patch changes the file's line ends or its byte-order mark")
+        roots = [outline.whole(Source(text)) for text in texts]
+        result = merger.container(roots[0], roots[1], roots[2], ())
+        if not merger.merged.doubts:
+            _confirm(result, *texts)
+    except Doubt as doubt:
+        return Merged(doubts=[Finding("doubt", "", str(doubt))])
+    merger.merged.text = upstream if result == texts[1] else saved_like(upstream, result)
+    return merger.merged
+
+
+def plain(text: bytes) -> bytes:
+    """With LF line ends, one at the end too, and no byte-order mark."""
+    text = text.removeprefix(codecs.BOM_UTF8)
+    if _convention(text)[1]:
+        text = text.replace(b"\r\n", b"\n")
+    if b"\r" in text or decode(text) != text.decode(errors="replace"):
+        raise Doubt("the file has mixed line ends, or is not UTF-8")
+    return text if text.endswith(b"\n") or not text else text + b"\n"
+
+
+def saved_like(original: bytes, text: bytes) -> bytes:
+    has_mark, has_crlf = _convention(original)
+    return codecs.BOM_UTF8 * has_mark + (text.replace(b"\n", b"\r\n") if has_crlf else text)
+
+
+def _convention(text: bytes) -> tuple[bool, bool]:
+    return text.startswith(codecs.BOM_UTF8), 0 < text.count(b"\r\n") == text.count(b"\n")
+
+
+def _confirm(result: bytes, base: bytes, upstream: bytes, ours: bytes) -> None:
+    """Whatever the merge did, each word and comment must be there as often as the two sides say."""
+    if parse(result) is None:
+        raise Doubt("both sides' changes together are not valid Python")
+    had, theirs, mine, found = (Counter(tokens(t)) for t in (base, upstream, ours, result))
+    for token in had | theirs | mine | found:
+        a, b = theirs[token] - had[token], mine[token] - had[token]
+        shared = min(a, b, key=abs) if a * b > 0 else 0  # Both may have made the same change.
+        low, high = sorted((a + b, a + b - shared))
+        if not low <= found[token] - had[token] <= high:
+            raise Doubt(f"both sides changed the text around `{decode(token)[:50]}`")
+
+
+class _Merger:
+    def __init__(self, by_line: LineMerge, absorb: bool) -> None:
+        self.by_line = by_line
+        self.absorb = absorb
+        self.merged = Merged()
+
+    def container(
+        self, base: Container, upstream: Container, ours: Container, where: tuple[str, ...]
+    ) -> bytes:
+        if (settled := _one_sided(base.text, upstream.text, ours.text)) is not None:
+            return settled
+        if not base.kind == upstream.kind == ours.kind:
+            raise Doubt(f"one side turned the {base.kind.value} into something else")
+        theirs, mine = Matching(base.items, upstream.items), Matching(base.items, ours.items)
+        if mine.moved:
+            raise Doubt("the patch reorders what upstream has changed")
+        if not self.absorb:
+            _check_additions(theirs, mine)
+
+        leads = [
+            ours.items[mine.pairs[i]].lead if i in mine.pairs else b""
+            for i in range(len(base.items))
+        ]
+        leads.append(ours.parts.footer)
+        base_leads = [*(item.lead for item in base.items), base.parts.footer]
+        runs = [(run, _lead_taken_over(run, base_leads, leads)) for run in placement.runs(mine)]
+
+        pieces: list[Piece | None] = [Piece.of(item) for item in upstream.items]
+        for i in range(len(base.items)):
+            piece = self._counterpart(i, leads[i], theirs, mine, where)
+            if i in theirs.pairs:
+                pieces[theirs.pairs[i]] = piece
+        footer = self._trivia(base.parts.footer, upstream.parts.footer, leads[-1])
+        header = self._trivia(*(each.parts.header for each in (base, upstream, ours)))
+
+        ending = Piece(Item(base.source, base.kind, (), 0, 0), footer, b"", b"")
+        slots = [[piece] if piece else [] for piece in (*pieces, ending)]
+        for run, taken_over in reversed(runs):
+            if self.absorb:
+                _check_absorbed(run, theirs)
+                continue
+            place, newcomers = placement.position(run, theirs)
+            self._note_insertion(run, theirs, newcomers, where)
+            inserted = [Piece.of(item) for item in run.items]
+            following = slots[place][0] if slots[place] else None
+            if following and following.lead.startswith(taken_over):
+                following.lead = following.lead.removeprefix(taken_over)
+            else:
+                inserted[0].lead = inserted[0].lead.removeprefix(taken_over)
+            if run.after < 0 < place and not inserted[0].lead and not leads[run.before].strip():
+                inserted[0].lead = leads[run.before]  # No longer first, it needs blank lines too.
+            slots[place][:0] = inserted
+        *kept, _ = (piece for slot in slots for piece in slot)
+        return layout.render(kept, header, ending.lead, upstream, ours)
+
+    def _counterpart(
+        self, i: int, our_lead: bytes, theirs: Matching, mine: Matching, where: tuple[str, ...]
+    ) -> Piece | None:
+        """What becomes of one base item."""
+        base = theirs.base[i]
+        upstream, ours = (m.side[m.pairs[i]] if i in m.pairs else None for m in (theirs, mine))
+        if upstream is None or ours is None:
+            kept, lead = (upstream, upstream.lead) if upstream else (ours, our_lead)
+            if kept is None and not self.absorb:
+                raise Doubt(f"both sides removed or rewrote {identity.title(base)}")
+            if kept and not (
+                kept.means(base) and tokens(lead + kept.tail) == tokens(base.lead + base.tail)
+            ):
+                one, other = ("the patch", "upstream") if upstream else ("upstream", "the patch")
+                raise Doubt(
+                    f"{one} removed or rewrote {identity.title(base)}, and {other} changed it"
+                )
+            if upstream:
+                self._note_neighbours(i - 1, i + 1, theirs, where)
+            return None
+        if (ours.core, ours.tail, our_lead) == (base.core, base.tail, base.lead):
+            return Piece.of(upstream)
+
+        inner = (*where, name) if (name := identity.key(base)) else where
+        lead = self._trivia(base.lead, upstream.lead, our_lead)
+        resolutions = len(self.merged.resolutions)
+        try:
+            core = self._core(base, upstream, ours, inner)
+            tail = self._trivia(base.tail, upstream.tail, ours.tail)
+        except Doubt as doubt:
+            if base.kind.has_commas:
+                raise
+            marked, clean = self.by_line(
+                *(each.core + each.tail for each in (base, upstream, ours))
+            )
+            if clean:
+                raise
+            del self.merged.resolutions[resolutions:]
+            self.merged.doubts.append(Finding("doubt", " > ".join(inner), str(doubt)))
+            return Piece(upstream, lead, marked, b"")
+        if i in theirs.moved:
+            self._note("moved", where, f"upstream moved {identity.title(base)} within the file")
+        elif b"\n" not in base.core or not base.holes:
+            self._note_neighbours(i - 1, i + 1, theirs, where)
+        if core == ours.core and base.kind.has_commas:
+            core = reindent(core, ours.indent, upstream.indent)
+        return Piece(upstream, lead, core, tail)
+
+    def _core(self, base: Item, upstream: Item, ours: Item, where: tuple[str, ...]) -> bytes:
+        cores = base.core, upstream.core, ours.core
+        if (settled := _one_sided(*cores)) is not None:
+            return settled
+        if b"\n" in base.core:
+            text, clean = self.by_line(cores[0] + b"\n", cores[1] + b"\n", cores[2] + b"\n")
+            if clean:
+                return text[:-1]
+        if upstream.means(ours):
+            return upstream.core
+        try:
+            core = self._inside(base, upstream, ours, where)
+        except Doubt:
+            if self.absorb or not upstream.means(base):
+                raise
+            core = ours.core
+        if upstream.means(base):
+            self._note("rewrapped", where, f"upstream re-wrapped {identity.title(base)}")
+        return core
+
+    def _inside(self, base: Item, upstream: Item, ours: Item, where: tuple[str, ...]) -> bytes:
+        """One side's frame, with both sides' changes in its holes."""
+        if ours.frame == base.frame:
+            host, guest = upstream, ours
+        elif upstream.frame == base.frame and any(hole.kind.is_block for hole in base.holes):
+            host, guest = ours, upstream
+        else:
+            raise Doubt(f"both sides changed {identity.title(base)}")
+        texts = {hole: hole.text for hole in host.holes}
+        for old, changed in zip(base.holes, guest.holes, strict=True):
+            if changed.text != old.text:
+                hole = _same_hole(old, base, host)
+                sides = (hole, changed) if host is upstream else (changed, hole)
+                named = old.kind is Kind.ARGUMENTS
+                texts[hole] = self.container(
+                    old, *sides, (*where, f"{old.label}()") if named else where
+                )
+        return b"".join(a + b for a, b in zip(host.frame, [*texts.values(), b""], strict=True))
+
+    def _trivia(self, base: bytes, upstream: bytes, ours: bytes) -> bytes:
+        """Comments and blank lines."""
+        if (settled := _one_sided(base, upstream, ours)) is not None:
+            return settled
+        if tokens(ours) in (tokens(base), tokens(upstream)):
+            return upstream
+        if tokens(upstream) == tokens(base):
+            return ours
+        text, clean = self.by_line(base, upstream, ours)
+        if not clean:
+            raise Doubt("both sides changed the same comment")
+        return text
+
+    def _note_insertion(
+        self, run: Run, theirs: Matching, newcomers: list[Item], where: tuple[str, ...]
+    ) -> None:
+        if newcomers:
+            first, second = (_titles(items) for items in (newcomers, run.items))
+            detail = f"upstream added {first} where the patch adds {second}; both are kept"
+            ranks = (independence.rank(items[0]) for items in (newcomers, run.items))
+            order = ", upstream's first" if next(ranks) <= next(ranks) and not run.replaces else ""
+            self._note("both-added", where, detail + order)
+        else:
+            self._note_neighbours(run.after, run.before, theirs, where)
+
+    def _note_neighbours(
+        self, above: int, below: int, theirs: Matching, where: tuple[str, ...]
+    ) -> None:
+        for i, touching in (above, -1), (below, 0):
+            if 0 <= i < len(theirs.base):
+                old = theirs.base[i]
+                new = theirs.side[theirs.pairs[i]] if i in theirs.pairs else None
+                if not new or new.core.splitlines()[touching] != old.core.splitlines()[touching]:
+                    verb = (
+                        "replaced or removed"
+                        if not new
+                        else "re-wrapped"
+                        if new.means(old)
+                        else "edited"
+                    )
+                    self._note(
+                        "neighbour",
+                        where,
+                        f"upstream {verb} the neighbouring {identity.title(old)}",
+                    )
+
+    def _note(self, kind: str, where: tuple[str, ...], detail: str) -> None:
+        if (finding := Finding(kind, " > ".join(where), detail)) not in self.merged.resolutions:
+            self.merged.resolutions.append(finding)
+
+
+def _one_sided(base: bytes, upstream: bytes, ours: bytes) -> bytes | None:
+    return upstream if ours in (base, upstream) else ours if upstream == base else None
+
+
+def _titles(items: list[Item]) -> str:
+    named = [identity.title(item) for item in items if not identity.is_docstring(item)]
+    more = f" and {len(named) - 3} more" if len(named) > 3 else ""
+    return ", ".join(named[:3]) + more or "a docstring"
+
+
+def _check_additions(theirs: Matching, mine: Matching) -> None:
+    added = [
+        [m.side[j] for j in m.added if not identity.is_docstring(m.side[j])] for m in (theirs, mine)
+    ]
+    taken = [{name for item in items for name in identity.claims(item)} for items in added]
+    if shared := sorted(taken[0] & taken[1]):
+        raise Doubt(f"both sides added `{shared[0].removeprefix('.')[:50]}`")
+    old, *new = (
+        [item for item in items if identity.is_positional(item, items)]
+        for items in (theirs.base, theirs.side, mine.side)
+    )
+    shifted = [
+        len(items) != len(old) or any(side.anchors.get(i) != i for i in range(len(old)))
+        for side, items in zip((theirs, mine), new, strict=True)
+    ]
+    edited = [[item.frame for item in items] != [item.frame for item in old] for items in new]
+    on_one_line = len({item.source.line_start(item.start) for item in old}) == 1
+    if all(shifted) or (all(edited) and on_one_line and not any(shifted)):
+        raise Doubt("both sides added or changed positional arguments or elements")
+    if all(added) and added[0][0].kind is Kind.ARGUMENTS and any(len(n) > len(old) for n in new):
+        raise Doubt("both sides added arguments, and one of them is positional")
+
+
+def _check_absorbed(run: Run, theirs: Matching) -> None:
+    spot = placement.spot(run, theirs)
+    candidates = iter(theirs.side[max(0, spot.start - 1) : spot.stop + 1])
+    if not all(any(item.means(other) for other in candidates) for item in run.items):
+        raise Doubt("upstream lacks what the patch adds")
+
+
+def _lead_taken_over(run: Run, base: list[bytes], ours: list[bytes]) -> bytes:
+    """Inserting below a comment makes it the run's. Give it back, so that it is unchanged."""
+    old, left = base[run.before], ours[run.before]
+    taken = old.removesuffix(left)
+    if run.replaces or not old.endswith(left) or not run.items[0].lead.startswith(taken):
+        return b""
+    ours[run.before] = old
+    return taken
+
+
+def _same_hole(hole: Container, base: Item, host: Item) -> Container:
+    """The host's version of a container, if there can be no mistake about it."""
+    if host.frame == base.frame:
+        return host.holes[base.holes.index(hole)]
+    old, new = ([h.label for h in item.holes if h.kind.is_block] for item in (base, host))
+    for other in host.holes:
+        if hole.kind.is_block and old.count(hole.label) == 1 == new.count(hole.label):
+            fits = other.kind.is_block and other.label == hole.label
+        else:
+            is_new_condition = hole.kind.is_block and other.label not in old
+            fits = other.path == hole.path and len(old) == len(new)
+            fits = fits and (other.label == hole.label or is_new_condition)
+        is_sole = hole.kind in (Kind.PARAMETERS, Kind.DECORATORS)
+        if fits and (is_sole or not hole.items or Matching(hole.items, other.items).pairs):
+            return other
+    raise Doubt(f"both sides changed {identity.title(base)}")

@@ -1,0 +1,82 @@
+"""Python source as bytes, with the byte offsets of its syntax tree."""
+
+import ast
+import re
+import warnings
+from functools import cached_property, lru_cache
+
+_STRING = b"(?s:%b)" % b"|".join(
+    [rb"%b(?:\\.|[^\\])*?%b" % (quote * 3, quote * 3) for quote in (b"'", b'"')]
+    + [rb"%b(?:\\.|[^\\\n])*?%b" % (quote, quote) for quote in (b"'", b'"')]
+)
+_TOKEN = re.compile(rb"#.*|%b|[\w\x80-\xff]+|[^\s,()\\]" % _STRING)
+
+
+class Doubt(Exception):
+    """Why a merge has no single right answer."""
+
+
+@lru_cache(maxsize=16)
+def parse(text: bytes) -> ast.Module | None:
+    """None for anything but valid Python. Several checks read the same few files in turn."""
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            return ast.parse(text)
+        except (SyntaxError, ValueError, RecursionError, MemoryError):
+            return None
+
+
+class Source:
+    def __init__(self, text: bytes) -> None:
+        if (module := parse(text)) is None:
+            raise Doubt("the file cannot be parsed")
+        self.text = text
+        self.module = module
+
+    @cached_property
+    def _lines(self) -> list[int]:
+        return [0, *(found.end() for found in re.finditer(b"\n", self.text))]
+
+    def start(self, node: ast.AST) -> int:
+        return self._lines[node.lineno - 1] + node.col_offset  # type: ignore[attr-defined,no-any-return]
+
+    def end(self, node: ast.AST) -> int:
+        return self._lines[node.end_lineno - 1] + node.end_col_offset  # type: ignore[attr-defined,no-any-return]
+
+    def line_start(self, offset: int) -> int:
+        return self.text.rfind(b"\n", 0, offset) + 1
+
+    def line_end(self, offset: int) -> int:
+        """Just after the newline."""
+        return self.text.find(b"\n", offset) + 1 or len(self.text)
+
+    def indent(self, offset: int) -> bytes:
+        line = self.text[self.line_start(offset) : self.line_end(offset)]
+        return line[: len(line) - len(line.lstrip(b" \t"))]
+
+
+def tokens(text: bytes) -> list[bytes]:
+    """Words, strings, comments and operators: all that re-wrapping leaves as it is."""
+    return _TOKEN.findall(text)
+
+
+def comments(text: bytes) -> list[bytes]:
+    return [token.rstrip() for token in tokens(text) if token.startswith(b"#")]
+
+
+def reindent(text: bytes, old: bytes, new: bytes) -> bytes:
+    """Move every line after the first, except within a string that is not a docstring."""
+    if old == new:
+        return text
+    line_break = re.compile(rb"\n%b(?=.)" % old)
+    moved, position = [], 0
+    for found in re.finditer(rb"#.*|%b" % _STRING, text):
+        if b"\n" in found[0] and not _is_docstring(text, found):
+            moved += [line_break.sub(b"\n" + new, text[position : found.start() + 1]), found[0][1:]]
+            position = found.end()
+    return b"".join(moved) + line_break.sub(b"\n" + new, text[position:])
+
+
+def _is_docstring(text: bytes, string: re.Match[bytes]) -> bool:
+    before = text[: string.start()].rstrip(b"rR \t")
+    return before.endswith(b"\n") and not before.rstrip().endswith((b"(", b"[", b"{", b",", b"\\"))

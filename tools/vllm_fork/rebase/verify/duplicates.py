@@ -1,0 +1,102 @@
+"""Keys, elements, options and definitions that a patch adds and upstream now has as well."""
+
+import ast
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from vllm_fork.rebase.delta import FileDelta
+from vllm_fork.rebase.notes import Note
+from vllm_fork.rebase.syntax import identity
+from vllm_fork.rebase.syntax.outline import Definition
+from vllm_fork.rebase.verify import walking
+from vllm_fork.rebase.verify.modules import Modules
+
+_REDEFINING = ("overload", "setter", "deleter", "register")
+
+
+def newly_duplicated(old: list[FileDelta], new: list[FileDelta]) -> list[Note]:
+    found = [(file, *each) for file in new for each in _duplicates(file)]
+    before: Counter[str] = Counter()
+    for file in old if found else []:
+        for _, what, times in _duplicates(file):
+            before[what] = max(before[what], times)
+    return [
+        Note("duplicate", file.path, where, f"{what} is there {times} times")
+        for file, where, what, times in found
+        if times > before[what]
+    ]
+
+
+def shadowed_modules(new: list[FileDelta], before: Modules, after: Modules) -> list[Note]:
+    """A package hides a module of the same name."""
+    notes = []
+    for file in new:
+        if file.is_python and not file.old:
+            stem = file.path.removesuffix(".py").removesuffix("/__init__")
+            pair = f"{stem}.py", f"{stem}/__init__.py"
+            if all(map(after.has_file, pair)) and not all(map(before.has_file, pair)):
+                detail = f"{pair[0]} and {pair[1]} are both there, as one module name"
+                notes.append(Note("duplicate", file.path, "", detail))
+    return notes
+
+
+def _duplicates(file: FileDelta) -> Iterator[tuple[str, str, int]]:
+    """What stands more than once in a container, at least once on the patch's lines."""
+    for path in walking.walk(file.after, file.added_lines):
+        for members in _containers(path):
+            groups = defaultdict(list)
+            for what, node in members:
+                groups[what].append(node)
+            for what, nodes in groups.items():
+                if len(nodes) > 1 and any(_starts_on(node, file.added_lines) for node in nodes):
+                    yield " > ".join(filter(None, map(identity.name_of, path))), what, len(nodes)
+
+
+def _starts_on(node: ast.AST, lines: list[int]) -> bool:
+    return getattr(node, "lineno", 0) in lines
+
+
+def _containers(path: tuple[ast.AST, ...]) -> Iterator[list[tuple[str, ast.AST]]]:
+    node = path[-1]
+    if isinstance(node, ast.Dict):
+        yield [(f"the key `{ast.unparse(key)}`", key) for key in node.keys if key]
+    elif isinstance(node, ast.List | ast.Set) or (
+        isinstance(node, ast.Tuple) and _is_listing(path)
+    ):
+        named = (e for e in node.elts if isinstance(e, ast.Name | ast.Attribute) or _is_text(e))
+        yield [(f"the element `{ast.unparse(element)}`", element) for element in named]
+    elif isinstance(node, ast.Module | ast.stmt | ast.excepthandler):
+        scopes = [each for each in path if isinstance(each, Definition)]
+        is_local = bool(scopes) and not isinstance(scopes[-1], ast.ClassDef)
+        for block in (getattr(node, name, []) for name in ("body", "orelse", "finalbody")):
+            yield [each for statement in block for each in _declared(statement, is_local)]
+
+
+def _is_text(node: ast.AST) -> bool:
+    return isinstance(node, ast.Constant) and isinstance(node.value, str)
+
+
+def _is_listing(path: tuple[ast.AST, ...]) -> bool:
+    """A tuple of choices, as against `dict[str, str]`."""
+    parent = path[-2]
+    if isinstance(parent, ast.Subscript):
+        return ast.unparse(parent.value).endswith("Literal")
+    return isinstance(parent, ast.Assign | ast.AnnAssign | ast.Compare)
+
+
+def _declared(statement: ast.stmt, is_local: bool) -> Iterator[tuple[str, ast.AST]]:
+    match statement:
+        case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
+            marks = (ast.unparse(getattr(d, "func", d)) for d in statement.decorator_list)
+            if not any(mark.endswith(_REDEFINING) for mark in marks):
+                yield f"the name `{statement.name}`", statement
+        case ast.Import() | ast.ImportFrom():
+            for alias in statement.names:
+                if alias.name != "*":
+                    yield f"the name `{identity.name_of(alias)}`", alias
+        case ast.Assign(targets=[ast.Name(id=name)]) | ast.AnnAssign(target=ast.Name(id=name)):
+            if not is_local:
+                yield f"the name `{name}`", statement
+        case _:
+            for option in identity.options(statement):
+                yield f"the option `{option}`", statement

@@ -1,0 +1,129 @@
+"""Whether what our code imports from upstream is still there, and if not, where it went."""
+
+import ast
+import difflib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from vllm_fork.rebase import moves
+from vllm_fork.rebase.notes import Note
+from vllm_fork.rebase.syntax import identity
+from vllm_fork.rebase.verify import modules, walking
+from vllm_fork.rebase.verify.modules import Modules, Offer
+
+
+@dataclass(frozen=True)
+class _Use:
+    module: str
+    name: str | None
+    alias: str | None
+    line: int
+    needs: Offer
+    is_attribute: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.module}.{self.name}" if self.name else self.module
+
+
+def newly_missing(
+    path: str,
+    text: bytes,
+    old: Modules,
+    new: Modules,
+    *,
+    lines: Sequence[int] | None = None,
+    vendored: Mapping[str, str] | None = None,
+) -> list[Note]:
+    """`vendored` gives the name in the tree of a package that the file imports by another."""
+
+    def renamed(module: str, names: Mapping[str, str]) -> str:
+        for outer, inner in names.items():
+            if f"{module}.".startswith(f"{outer}."):
+                return inner + module.removeprefix(outer)
+        return module
+
+    notes = {}
+    for use in _uses(path, text, lines):
+        module = renamed(use.module, vendored or {})
+        if vendored and module == use.module:
+            continue  # It may be a copy that is installed separately.
+        if old.source(module) is None:
+            continue
+        if new.offer(module, use.name) < use.needs <= old.offer(module, use.name):
+            hint, home = _whereabouts(module, use.name, old, new)
+            home = home and renamed(home, {v: k for k, v in (vendored or {}).items()})
+            fix = _statement(use, home) if home and not use.is_attribute else None
+            detail = f"`{use}` no longer exists (line {use.line}); {hint}"
+            notes[str(use)] = Note("import-moved" if fix else "import", path, str(use), detail, fix)
+    return list(notes.values())
+
+
+def _uses(path: str, text: bytes, lines: Sequence[int] | None) -> Iterator[_Use]:
+    package = path.rpartition("/")[0].replace("/", ".")
+    imported = {}
+    for statement, _ in modules.top_level(text):
+        for alias in statement.names if isinstance(statement, ast.Import | ast.ImportFrom) else []:
+            if isinstance(statement, ast.ImportFrom):
+                origin = modules.absolute(statement, package)
+                imported[alias.asname or alias.name] = f"{origin}.{alias.name}"
+            else:
+                first = alias.name.partition(".")[0]
+                imported[alias.asname or first] = alias.name if alias.asname else first
+    for *around, node in walking.walk(text, lines):
+        if not isinstance(node, ast.alias | ast.Attribute | ast.Call):
+            continue
+        needs = Offer.FOR_TYPING if any(map(modules.is_for_typing, around)) else Offer.AT_RUN_TIME
+        match around[-1], node:
+            case ast.ImportFrom() as statement, ast.alias(name=name):
+                module = modules.absolute(statement, package)
+                yield _Use(module, None if name == "*" else name, node.asname, node.lineno, needs)
+            case _, ast.alias(name=name):
+                yield _Use(name, None, node.asname, node.lineno, needs)
+            case _, ast.Attribute(ctx=ast.Load()):
+                first, _, rest = ast.unparse(node.value).partition(".")
+                module = ".".join(filter(None, [imported.get(first), rest]))
+                if first in imported and all(map(str.isidentifier, module.split("."))):
+                    yield _Use(module, node.attr, None, node.lineno, needs, is_attribute=True)
+            case _, ast.Call(args=[ast.Constant(value=str(name))]):
+                if ast.unparse(node.func).endswith("import_module") and name.isprintable():
+                    yield _Use(name, None, None, node.lineno, needs, is_attribute=True)
+
+
+def _whereabouts(
+    module: str, name: str | None, old: Modules, new: Modules
+) -> tuple[str, str | None]:
+    """A hint, and the module to use instead if there can be no doubt about it."""
+    repository, root = new.repository, module.partition(".")[0]
+    if name is None or old.source(f"{module}.{name}") is not None:
+        leaf = name or module.rpartition(".")[2]
+        files = [change.path for change in repository.changes(old.tree, new.tree) if not change.old]
+        found = [m for m in map(modules.name_of_file, files) if m.rpartition(".")[2] == leaf]
+        homes = [m.rpartition(".")[0] for m in found] if name else found
+        was_defined_in = [module]
+    else:
+        was_defined_in, homes = (
+            [modules.name_of_file(p) for p in moves.definers(repository, tree, name, nested=False)]
+            for tree in (old.tree, new.tree)
+        )
+    homes = [home for home in homes if home.partition(".")[0] == root]
+    was_defined_in = [home for home in was_defined_in if home.partition(".")[0] == root]
+    # A namesake that was there all along is something else, unless it is all there ever was.
+    if was_defined_in != homes or len(homes) > 1:
+        homes, namesakes = [home for home in homes if home not in was_defined_in], homes
+    else:
+        namesakes = homes
+    if len(homes) == 1:
+        return f"it moved to {homes[0]}", homes[0]
+    if namesakes:
+        return f"that name is defined in {', '.join(namesakes[:5])}", None
+    offered = [
+        n for s, _ in modules.top_level(new.source(module) or b"") for n in identity.bound(s)
+    ]
+    if close := difflib.get_close_matches(name or "", offered, n=1):
+        return f"the nearest name in that module is `{close[0]}`", None
+    return "nothing of that name is defined elsewhere", None
+
+
+def _statement(use: _Use, home: str) -> str:
+    alias = f" as {use.alias}" if use.alias else ""
+    return f"from {home} import {use.name}{alias}" if use.name else f"import {home}{alias}"

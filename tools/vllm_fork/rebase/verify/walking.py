@@ -1,0 +1,25 @@
+"""Visit only the part of a syntax tree that lies on given lines."""
+
+import ast
+import bisect
+from collections.abc import Iterator, Sequence
+
+from vllm_fork.rebase.syntax.source import parse
+
+
+def is_on(node: ast.AST, lines: Sequence[int]) -> bool:
+    """`lines` is sorted. A node with no position of its own is on every line."""
+    if not hasattr(node, "lineno"):
+        return True
+    first = min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
+    at = bisect.bisect_left(lines, first)
+    return at < len(lines) and lines[at] <= getattr(node, "end_lineno", first)
+
+
+def walk(text: bytes, lines: Sequence[int] | None) -> Iterator[tuple[ast.AST, ...]]:
+    """Each node on the lines, or each of all, as the path to it from the module."""
+    pending: list[tuple[ast.AST, ...]] = [(module,)] if (module := parse(text)) else []
+    while pending:
+        yield (path := pending.pop())
+        children = [c for c in ast.iter_child_nodes(path[-1]) if lines is None or is_on(c, lines)]
+        pending += [(*path, child) for child in reversed(children)]

@@ -1,0 +1,125 @@
+"""Pin a release from the package index."""
+
+import json
+from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from packaging.version import InvalidVersion, Version
+
+from vllm_fork import console, storage
+from vllm_fork.errors import ForkError
+from vllm_fork.patchset.config import ARCHITECTURES, VLLM, Pin
+from vllm_fork.sync import store
+from vllm_fork.sync.artifact import Artifact
+
+if TYPE_CHECKING:
+    from pypi_simple import DistributionPackage
+
+_SOURCE = "source"
+
+Checksums = dict[str, str]
+"""Of a release's source archive, and of its wheel for each architecture."""
+
+
+def as_version(text: str | None) -> Version | None:
+    """None for a branch or a commit id, even one of digits only."""
+    try:
+        return Version(text) if text and ("." in text or text.startswith("v")) else None
+    except InvalidVersion:
+        return None
+
+
+def pin(current: Pin, version: Version | None) -> Pin:
+    """The pin for a release, by default the newest. `current` gives what does not change."""
+    wanted = {_SOURCE, *(ARCHITECTURES if current.name == VLLM else ())}
+    if version is None:
+        version = _newest(current.name)
+        if (pinned := as_version(current.version)) and pinned >= version and not current.git:
+            return current
+    if not current.git and as_version(current.version) == version:
+        return current
+    found = checksums(current.name, version, wanted, needed={_SOURCE, *current.wheels})
+    if _SOURCE not in found:
+        raise ForkError(
+            f"The package index has no source archive of {current.name} {version}.",
+            "Name another release.",
+        )
+    sha256 = found.pop(_SOURCE)
+    new = Pin(current.name, "", str(version), sha256, wheels=found, vendor=current.vendor)
+    return replace(new, commit=store.commit_of(new) or "")
+
+
+def checksums(project: str, version: Version, wanted: set[str], needed: set[str]) -> Checksums:
+    """A release's files never change, so the index is asked only while a needed one is unknown."""
+    known = _known(project).get(str(version), {})
+    if not needed <= known.keys():
+        try:
+            listed = _files(project).get(version, {})
+        except ForkError as error:
+            if not known.keys() & wanted:
+                raise
+            console.warn(f"{error.cause} Going on with what the cache knows.")
+        else:
+            from vllm_fork.sync import download
+
+            known |= {kind: download.checksum(listed[kind]) for kind in wanted & listed.keys()}
+            _remember(project, {str(version): known})
+    return {
+        kind: known[kind] for kind in (_SOURCE, *ARCHITECTURES) if kind in wanted & known.keys()
+    }
+
+
+def _newest(project: str) -> Version:
+    """One that is final and not yanked, and for vLLM has a wheel to build on."""
+    complete = [
+        version
+        for version, files in _files(project).items()
+        if not version.is_prerelease
+        and _SOURCE in files
+        and not files[_SOURCE].is_yanked
+        and (project != VLLM or len(files) > 1)
+    ]
+    if not complete:
+        raise ForkError(f"The package index has no release of {project} with a source archive.")
+    return max(complete)
+
+
+def _files(project: str) -> "dict[Version, dict[str, DistributionPackage]]":
+    from vllm_fork.sync import download  # Slow to import, and not needed with a warm cache.
+
+    releases: dict[Version, dict[str, DistributionPackage]] = {}
+    for package in download.packages(project):
+        with suppress(InvalidVersion):
+            version = Version(package.version or "")
+            for kind in (None, *ARCHITECTURES):
+                if Artifact(project, str(version), "", kind).is_named(package.filename):
+                    releases.setdefault(version, {}).setdefault(kind or _SOURCE, package)
+    _remember(
+        project,
+        {
+            str(version): {
+                k: p.digests["sha256"] for k, p in files.items() if "sha256" in p.digests
+            }
+            for version, files in releases.items()
+        },
+    )
+    return releases
+
+
+def _known(project: str) -> dict[str, Checksums]:
+    try:
+        known: dict[str, Checksums] = json.loads(
+            (storage.cache("releases") / f"{project}.json").read_bytes()
+        )
+    except (OSError, ValueError):
+        return {}
+    return known
+
+
+def _remember(project: str, releases: dict[str, Checksums]) -> None:
+    file = storage.cache("releases") / f"{project}.json"
+    with storage.locked(file):
+        known = _known(project)
+        known |= {version: known.get(version, {}) | new for version, new in releases.items()}
+        storage.write(file, json.dumps(known).encode())

@@ -1,0 +1,153 @@
+"""Pin a ref of a git remote, and fetch the history between two of its commits."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from vllm_fork import console, storage
+from vllm_fork.console import redact
+from vllm_fork.errors import ForkError
+from vllm_fork.git import Repository
+from vllm_fork.patchset.config import ARCHITECTURES, VLLM, Pin
+from vllm_fork.process import CommandFailed
+from vllm_fork.sync import releases, store
+
+_DAY = 86_400
+
+
+def address(given: str) -> str:
+    """A folder's path must not depend on where a command is run."""
+    if not given.strip() or given.startswith("-"):
+        raise ForkError(f"{given!r} is not the address of a git remote.")
+    return str(Path(given).resolve()) if Path(given).exists() else given
+
+
+def pin(current: Pin, remote: str, ref: str | None) -> Pin:
+    """The pin for a tag, branch or commit, by default the newest release's tag."""
+    if ref is None:
+        ref = _newest_tag(remote)
+        pinned, newest = releases.as_version(current.rev), releases.as_version(ref)
+        if remote == current.git and pinned and newest and pinned >= newest:
+            return current
+    if not re.fullmatch(r"[^-+^\s:*][^\s:*]*", ref):
+        raise ForkError(f"{ref!r} is not a version, a tag, a branch or a commit.")
+    rev, commit = _fetch(remote, ref)
+    if (remote, commit) == (current.git, current.commit):
+        return current
+    new = Pin(current.name, commit, git=remote, rev=rev, vendor=current.vendor)
+    repository = store.repository()
+    with store.writing(repository, store.source_ref(new)):
+        repository.run("update-ref", store.source_ref(new), commit)
+    version = releases.as_version(rev and rev.removeprefix("refs/tags/"))
+    if version is None:
+        return new
+    new = replace(new, version=str(version))
+    is_vllm = all(repository.read(commit, p) is not None for p in ("setup.py", "vllm/__init__.py"))
+    if new.name == VLLM and is_vllm:
+        try:
+            wheels = releases.checksums(VLLM, version, {*ARCHITECTURES}, {ARCHITECTURES[0]})
+        except ForkError as error:
+            console.warn(f"no official wheel is pinned for {new}. {error.cause}")
+        else:
+            new = replace(new, wheels=wheels)
+    return new
+
+
+def history(old: Pin, new: Pin) -> Repository:
+    """A repository with the commits between two pins. The store keeps none, to stay small."""
+    assert new.git
+    repository = _mirror(new.git)
+    done = f"refs/between/{storage.key(*sorted((old.commit, new.commit)))}"
+    if repository.resolve(done):
+        return repository
+    dates = store.repository().text("log", "--no-walk", "--format=%ct", old.commit, new.commit)
+    since = f"--shallow-since=@{max(0, min(map(int, dates.split())) - _DAY)} +0000"
+    refs = [f"refs/commits/{each.commit}" for each in (old, new)]
+    with store.writing(repository, done, *refs), console.progress("Fetching upstream's history"):
+        for each, ref in zip((old, new), refs, strict=True):
+            try:
+                repository.fetch(each.git or new.git, f"+{each.commit}:{ref}", depth=[since])
+            except CommandFailed:
+                _fetch_everything(repository, each.git or new.git)
+        repository.run("update-ref", done, new.commit)
+    return repository
+
+
+def _mirror(remote: str) -> Repository:
+    return store.repository(f"history/{storage.key(remote)}.git")
+
+
+def _fetch_everything(repository: Repository, remote: str) -> None:
+    depth = ["--unshallow"] if (repository.git_dir / "shallow").exists() else []
+    refspecs = ("+refs/heads/*:refs/heads/*", "+refs/tags/*:refs/tags/*")
+    repository.fetch(remote, *refspecs, depth=depth)
+
+
+def _fetch(remote: str, wanted: str) -> tuple[str | None, str]:
+    """The name by which the remote knows it, if it has one, and the commit."""
+    repository = store.repository()
+    names = [wanted]
+    if releases.as_version(wanted):
+        names.append(wanted[1:] if wanted.startswith("v") else f"v{wanted}")
+    refs = {name: f"refs/fetched/{storage.key(remote, name)}" for name in names}
+    is_id = bool(re.fullmatch("[0-9a-f]{40}", wanted))
+    needs_history = bool(re.search(r"^[0-9a-f]{4,40}$|[~^]", wanted))
+    if is_id and repository.resolve(refs[wanted]):
+        return None, wanted
+    with (
+        store.writing(repository, *refs.values()),
+        console.progress(redact(f"Fetching {wanted} from {remote}")),
+    ):
+        for name, ref in refs.items():
+            try:
+                repository.fetch(remote, f"+{name}:{ref}")
+            except CommandFailed as failure:
+                if not re.search(
+                    "find remote ref|invalid refspec|our ref|unadvert", failure.output
+                ):
+                    return _last_fetched(repository, refs, remote, failure)
+            else:
+                if commit := repository.resolve(ref):
+                    return None if is_id else name, commit
+        if needs_history:
+            mirror = _mirror(remote)
+            with store.writing(mirror):
+                _fetch_everything(mirror, remote)
+            if commit := mirror.resolve(wanted):
+                repository.fetch(str(mirror.git_dir), f"+{commit}:{refs[wanted]}")
+                return None, commit
+    raise ForkError(
+        redact(f"{remote} has no tag, branch or commit {wanted}."),
+        "Check the name with `git ls-remote`.",
+    )
+
+
+def _last_fetched(
+    repository: Repository, refs: dict[str, str], remote: str, failure: CommandFailed
+) -> tuple[str, str]:
+    for name, ref in refs.items():
+        if commit := repository.resolve(ref):
+            console.warn(redact(f"cannot reach {remote}; using {name} as it was last fetched."))
+            return name, commit
+    raise _unreachable(remote, failure)
+
+
+def _newest_tag(remote: str) -> str:
+    try:
+        listing = store.repository().reach("ls-remote", "--tags", "--refs", "--", remote)
+    except CommandFailed as failure:
+        raise _unreachable(remote, failure) from None
+    names: list[str] = re.findall(r"\trefs/tags/(.*)", listing)
+    tags = {releases.as_version(name): name for name in names}
+    final = [version for version in tags if version and not version.is_prerelease]
+    if not final:
+        raise ForkError(
+            redact(f"{remote} has no tag that names a release."), "Name a branch or a commit."
+        )
+    return tags[max(final)]
+
+
+def _unreachable(remote: str, failure: CommandFailed) -> ForkError:
+    return ForkError(
+        redact(f"Cannot reach {remote}:{failure.tail}"), "Check the address and the network."
+    )

@@ -1,0 +1,25 @@
+"""From what a user names as an upstream to its pin."""
+
+from pathlib import Path
+
+from vllm_fork.errors import ForkError
+from vllm_fork.patchset.config import Pin
+from vllm_fork.sync import releases, remotes, submodule
+
+
+def resolve(
+    root: Path, current: Pin, name: str | None, remote: str | None = None, archive: bool = False
+) -> Pin:
+    """A release comes from the same kind of source as `current`, unless another is asked for."""
+    version = releases.as_version(name)
+    if archive and (remote or (name and not version)):
+        raise ForkError("A source archive is named by a version alone, not by a git ref or remote.")
+    if archive or not (remote or current.git or (name is not None and not version)):
+        return releases.pin(current, version)
+    address = remotes.address(remote) if remote else submodule.url(root, current)
+    if address is None:
+        raise ForkError(
+            f"{name} is not a version, and {current} has no git remote to look it up in.",
+            "Name one with --git URL.",
+        )
+    return remotes.pin(current, address, name)
