@@ -13,6 +13,15 @@ from package_index import PackageIndex  # noqa: E402
 from sandbox import Sandbox  # noqa: E402
 
 
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="Run the sweeps in full.")
+
+
+@pytest.fixture(scope="session")
+def effort(request):
+    return 20 if request.config.getoption("--long") else 1
+
+
 @pytest.fixture(scope="session")
 def bytecode(tmp_path_factory):
     """Lets the command cache its bytecode, whatever PYTHONDONTWRITEBYTECODE says."""

@@ -18,6 +18,15 @@ BOTH_ADD = {
         U|
         U|logger = init(__name__)
     """,
+    "an option beside one that upstream prepares first": """
+        *|def add(group, kwargs):
+        *|    group.add_argument("--a", **kwargs["a"])
+        U|    new = kwargs["new"]
+        U|    new["type"] = lambda text: text.lower()
+        U|    group.add_argument("--new", **new)
+        O|    group.add_argument("--ours", **kwargs["ours"])
+        *|    return group
+    """,
     "imported names": """
         *|from config import (
         *|    A,
@@ -395,6 +404,12 @@ MOVES = {
     + build("bo", "o")
     + "\n == pkg/other.py\n *|from fork import hook"
     + build("U", "r"),
+    "cut down, and imported back": "*|from fork import hook\n U|from .other import build"
+    + LONG.replace("OWNER", "*")
+    + build("bo", "o")
+    + "".join(f"\n bo|    print('step {n}', {n}0, {n}00)" for n in range(12))
+    + "\n == pkg/other.py\n U|from fork import hook"
+    + build("U", "r"),
     "a class, which upstream extended as well": LONG.replace("OWNER", "*")
     + """
         bo|class Config:
@@ -449,6 +464,20 @@ def test_line_ends_and_a_byte_order_mark_survive(bench, start, ending):
         {path: start + text.replace("\n", ending) for path, text in files.items()}
         for files in versions(BOTH_ADD["a set"])
     )
+    assert bench.files(bench.carry(base, upstream, ours).tree) == right
+
+
+def test_a_field_stays_with_the_fields_when_upstream_moves_them(bench):
+    base, upstream, ours, right = versions("""
+        *|class A:
+        U|    a: int = 1
+        r|    ours: int = 2
+        *|    def f(self): ...
+        *|    def g(self): ...
+        bo|    a: int = 1
+        o|    ours: int = 2
+        *|    def h(self): ...
+    """)
     assert bench.files(bench.carry(base, upstream, ours).tree) == right
 
 

@@ -7,6 +7,7 @@ from scenarios import versions
 FUNCTION = "*|def f(a, b):\n *|    a.start()\n u|    {}\n o|    {}\n *|    return a"
 MODULE = "*|import os\n u|{}\n o|{}"
 FIELDS = "*|class A:\n *|    a = 1\n u|    {}\n o|    {}"
+PREPARED = "x = b['x']\n u|    x['default'] = 1\n u|    a.add_argument('--x', **x)"
 ORDER = "order could matter"
 FILLER = "".join(f"\n *|setting_{n} = {n}" for n in range(9))
 BUILD = """
@@ -56,6 +57,8 @@ DOUBTS = [
     (ORDER, FUNCTION.format("c = a.next()", "d = a.next()")),
     (ORDER, FUNCTION.format("b = None", "d = b")),
     (ORDER, FUNCTION.format("a.add_argument('x')", "a.add_argument('y')")),
+    (ORDER, FUNCTION.format(PREPARED, "a.add_argument('--y', **b['x'])")),
+    (ORDER, FUNCTION.format(PREPARED.replace("= 1", "= a.next()"), "a.add_argument('--y')")),
     (ORDER, MODULE.format("os.environ['A'] = '1'", "import torch")),
     (ORDER, MODULE.format("a = os.fork()", "b = os.getpid()")),
     (ORDER, MODULE.format("os.chdir('a')", "os.mkdir('b')")),
@@ -141,6 +144,16 @@ def apart(opening, upstream, middle, ours, closing=None):
 
 
 STEPS = "".join(f"\n *|    a.step({n})" for n in range(5))
+REQUIRED_FIELD = """
+ *|from dataclasses import dataclass
+ *|@{}
+ *|class A:
+ *|    a: int
+ o|    ours: int = 0
+ *|
+ u|    b: int
+ u|
+ *|    def f(self): ..."""
 WRONG = [
     ("compile", "keyword argument repeated", apart("dict(", "  k=1,", "  a{}=0,", "  k=2,", ")")),
     ("compile", "no longer compiles", apart("def f(", "  k=1,", "  a{}=0,", "  k=2,", "): ...")),
@@ -167,6 +180,7 @@ WRONG = [
         "one module name",
         "*|a = 1\n == pkg/x.py\n o|b = 1\n == pkg/x/__init__.py\n u|c = 1",
     ),
+    ("field", "the required field `b` follows `ours`", REQUIRED_FIELD.format("dataclass")),
     ("undefined", "`json` is undefined", "bo|import json" + FILLER + "\n o|json.dumps(1)  # noqa"),
     (
         "undefined",
@@ -236,6 +250,8 @@ def test_a_clean_merge_that_is_wrong_fails(bench, kind, detail, text):
 
 HARMLESS = {
     "undefined before too": "u|import os" + FILLER + "\n o|injected()",
+    "fields by keyword": REQUIRED_FIELD.format("dataclass(kw_only=True)"),
+    "the same everyday words": "u|a: bool = False" + FILLER + "\n o|b: bool = False",
     "undefined upstream": "u|injected()" + FILLER + "\n o|b = 1",
     "redefined on purpose": "u|import os" + FILLER + "\n o|setting_0 = 5",
     "duplicated upstream": "u|setting_8 = 0" + FILLER + "\n o|b = 1",

@@ -1,5 +1,7 @@
 """Notice when upstream has taken up a patch in a form of its own."""
 
+import builtins
+import keyword
 import posixpath
 import re
 
@@ -9,6 +11,8 @@ from vllm_fork.rebase.notes import Note
 
 _SHARE = 0.5
 _WORD = re.compile(rb"[A-Za-z_][\w-]{3,}")
+_PROSE = re.compile(rb'"""|\w+ \w+ \w+ \w+')
+_PYTHON = {word.encode() for word in (*keyword.kwlist, *dir(builtins))}
 
 
 def seems_merged(repository: Repository, old: list[FileDelta], base: str, onto: str) -> list[Note]:
@@ -26,7 +30,9 @@ def seems_merged(repository: Repository, old: list[FileDelta], base: str, onto: 
         for line in (line for hunk in file.hunks for line in hunk.added):
             if line.lstrip().startswith((b"#", b"import ", b"from ")) or not _WORD.search(line):
                 continue
-            for found, parts in (lines, [line]), (words, _WORD.findall(line) if file.old else []):
+            is_code = file.old and not _PROSE.search(line)
+            names = [word for word in _WORD.findall(line) if is_code and word not in _PYTHON]
+            for found, parts in (lines, [line]), (words, names):
                 for part in parts:
                     if (flat := _flattened(part)) not in before:
                         found[part.strip()] = flat in upstream

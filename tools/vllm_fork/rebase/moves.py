@@ -13,13 +13,13 @@ from vllm_fork.rebase.notes import Note
 from vllm_fork.rebase.syntax import identity, merge, outline
 from vllm_fork.rebase.syntax.matching import ALIKE, similarity
 from vllm_fork.rebase.syntax.outline import Container, Item
-from vllm_fork.rebase.syntax.source import Doubt, Source, reindent, tokens
+from vllm_fork.rebase.syntax.source import Doubt, Source, parse, reindent, tokens
 
 Name = tuple[str, ...]
 """A definition's name, after those of the classes around it."""
 
-
 _ASSIGNMENT = ast.Assign | ast.AnnAssign
+_ALIKE_IF_IMPORTED = 0.2
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Follower:
                 continue
             if name in there and similarity(old.tokens, there[name].tokens) >= ALIKE:
                 continue
-            if move := self._destination(old_path, name, old):
+            if move := self._destination(old_path, name, old, upstream):
                 received.append((move, self._apply(move, old, new)))
                 undone.append((name, new, old))
         text = merge.plain(ours)
@@ -81,16 +81,18 @@ class Follower:
     def _read(self, tree: str, path: str) -> bytes:
         return self.repository.read(tree, path) or b""
 
-    def _destination(self, old_path: str, name: Name, old: Item) -> Move | None:
-        """The one definition of that name which is new, and much like the old one."""
-        found = []
+    def _destination(self, old_path: str, name: Name, old: Item, upstream: bytes) -> Move | None:
+        """The one new definition of that name that is much like the old, or is imported for it."""
+        found, homes = [], _imported_from(old_path, upstream, name[0])
         for path in definers(self.repository, self.onto, name[-1]):
             earlier, now = (_definitions(self._read(tree, path)) for tree in (self.base, self.onto))
             for new_name, new in now.items():
                 is_same_sort = new_name[-1] == name[-1] and (len(new_name) > 1) == (len(name) > 1)
                 was = earlier.get(new_name)
                 is_new = not was or similarity(was.tokens, new.tokens) < ALIKE
-                if is_same_sort and is_new and similarity(old.tokens, new.tokens) >= ALIKE:
+                is_imported = new_name == name and path.replace("/__init__", "") in homes
+                least = _ALIKE_IF_IMPORTED if is_imported else ALIKE
+                if is_same_sort and is_new and similarity(old.tokens, new.tokens) >= least:
                     found.append(Move(old_path, name, path, new_name))
         if len(found) > 1:
             places = " and to ".join(map(str, found))
@@ -202,6 +204,17 @@ def _definitions(text: bytes) -> dict[Name, Item]:
         return dict(walk(outline.whole(Source(merge.plain(text))), ()))
     except Doubt:
         return {}
+
+
+def _imported_from(path: str, text: bytes, name: str) -> set[str]:
+    """The modules, as paths, from which a file takes a name."""
+    module, folders = parse(text), path.split("/")[:-1]
+    homes = set()
+    for node in module.body if module else []:
+        if isinstance(node, ast.ImportFrom) and name in (alias.name for alias in node.names):
+            above = folders[: len(folders) - node.level + 1] if node.level else []
+            homes.add("/".join([*above, *(node.module or "").split(".")]).rstrip("/") + ".py")
+    return homes
 
 
 def _is_import(item: Item) -> bool:

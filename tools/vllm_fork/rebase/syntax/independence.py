@@ -2,6 +2,7 @@
 
 import ast
 import enum
+import itertools
 
 from vllm_fork.rebase.syntax import identity
 from vllm_fork.rebase.syntax.outline import Definition, Item, Kind
@@ -47,8 +48,38 @@ def rank(item: Item) -> int:
     return 3 if _effect(item) is Effect.ANYTHING else 1
 
 
-def commute(theirs: Item, ours: Item, existing: set[str]) -> bool:
-    """`existing` holds the names that the block bound before either was added."""
+def entangled(theirs: list[Item], ours: list[Item], existing: set[str]) -> tuple[Item, Item] | None:
+    """An item of each side whose order could matter. The block bound `existing` before either."""
+    preparing = _preparations(theirs, ours, existing) | _preparations(ours, theirs, existing)
+    for pair in itertools.product(theirs, ours):
+        effects = {Effect.OPTION if item in preparing else _effect(item) for item in pair}
+        if not _commute(*pair, effects, existing):
+            return pair
+    return None
+
+
+def _preparations(items: list[Item], others: list[Item], existing: set[str]) -> set[Item]:
+    """The statements that only fill in a new variable for an option that is declared with them."""
+    declared = [item.node for item in items if item.node and identity.options(item.node)]
+    own = {name for node in declared for name in identity.mentioned(node)} - existing
+    found, made = set(), set()
+    for item in items if own else []:
+        match item.nodes:
+            case [ast.Assign(targets=[ast.Name(id=name)], value=value)] if name in own:
+                match value:
+                    case ast.Subscript(value=ast.Name(), slice=ast.Constant(value=str(key))):
+                        if not any(key.encode() in other.core for other in others):
+                            made.add(name)
+                            found.add(item)
+            case [ast.Assign(targets=[ast.Subscript(value=ast.Name(id=name))]) as node]:
+                if name in made and not any(
+                    isinstance(n, _ACTIVE) for n in identity.evaluated(node)
+                ):
+                    found.add(item)
+    return found
+
+
+def _commute(theirs: Item, ours: Item, effects: set[Effect], existing: set[str]) -> bool:
     if not ours.kind.is_block:
         spreads = ours.kind is Kind.DICT and (len(theirs.nodes), len(ours.nodes)) != (2, 2)
         return ours.kind is not Kind.DECORATORS and not spreads
@@ -60,7 +91,6 @@ def commute(theirs: Item, ours: Item, existing: set[str]) -> bool:
     )
     if binds_a & {*identity.mentioned(b)} or binds_b & {*identity.mentioned(a)}:
         return False
-    effects = {_effect(theirs), _effect(ours)}
     if effects == {Effect.FIELD}:
         return not _fields_collide(a, b)
     if effects == {Effect.DECORATES}:  # Routes, validators and registries keep their order.

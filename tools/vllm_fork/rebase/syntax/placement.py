@@ -55,6 +55,9 @@ def spot(run: Run, upstream: Matching) -> Spot:
         if _needs_its_place(run, upstream):
             raise Doubt(f"upstream reordered what surrounds {identity.title(run.items[0])}")
         start, stop = bounds({i: j for i, j in upstream.anchors.items() if i not in upstream.moved})
+    if (beside := _beside_its_kin(run, upstream, start)) is not None:
+        start = beside
+        stop = min((j for j in upstream.anchors.values() if j >= start), default=len(upstream.side))
     replaced = {upstream.anchors.get(i) for i in run.replaces}
     return Spot(start, stop, [j for j in range(start, stop) if j not in replaced])
 
@@ -74,13 +77,11 @@ def position(run: Run, upstream: Matching) -> tuple[int, list[Item]]:
             f"beside which the patch adds {identity.title(first)}"
         )
     existing = {name for item in upstream.base for name in identity.claims(item)}
-    for theirs in newcomers:
-        for ours in run.items:
-            if not independence.commute(theirs, ours, existing):
-                raise Doubt(
-                    f"upstream added {identity.title(theirs)} where the patch adds "
-                    f"{identity.title(ours)}, and their order could matter"
-                )
+    if pair := independence.entangled(newcomers, run.items, existing):
+        raise Doubt(
+            f"upstream added {identity.title(pair[0])} where the patch adds "
+            f"{identity.title(pair[1])}, and their order could matter"
+        )
 
     if identity.is_docstring(first):
         return _under_its_owner(run, upstream, bool(newcomers)), newcomers
@@ -94,6 +95,16 @@ def position(run: Run, upstream: Matching) -> tuple[int, list[Item]]:
     if place < len(items) and identity.is_docstring(items[place]):
         place += 1
     return place, newcomers
+
+
+def _beside_its_kin(run: Run, upstream: Matching, start: int) -> int | None:
+    """A field stays with the field above it when upstream moves methods in between."""
+    if run.replaces or run.after not in upstream.pairs or _needs_its_place(run, upstream):
+        return None
+    own, kin, last = map(
+        independence.rank, (run.items[0], upstream.base[run.after], upstream.side[start - 1])
+    )
+    return upstream.pairs[run.after] + 1 if own == kin < last else None
 
 
 def _under_its_owner(run: Run, upstream: Matching, crowded: bool) -> int:

@@ -7,7 +7,7 @@ from vllm_fork.rebase.delta import FileDelta
 from vllm_fork.rebase.moves import Move
 from vllm_fork.rebase.notes import Note
 from vllm_fork.rebase.syntax.source import parse
-from vllm_fork.rebase.verify import duplicates, imports, names, scopes
+from vllm_fork.rebase.verify import duplicates, fields, imports, names, scopes
 from vllm_fork.rebase.verify.modules import Modules
 
 
@@ -34,6 +34,7 @@ def check(
             problems.append(Note("compile", file.path, "", f"it no longer compiles: {error}"))
     problems += names.newly_undefined(earlier, sound)
     problems += duplicates.newly_duplicated(earlier, sound)
+    problems += fields.newly_disordered(earlier, sound)
     problems += duplicates.shadowed_modules(new, *trees)
     if moves is not None:
         misplaced, renamed = scopes.misplaced(
