@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 FORK := $(BIN)/vllm-fork
 
-.PHONY: wheel test test-quick test-toolkit test-wheel test-engine lint types benchmark
+.PHONY: wheel test test-quick test-toolkit test-wheel test-engine test-long lint types benchmark
 .NOTPARALLEL:
 
 wheel: .venv/toolkit
@@ -16,6 +16,10 @@ test-toolkit: .venv/dev
 
 test-quick: .venv/dev
 	$(BIN)/pytest -n auto -m "not slow" tests/toolkit
+
+# The seeded properties with more seeds, and a kill at every step.
+test-long: .venv/dev
+	$(BIN)/pytest -n auto --long tests/toolkit/test_properties.py tests/toolkit/test_rebase_faults.py
 
 # The real wheel, with real installers: no torch.
 test-wheel: .venv/dev
@@ -37,6 +41,8 @@ types: .venv/dev
 
 benchmark: .venv/dev
 	$(BIN)/python benchmarks/build_speed.py
+	$(BIN)/python benchmarks/rebase_speed.py
+	$(BIN)/python benchmarks/rebase_success.py
 
 .venv/toolkit: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -4,42 +4,19 @@ Both run as whole commands, in turns, with warm caches and their output on the s
 """
 
 import argparse
-import os
 import shutil
-import statistics
-import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
 from pathlib import Path
 
+from measuring import TOOLKIT, Command, measure, summarize
 from vllm_fork import console, storage
 from vllm_fork.build import official
 from vllm_fork.patchset.fork import Fork
 
 LEAST_RATIO = 8
 MOST_MEGABYTES = 300
-
-
-@dataclass(frozen=True)
-class Cost:
-    seconds: float
-    megabytes: float
-    """The peak resident size of the largest process, the command's children included."""
-
-
-def measure(*commands: list[str | Path]) -> Cost:
-    started, peak = time.perf_counter(), 0
-    for command in commands:
-        with tempfile.TemporaryFile() as log:
-            child = subprocess.Popen([sys.executable, *command], stdout=log, stderr=log)
-            _, child.returncode, usage = os.wait4(child.pid, 0)
-            if child.returncode:
-                log.seek(0)
-                sys.exit(log.read().decode())
-        peak = max(peak, usage.ru_maxrss)
-    return Cost(time.perf_counter() - started, peak * 1024 / 1e6)
 
 
 def change_a_patch(fork: Fork, round_number: int) -> None:
@@ -62,7 +39,8 @@ def main() -> int:
     with tempfile.TemporaryDirectory(dir=storage.cache()) as scratch:
         fork = Fork(Path(scratch), Path(scratch, "patchset"))
         shutil.copytree(source.patchset, fork.patchset)
-        build: list[str | Path] = ["-m", "vllm_fork", "-C", fork.root, "build"]
+        build = (*TOOLKIT, "-C", fork.root, "build")
+        wheel = (sys.executable, "-m", "wheel")
         unpacked = fork.root / "unpacked"
         measure(build)
         with console.progress(f"Running {console.count(rounds, 'round')}", rounds) as advance:
@@ -70,21 +48,15 @@ def main() -> int:
                 change_a_patch(fork, number)
                 builds.append(measure(build))
                 tree = unpacked / "-".join(base.name.split("-")[:2])
-                unpack: list[str | Path] = ["-m", "wheel", "unpack", "-d", unpacked, base]
-                repacks.append(measure(unpack, ["-m", "wheel", "pack", "-d", unpacked, tree]))
+                unpack: Command = (*wheel, "unpack", "-d", unpacked, base)
+                repacks.append(measure(unpack, (*wheel, "pack", "-d", unpacked, tree)))
                 shutil.rmtree(unpacked)
                 advance(1)
 
-    medians = []
-    for title, costs in ("vllm-fork build", builds), ("wheel unpack + pack", repacks):
-        times = [cost.seconds for cost in costs]
-        medians.append(statistics.median(times))
-        spread = f"{min(times):.2f} to {max(times):.2f}"
-        memory = max(cost.megabytes for cost in costs)
-        print(f"{title:20} {medians[-1]:6.2f} s ({spread}), {memory:.0f} MB")
-    ratio = medians[1] / medians[0]
+    ours, theirs = summarize("vllm-fork build", builds), summarize("wheel unpack + pack", repacks)
+    ratio = theirs.seconds / ours.seconds
     print(f"build is {ratio:.1f} times as fast; the target is {LEAST_RATIO}.")
-    return int(ratio < LEAST_RATIO or max(cost.megabytes for cost in builds) >= MOST_MEGABYTES)
+    return int(ratio < LEAST_RATIO or ours.megabytes >= MOST_MEGABYTES)
 
 
 if __name__ == "__main__":

@@ -73,6 +73,7 @@ DOUBTS = [
         "*|if a:\n *|    pass\n u|elif b:\n u|    b()\n o|elif c:\n o|    c()",
     ),
     ("reordered", line("x = [a, b]", "x = [b, a]", "x = [a, c, b]")),
+    ("reordered", "*|def f(a):\n bo|    a.x()\n *|    a.y()\n u|    a.x()\n o|    a.hook()"),
     ("reorders", line("x = [a, b]", "x = [a, c, b]", "x = [b, a]")),
     ("removed or rewrote `b`", line("x = [a, b]", "x = [a, c, d]", "x = [a, e, b]")),
     ("removed or rewrote `x`", "*|a = 1\n b|x = 1\n o|x = 2"),

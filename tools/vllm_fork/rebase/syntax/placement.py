@@ -51,9 +51,12 @@ def spot(run: Run, upstream: Matching) -> Spot:
         return max(earlier, default=0), min(later, default=len(upstream.side))
 
     start, stop = bounds(upstream.anchors)
+    above, below = upstream.anchors.get(run.after), upstream.anchors.get(run.before)
+    is_parted = above not in (None, start - 1) or below not in (None, stop)
+    is_reordered = start > stop or (is_parted and run.items[0].kind.is_block)
+    if is_reordered and _needs_its_place(run, upstream):
+        raise Doubt(f"upstream reordered what surrounds {identity.title(run.items[0])}")
     if start > stop:
-        if _needs_its_place(run, upstream):
-            raise Doubt(f"upstream reordered what surrounds {identity.title(run.items[0])}")
         start, stop = bounds({i: j for i, j in upstream.anchors.items() if i not in upstream.moved})
     if (beside := _beside_its_kin(run, upstream, start)) is not None:
         start = beside

@@ -1,0 +1,43 @@
+"""The time and memory of whole commands."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+Command = Sequence[str | Path]
+TOOLKIT: Command = (sys.executable, "-m", "vllm_fork")
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    megabytes: float
+    """The peak resident size of the largest process, the command's children included."""
+
+
+def measure(*commands: Command) -> Cost:
+    started, peak = time.perf_counter(), 0
+    for command in commands:
+        with tempfile.TemporaryFile() as log:
+            child = subprocess.Popen(command, stdout=log, stderr=log)
+            _, child.returncode, usage = os.wait4(child.pid, 0)
+            if child.returncode:
+                log.seek(0)
+                sys.exit(log.read().decode())
+        peak = max(peak, usage.ru_maxrss)
+    return Cost(time.perf_counter() - started, peak * 1024 / 1e6)
+
+
+def summarize(title: str, costs: list[Cost]) -> Cost:
+    """Print and return the median time and the highest peak."""
+    times = [cost.seconds for cost in costs]
+    found = Cost(statistics.median(times), max(cost.megabytes for cost in costs))
+    spread = f"{min(times):.2f} to {max(times):.2f}"
+    print(f"{title:32} {found.seconds:6.2f} s ({spread}), {found.megabytes:.0f} MB")
+    return found
