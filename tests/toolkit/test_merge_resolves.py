@@ -27,6 +27,17 @@ BOTH_ADD = {
         O|    group.add_argument("--ours", **kwargs["ours"])
         *|    return group
     """,
+    "imports, in a file with a docstring that both sides extended": '''
+        *|"""Backends:
+        U|- theirs
+        *|- auto
+        *|- marlin
+        O|- ours
+        *|"""
+        *|import os
+        U|import re
+        O|import fork
+    ''',
     "imported names": """
         *|from config import (
         *|    A,

@@ -1,5 +1,6 @@
 """The command line. Each command imports its stage when it runs, so that `--help` is instant."""
 
+import gc
 import os
 import signal
 import sys
@@ -51,6 +52,7 @@ def _interrupt(number: int, _frame: FrameType | None) -> NoReturn:
 
 
 def main() -> NoReturn:
+    gc.set_threshold(100_000)  # Syntax trees are many small objects, with no cycles to find.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
             signal.signal(number, _interrupt)

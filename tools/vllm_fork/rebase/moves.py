@@ -10,7 +10,7 @@ from functools import partial
 from vllm_fork.git import Repository
 from vllm_fork.rebase import merging
 from vllm_fork.rebase.notes import Note
-from vllm_fork.rebase.syntax import identity, merge, outline
+from vllm_fork.rebase.syntax import encoding, identity, merge, outline
 from vllm_fork.rebase.syntax.matching import ALIKE, similarity
 from vllm_fork.rebase.syntax.outline import Container, Item
 from vllm_fork.rebase.syntax.source import Doubt, Source, parse, reindent, tokens
@@ -55,7 +55,7 @@ class Follower:
 
     def follow(self, old_path: str, base: bytes, upstream: bytes, ours: bytes) -> bytes:
         """Our version of a file, less the changes that have been made elsewhere."""
-        before, there, after = (_definitions(merge.plain(t)) for t in (base, upstream, ours))
+        before, there, after = (_definitions(encoding.plain(t)) for t in (base, upstream, ours))
         undone: list[tuple[Name, Item, Item]] = []
         received = []
         for name, old in before.items():
@@ -68,12 +68,12 @@ class Follower:
             if move := self._destination(old_path, name, old, upstream):
                 received.append((move, self._apply(move, old, new)))
                 undone.append((name, new, old))
-        text = merge.plain(ours)
+        text = encoding.plain(ours)
         for _, new, old in reversed(undone):
             text = text[: new.start] + old.core + text[new.end :]
         if undone:
-            text = self._take_imports_along(merge.plain(base), text, received)
-        return merge.saved_like(ours, text) if undone else ours
+            text = self._take_imports_along(encoding.plain(base), text, received)
+        return encoding.saved_like(ours, text) if undone else ours
 
     def _text(self, path: str) -> bytes:
         return self.texts[path] if path in self.texts else self._read(self.merged, path)
@@ -102,7 +102,7 @@ class Follower:
     def _apply(self, move: Move, old: Item, new: Item) -> set[bytes]:
         """Merge at the new place. Returns the words that the patch brings there."""
         saved = self._text(move.path)
-        text = merge.plain(saved)
+        text = encoding.plain(saved)
         if (target := _definitions(text).get(move.new)) is None:
             raise Doubt(f"`{'.'.join(move.old)}` moved to {move}, which cannot be parsed")
         header = b"class _:\n" if target.indent else b""
@@ -125,7 +125,7 @@ class Follower:
             ]
         core = result.removeprefix(header)
         core = core if target.core.endswith(b"\n") else core.removesuffix(b"\n")
-        self.texts[move.path] = merge.saved_like(
+        self.texts[move.path] = encoding.saved_like(
             saved, text[: target.start] + core + text[target.end :]
         )
         self.moves.append(move)
@@ -162,7 +162,7 @@ class Follower:
             raise Doubt(f"the patch's relative import of `{alias.name}` cannot follow it to {move}")
         single = type(node)(**{**dict(ast.iter_fields(node)), "names": [alias]})
         saved = self._text(move.path)
-        text, name = merge.plain(saved), identity.name_of(alias)
+        text, name = encoding.plain(saved), identity.name_of(alias)
         items = outline.whole(Source(text)).items
         for other in items:
             if name in identity.claims(other):
@@ -176,7 +176,7 @@ class Follower:
         last = items[above - 1] if above else None
         place = last.end + len(last.tail) if last else items[0].start
         line = whole.core + whole.tail if whole else ast.unparse(single).encode() + b"\n"
-        self.texts[move.path] = merge.saved_like(saved, text[:place] + line + text[place:])
+        self.texts[move.path] = encoding.saved_like(saved, text[:place] + line + text[place:])
         detail = f"the patch's import of `{name}` followed `{'.'.join(move.new)}` here"
         self.notes.append(Note("moved", move.path, "", detail))
 
@@ -201,7 +201,7 @@ def _definitions(text: bytes) -> dict[Name, Item]:
                         yield from walk(body, (*outer, name))
 
     try:
-        return dict(walk(outline.whole(Source(merge.plain(text))), ()))
+        return dict(walk(outline.whole(Source(encoding.plain(text))), ()))
     except Doubt:
         return {}
 

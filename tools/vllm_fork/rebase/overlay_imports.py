@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from vllm_fork.patchset.config import OVERLAY, Pin
 from vllm_fork.rebase.notes import Note
-from vllm_fork.rebase.syntax import merge
+from vllm_fork.rebase.syntax import encoding
 from vllm_fork.rebase.syntax.source import Doubt, Source
 from vllm_fork.rebase.verify import imports
 from vllm_fork.rebase.verify.modules import Modules
@@ -34,7 +34,7 @@ def fixed(original: bytes, problems: list[Note]) -> bytes:
         if isinstance(fix, ast.ImportFrom)
     }
     with suppress(Doubt):
-        source = Source(text := merge.plain(original))
+        source = Source(text := encoding.plain(original))
         statements = [n for n in ast.walk(source.module) if isinstance(n, ast.ImportFrom)]
         for node in sorted(statements, key=source.start, reverse=True):
             start, end, indent = (
@@ -57,7 +57,7 @@ def fixed(original: bytes, problems: list[Note]) -> bytes:
                     _statement(m, names, indent) for m, names in groups.items()
                 )
             text = text[:start] + new + text[end:]
-        return original if text == source.text else merge.saved_like(original, text)
+        return original if text == source.text else encoding.saved_like(original, text)
     return original
 
 

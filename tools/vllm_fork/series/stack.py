@@ -45,7 +45,7 @@ class Index:
             self.repository.run("read-tree", tree, env=self._env)
         self._tree = None
         self.repository.run(*command, stdin=stdin, env=self._env)
-        self._tree = self.repository.text("write-tree", env=self._env)
+        self._tree = self.repository.text("write-tree", "--missing-ok", env=self._env)
         return self._tree
 
 

@@ -1,18 +1,23 @@
 """Replay a patch's changes on upstream's text, container by container."""
 
-import codecs
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from vllm_fork.git import decode
-from vllm_fork.rebase.syntax import identity, independence, layout, outline, placement
+from vllm_fork.rebase.syntax import (
+    encoding,
+    guards,
+    identity,
+    independence,
+    layout,
+    outline,
+    placement,
+)
 from vllm_fork.rebase.syntax.layout import Piece
 from vllm_fork.rebase.syntax.matching import Matching
 from vllm_fork.rebase.syntax.outline import Container, Item, Kind
 from vllm_fork.rebase.syntax.placement import Run
-from vllm_fork.rebase.syntax.source import Doubt, Source, parse, reindent, tokens
+from vllm_fork.rebase.syntax.source import Doubt, Source, reindent, tokens
 
 LineMerge = Callable[[bytes, bytes, bytes], tuple[bytes, bool]]
 """Git's merge of the base, upstream's text and ours; and whether it is free of markers."""
@@ -38,49 +43,17 @@ def merge(
     """With `absorb`, a change that upstream has made too counts as made."""
     merger = _Merger(by_line, absorb)
     try:
-        texts = [plain(text) for text in (base, upstream, ours)]
-        if len({_convention(text) for text in (base, ours)}) > 1:
+        texts = [encoding.plain(text) for text in (base, upstream, ours)]
+        if len({encoding.convention(text) for text in (base, ours)}) > 1:
             raise Doubt("the patch changes the file's line ends or its byte-order mark")
         roots = [outline.whole(Source(text)) for text in texts]
         result = merger.container(roots[0], roots[1], roots[2], ())
         if not merger.merged.doubts:
-            _confirm(result, *texts)
+            guards.whole(result, *texts)
     except Doubt as doubt:
         return Merged(doubts=[Finding("doubt", "", str(doubt))])
-    merger.merged.text = upstream if result == texts[1] else saved_like(upstream, result)
+    merger.merged.text = upstream if result == texts[1] else encoding.saved_like(upstream, result)
     return merger.merged
-
-
-def plain(text: bytes) -> bytes:
-    """With LF line ends, one at the end too, and no byte-order mark."""
-    text = text.removeprefix(codecs.BOM_UTF8)
-    if _convention(text)[1]:
-        text = text.replace(b"\r\n", b"\n")
-    if b"\r" in text or decode(text) != text.decode(errors="replace"):
-        raise Doubt("the file has mixed line ends, or is not UTF-8")
-    return text if text.endswith(b"\n") or not text else text + b"\n"
-
-
-def saved_like(original: bytes, text: bytes) -> bytes:
-    has_mark, has_crlf = _convention(original)
-    return codecs.BOM_UTF8 * has_mark + (text.replace(b"\n", b"\r\n") if has_crlf else text)
-
-
-def _convention(text: bytes) -> tuple[bool, bool]:
-    return text.startswith(codecs.BOM_UTF8), 0 < text.count(b"\r\n") == text.count(b"\n")
-
-
-def _confirm(result: bytes, base: bytes, upstream: bytes, ours: bytes) -> None:
-    """Whatever the merge did, each word and comment must be there as often as the two sides say."""
-    if parse(result) is None:
-        raise Doubt("both sides' changes together are not valid Python")
-    had, theirs, mine, found = (Counter(tokens(t)) for t in (base, upstream, ours, result))
-    for token in had | theirs | mine | found:
-        a, b = theirs[token] - had[token], mine[token] - had[token]
-        shared = min(a, b, key=abs) if a * b > 0 else 0  # Both may have made the same change.
-        low, high = sorted((a + b, a + b - shared))
-        if not low <= found[token] - had[token] <= high:
-            raise Doubt(f"both sides changed the text around `{decode(token)[:50]}`")
 
 
 class _Merger:
@@ -100,7 +73,7 @@ class _Merger:
         if mine.moved:
             raise Doubt("the patch reorders what upstream has changed")
         if not self.absorb:
-            _check_additions(theirs, mine)
+            guards.additions(theirs, mine)
 
         leads = [
             ours.items[mine.pairs[i]].lead if i in mine.pairs else b""
@@ -122,7 +95,7 @@ class _Merger:
         slots = [[piece] if piece else [] for piece in (*pieces, ending)]
         for run, taken_over in reversed(runs):
             if self.absorb:
-                _check_absorbed(run, theirs)
+                guards.absorbed(run, theirs)
                 continue
             place, newcomers = placement.position(run, theirs)
             self._note_insertion(run, theirs, newcomers, where)
@@ -284,36 +257,6 @@ def _titles(items: list[Item]) -> str:
     named = [identity.title(item) for item in items if not identity.is_docstring(item)]
     more = f" and {len(named) - 3} more" if len(named) > 3 else ""
     return ", ".join(named[:3]) + more or "a docstring"
-
-
-def _check_additions(theirs: Matching, mine: Matching) -> None:
-    added = [
-        [m.side[j] for j in m.added if not identity.is_docstring(m.side[j])] for m in (theirs, mine)
-    ]
-    taken = [{name for item in items for name in identity.claims(item)} for items in added]
-    if shared := sorted(taken[0] & taken[1]):
-        raise Doubt(f"both sides added `{shared[0].removeprefix('.')[:50]}`")
-    old, *new = (
-        [item for item in items if identity.is_positional(item, items)]
-        for items in (theirs.base, theirs.side, mine.side)
-    )
-    shifted = [
-        len(items) != len(old) or any(side.anchors.get(i) != i for i in range(len(old)))
-        for side, items in zip((theirs, mine), new, strict=True)
-    ]
-    edited = [[item.frame for item in items] != [item.frame for item in old] for items in new]
-    on_one_line = len({item.source.line_start(item.start) for item in old}) == 1
-    if all(shifted) or (all(edited) and on_one_line and not any(shifted)):
-        raise Doubt("both sides added or changed positional arguments or elements")
-    if all(added) and added[0][0].kind is Kind.ARGUMENTS and any(len(n) > len(old) for n in new):
-        raise Doubt("both sides added arguments, and one of them is positional")
-
-
-def _check_absorbed(run: Run, theirs: Matching) -> None:
-    spot = placement.spot(run, theirs)
-    candidates = iter(theirs.side[max(0, spot.start - 1) : spot.stop + 1])
-    if not all(any(item.means(other) for other in candidates) for item in run.items):
-        raise Doubt("upstream lacks what the patch adds")
 
 
 def _lead_taken_over(run: Run, base: list[bytes], ours: list[bytes]) -> bytes:

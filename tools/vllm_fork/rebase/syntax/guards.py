@@ -1,0 +1,59 @@
+"""Conditions under which a merge by syntax is not to be trusted. Each raises a doubt."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from vllm_fork.git import decode
+from vllm_fork.rebase.syntax import identity, placement
+from vllm_fork.rebase.syntax.matching import Matching
+from vllm_fork.rebase.syntax.outline import Kind
+from vllm_fork.rebase.syntax.placement import Run
+from vllm_fork.rebase.syntax.source import Doubt, parse, tokens
+
+
+def additions(theirs: Matching, mine: Matching) -> None:
+    added = [
+        [m.side[j] for j in m.added if not identity.is_docstring(m.side[j])] for m in (theirs, mine)
+    ]
+    taken = [{name for item in items for name in identity.claims(item)} for items in added]
+    if shared := sorted(taken[0] & taken[1]):
+        raise Doubt(f"both sides added `{shared[0].removeprefix('.')[:50]}`")
+    old, *new = (
+        [item for item in items if identity.is_positional(item, items)]
+        for items in (theirs.base, theirs.side, mine.side)
+    )
+    shifted = [
+        len(items) != len(old) or any(side.anchors.get(i) != i for i in range(len(old)))
+        for side, items in zip((theirs, mine), new, strict=True)
+    ]
+    edited = [[item.frame for item in items] != [item.frame for item in old] for items in new]
+    on_one_line = len({item.source.line_start(item.start) for item in old}) == 1
+    if all(shifted) or (all(edited) and on_one_line and not any(shifted)):
+        raise Doubt("both sides added or changed positional arguments or elements")
+    if all(added) and added[0][0].kind is Kind.ARGUMENTS and any(len(n) > len(old) for n in new):
+        raise Doubt("both sides added arguments, and one of them is positional")
+
+
+def absorbed(run: Run, theirs: Matching) -> None:
+    spot = placement.spot(run, theirs)
+    candidates = iter(theirs.side[max(0, spot.start - 1) : spot.stop + 1])
+    if not all(any(item.means(other) for other in candidates) for item in run.items):
+        raise Doubt("upstream lacks what the patch adds")
+
+
+def whole(result: bytes, base: bytes, upstream: bytes, ours: bytes) -> None:
+    """Whatever the merge did, each word and comment must be there as often as the two sides say."""
+    if parse(result) is None:
+        raise Doubt("both sides' changes together are not valid Python")
+    had, theirs, mine, found = (Counter(_words(t)) for t in (base, upstream, ours, result))
+    for token in had | theirs | mine | found:
+        a, b = theirs[token] - had[token], mine[token] - had[token]
+        shared = min(a, b, key=abs) if a * b > 0 else 0  # Both may have made the same change.
+        low, high = sorted((a + b, a + b - shared))
+        if not low <= found[token] - had[token] <= high:
+            raise Doubt(f"both sides changed the text around `{decode(token)[:50]}`")
+
+
+def _words(text: bytes) -> Iterator[bytes]:
+    """A long string counts line by line, since both sides may have edited one docstring."""
+    return (line.strip() for token in tokens(text) for line in token.split(b"\n"))
