@@ -1,4 +1,5 @@
 import codecs
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -47,6 +48,7 @@ FORMS = {
     "git diff": git_diff,
     "no prefix": lambda f: git_diff(f, "-c", "diff.noprefix=true"),
     "CRLF": lambda f: committed(f).replace("\n", "\r\n"),
+    "some CRLF": lambda f: re.sub(r"(?m)^([+d].*)$", r"\1\r", committed(f)),
     "mark, no newline": lambda f: codecs.BOM_UTF8 + git_diff(f).encode().rstrip(b"\n"),
     "repository": lambda f: plain_diff(f, "a/vllm", "b/vllm"),
     "site-packages": lambda f: plain_diff(f, "vllm.orig", "vllm"),
@@ -63,6 +65,11 @@ def test_a_patch_as_people_have_it(fork, form):
     assert holds(fork, CHANGE)
     assert fork.git("diff", "--name-only", "pin").split() == list(CHANGE)
     assert "(no Upstream-Status)" in fork.run("status").stdout
+
+
+def test_a_damaged_first_line_does_not_cost_the_message(fork):
+    fork.run("add", saved(fork, committed(fork).replace(" ", "\xa0", 1)))
+    assert fork.report("status")["series"]["vllm"][0]["subject"] == "[Bugfix] Do it"
 
 
 def test_one_file_diffed_against_its_backup(fork):

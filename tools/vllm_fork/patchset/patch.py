@@ -17,6 +17,10 @@ from vllm_fork.patchset.diff import FileDiff
 from vllm_fork.patchset.text import as_utf8
 
 _MAIL_START = re.compile(rb"From \S+ +\w{3} \w{3} |From [0-9a-f]{40} |(From|Date|Subject): ")
+# No diff program ends these lines with a CR, so one there says that none can be trusted.
+_CONVERTED = re.compile(
+    rb"(?m)^(diff --git .*|index \w+\.\.\w+.*|\+\+\+ b/.*|@@ -[-+\d, ]+@@|From: .*|Subject: .*)\r$"
+)
 _DIFF_START = re.compile(rb"^(diff --git |(diff .*\n)?--- .*\n\+\+\+ )", re.MULTILINE)
 # `---`, any statistics, and a blank line. No diff contains this, but a message may contain a diff.
 _SEPARATOR = re.compile(rb"^---\n(?: .*\n)*\n(?=diff --git )", re.MULTILINE)
@@ -77,7 +81,7 @@ class Patch:
 def as_written(raw: bytes) -> bytes:
     """Undo what an editor or a download did to the file as a whole."""
     content = as_utf8(raw)
-    if content.count(b"\r\n") == content.count(b"\n"):
+    if content.count(b"\r\n") == content.count(b"\n") or _CONVERTED.search(content):
         content = content.replace(b"\r\n", b"\n")
     content = content.lstrip(b"\n")
     return content if content.endswith(b"\n") else content + b"\n"
@@ -133,9 +137,9 @@ def render(description: Description, changes: bytes) -> bytes:
 
 
 def _split_mail(content: bytes) -> tuple[dict[str, str], bytes]:
-    if not _MAIL_START.match(content):
-        return {}, content
     head, _, text = content.partition(b"\n\n")
+    if not (_MAIL_START.match(content) or re.search(rb"\nSubject: ", head)):
+        return {}, content
     if found := _DIFF_START.search(head):
         head, text = content[: found.start()], content[found.start() :]
     unfolded = re.sub(r"\n[ \t]+", " ", git.decode(head))
