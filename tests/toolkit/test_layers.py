@@ -5,8 +5,19 @@ from pathlib import Path
 
 import vllm_fork
 
-FOUNDATION = ["errors", "console", "bundled", "process", "storage", "git"]
-STAGES = ["patchset", "sync", "series", "rebase", "build", "intake", "run"]
+FOUNDATION = ["errors", "console", "markup", "bundled", "process", "storage", "git"]
+STAGES = [
+    "patchset",
+    "sync",
+    "series",
+    "rebase",
+    "build",
+    "intake",
+    "run",
+    "gate",
+    "release",
+    "nightly",
+]
 ORDER = [*FOUNDATION, *STAGES, "status", "cli", "__main__"]
 
 

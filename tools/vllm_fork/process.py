@@ -1,5 +1,6 @@
 """The one door to subprocesses: quiet on success, command and output on failure."""
 
+import collections
 import contextlib
 import os
 import shlex
@@ -56,6 +57,46 @@ def dialogue(command: Command, *, env: Environment, cwd: Path) -> Iterator[Pipes
 
 
 @contextlib.contextmanager
+def serving(command: Command, *, env: Environment, cwd: Path, log: Path) -> Iterator[Pipes]:
+    """A dialogue with a command that ends when its stdin closes, and is kept from our signals."""
+    with (
+        log.open("ab") as errors,
+        contextlib.suppress(BrokenPipeError),
+        _started(command, env, cwd, subprocess.PIPE, errors, own_session=True) as child,
+    ):
+        assert child.stdin is not None
+        assert child.stdout is not None
+        try:
+            yield child.stdin, child.stdout
+        finally:
+            child.stdin.close()
+
+
+def logged(command: Command, *, env: Environment, cwd: Path, log: Path) -> Iterator[str]:
+    """The lines of a long command, which also go to `log`. Nothing that it starts outlives it."""
+    with (
+        log.open("ab", buffering=0) as file,
+        _started(command, env, cwd, subprocess.PIPE, subprocess.STDOUT, own_session=True) as child,
+    ):
+        assert child.stdin is not None
+        assert child.stdout is not None
+        child.stdin.close()
+        last = collections.deque[bytes](maxlen=25)
+        try:
+            file.write(os.fsencode(f"$ {shlex.join(map(str, command))}\n"))
+            for line in child.stdout:
+                file.write(line)
+                last.append(line)
+                yield line.decode(errors="replace")
+            child.wait()
+        finally:
+            with contextlib.suppress(ProcessLookupError):  # Ninja passes this on to its compilers.
+                os.killpg(child.pid, signal.SIGTERM)
+    if child.returncode:
+        raise CommandFailed(command, child.returncode, b"".join(last))
+
+
+@contextlib.contextmanager
 def feed(command: Command, *, env: Environment, cwd: Path) -> Iterator[IO[bytes]]:
     """Yield a command's stdin, for input that is too large to hold in memory."""
     with tempfile.TemporaryFile() as log:
@@ -95,11 +136,22 @@ def uninterrupted() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _started(
-    command: Command, env: Environment | None, cwd: Path | None, output: int | IO[bytes]
+    command: Command,
+    env: Environment | None,
+    cwd: Path | None,
+    output: int | IO[bytes],
+    errors: int | IO[bytes] | None = None,
+    own_session: bool = False,
 ) -> Iterator[subprocess.Popen[bytes]]:
     try:
         child = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=output, stderr=output, env=env, cwd=cwd
+            command,
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=errors or output,
+            env=env,
+            cwd=cwd,
+            start_new_session=own_session,
         )
     except FileNotFoundError as error:
         if error.filename != command[0]:

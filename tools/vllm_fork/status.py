@@ -21,7 +21,7 @@ def collect(fork: Fork) -> dict[str, Any]:
         rebase = _rebase(fork)
     return {
         "format": FORMAT,
-        "version": version.of(patchset) if pins[VLLM].version else None,
+        "version": version.of(patchset, release) if (release := pins[VLLM].version) else None,
         "pins": {name: pin.describe() for name, pin in pins.items()},
         "series": {
             name: [manifest.describe_patch(patch) for patch in series.patches]

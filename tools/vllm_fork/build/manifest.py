@@ -25,13 +25,13 @@ def describe_patch(patch: Patch) -> dict[str, object]:
     }
 
 
-def manifest(patchset: Patchset, wheel: OfficialWheel) -> bytes:
+def manifest(patchset: Patchset, ours: str, mode: str, wheel: OfficialWheel | None) -> bytes:
     document = {
         "format": FORMAT,
-        "version": version.of(patchset),
-        "digest": version.digest(patchset),
-        "build": {"mode": version.MODE, "format": version.FORMAT},
-        "official_wheel": {"name": wheel.path.name, "sha256": wheel.sha256},
+        "version": ours,
+        "digest": version.digest(patchset, mode),
+        "build": {"mode": mode, "format": version.FORMAT},
+        "official_wheel": wheel and {"name": wheel.path.name, "sha256": wheel.sha256},
         "pins": {name: pin.describe() for name, pin in patchset.config.pins.items()},
         "series": {
             name: [describe_patch(patch) for patch in series.patches]
@@ -42,9 +42,9 @@ def manifest(patchset: Patchset, wheel: OfficialWheel) -> bytes:
     return json.dumps(document, indent=2).encode() + b"\n"
 
 
-def notice(patchset: Patchset) -> bytes:
+def notice(patchset: Patchset, ours: str) -> bytes:
     """The statement of changes that section 4(b) of the Apache License asks for."""
-    lines = [f"vllm {version.of(patchset)} is a modified vLLM, not a release of the vLLM project."]
+    lines = [f"vllm {ours} is a modified vLLM, not a release of the vLLM project."]
     for name, pin in patchset.config.pins.items():
         if pin.vendor:
             left_out = "".join(f", without {path}" for path in pin.vendor.exclude)

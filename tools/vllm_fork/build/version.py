@@ -6,33 +6,28 @@ from hashlib import sha256
 from packaging.version import Version
 
 from vllm_fork import git
-from vllm_fork.errors import ForkError
 from vllm_fork.patchset.config import VLLM
 from vllm_fork.patchset.fork import Patchset
 
 FORMAT = 1
 """Raise this whenever the same patchset would build to different bytes."""
-MODE = "splice"
+SPLICE = "splice"
+"""The default build's mode. That of another names all of its settings that change the result."""
 
 _DIGITS = 10
 
 
-def digest(patchset: Patchset) -> str:
-    total = sha256(f"{FORMAT} {MODE}\0".encode())
+def digest(patchset: Patchset, mode: str = SPLICE) -> str:
+    total = sha256(f"{FORMAT} {mode}\0".encode())
     for path, file in sorted(patchset.files.items()):
         total.update(git.encode(f"{path}\0{file.executable:d} {len(file.content)}\0"))
         total.update(file.content)
     return total.hexdigest()
 
 
-def of(patchset: Patchset) -> str:
+def of(patchset: Patchset, upstream: str, mode: str = SPLICE) -> str:
     config = patchset.config
-    if (upstream := config.pins[VLLM].version) is None:
-        raise ForkError(
-            "The pin is a git commit with no `version`, so it has no official wheel to build on.",
-            "If the commit is a release, add its `version` and [pins.vllm.wheels] to fork.toml.",
-        )
-    local = f"{config.label}.{config.number}.g{digest(patchset)[:_DIGITS]}"
+    local = f"{config.label}.{config.number}.g{digest(patchset, mode)[:_DIGITS]}"
     return f"{Version(upstream).public}+{local}"
 
 

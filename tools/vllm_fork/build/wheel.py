@@ -28,8 +28,9 @@ from vllm_fork.sync import store
 
 
 def build(patchset: Patchset, folder: Path, architecture: str) -> Path:
-    pins, ours = patchset.config.pins, version.of(patchset)
+    pins = patchset.config.pins
     wanted = official.artifact(pins[VLLM], architecture)
+    ours = version.of(patchset, wanted.version)
     stacks = {n: stack.apply(store.holding(p), p, patchset.series[n]) for n, p in pins.items()}
     with official.opened(wanted) as base:
         provenance.verify(base, stacks[VLLM].repository, pins[VLLM])
@@ -60,7 +61,7 @@ def _contents(
         "the overlay": patchset.overlay,
     }
     sources["the build"] = {VERSION_MODULE: File(_stamp(base.read(VERSION_MODULE), ours))}
-    licenses = {manifest.NOTICE: manifest.notice(patchset)}
+    licenses = {manifest.NOTICE: manifest.notice(patchset, ours)}
     for name, other in stacks.items():
         if other.pin.vendor:
             sources[f"the copy of {name}"] = vendoring.files(other)
@@ -69,7 +70,7 @@ def _contents(
 
     folder = f"{VLLM}-{ours}.dist-info"
     metadata = dist_info.rewrite(base, vllm, changed, ours, licenses, new)
-    metadata[manifest.MANIFEST] = manifest.manifest(patchset, base)
+    metadata[manifest.MANIFEST] = manifest.manifest(patchset, ours, version.SPLICE, base)
     new |= {f"{folder}/{name}": File(content) for name, content in sorted(metadata.items())}
     listing = record.rewrite(base.read(f"{base.dist_info}/RECORD"), keep, new, f"{folder}/RECORD")
     return keep, new | {f"{folder}/RECORD": File(listing)}

@@ -11,7 +11,7 @@ from typing import NoReturn
 import click
 
 from vllm_fork import console
-from vllm_fork.cli import building, patching, rebasing
+from vllm_fork.cli import building, patching, rebasing, shipping
 from vllm_fork.errors import ForkError
 
 
@@ -34,7 +34,7 @@ def cli(context: click.Context, start: Path) -> None:
     context.obj = start
 
 
-for _module in (building, patching, rebasing):
+for _module in (building, patching, rebasing, shipping):
     for _command in vars(_module).values():
         if isinstance(_command, click.Command):
             cli.add_command(_command)

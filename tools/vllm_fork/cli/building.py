@@ -59,13 +59,24 @@ def build(start: Path, out: Path | None, arch: str) -> None:
 @click.option(
     "--with", "extras", metavar="REQUIREMENT", multiple=True, help="Also install this. Repeatable."
 )
+@click.option(
+    "--wheel",
+    metavar="FILE",
+    type=click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path),
+    help="Use this wheel of ours, such as one built from source.",
+)
 @click.argument("command", nargs=-1, required=True)
 @click.pass_obj
-def run(start: Path, stock: bool, extras: tuple[str, ...], command: tuple[str, ...]) -> None:
+def run(
+    start: Path, stock: bool, extras: tuple[str, ...], wheel: Path | None, command: tuple[str, ...]
+) -> None:
     """Run COMMAND in a cached environment that holds the wheel.
 
     It runs on the GPU if there is one, and otherwise on the CPU testbed.
     """
     from vllm_fork.run import launch
 
-    launch.launch(forks.buildable(start, warn=not stock)[1], command, stock=stock, extras=extras)
+    if stock and wheel:
+        raise click.UsageError("Give either --stock or --wheel.")
+    patchset = forks.buildable(start, warn=not (stock or wheel))[1]
+    launch.launch(patchset, command, stock=stock, given=wheel, extras=extras)

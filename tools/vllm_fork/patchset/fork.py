@@ -15,6 +15,7 @@ from vllm_fork.patchset.overlay import File
 from vllm_fork.patchset.series import Series
 
 CONFIG = "fork.toml"
+GATE = "gate.toml"
 
 
 @dataclass(frozen=True)

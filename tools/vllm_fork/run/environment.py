@@ -12,28 +12,29 @@ import os
 import sys
 import sysconfig
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import uv
-
-from vllm_fork import console, process, storage
-from vllm_fork.errors import ForkError
-from vllm_fork.process import CommandFailed
-from vllm_fork.sync import index_settings
+from vllm_fork import console, storage
+from vllm_fork.sync import installer
 
 _CONTENTS = "vllm-fork.json"
-_UV_INDEX_VARIABLES = ("UV_DEFAULT_INDEX", "UV_INDEX_URL")
 
 
 @dataclass(frozen=True)
 class Contents:
     version: str
     extras: frozenset[str]
+    sha256: str | None = None
+    """Of a wheel that was given as a file, and so may differ from others of its version."""
+
+    def has_wheel_of(self, wanted: "Contents") -> bool:
+        return (self.version, self.sha256) == (wanted.version, wanted.sha256)
 
     def satisfies(self, wanted: "Contents") -> bool:
-        return self.version == wanted.version and self.extras >= wanted.extras
+        return self.has_wheel_of(wanted) and self.extras >= wanted.extras
 
 
 @dataclass(frozen=True)
@@ -53,12 +54,12 @@ class Environment:
         """None unless the last installation ran to its end."""
         try:
             record = json.loads((self.path / _CONTENTS).read_bytes())
-            return Contents(record["version"], frozenset(record["extras"]))
+            return Contents(record["version"], frozenset(record["extras"]), record.get("sha256"))
         except (OSError, ValueError, KeyError):
             return None
 
     def record(self, contents: Contents) -> None:
-        record = {"version": contents.version, "extras": sorted(contents.extras)}
+        record = vars(contents) | {"extras": sorted(contents.extras)}
         storage.write(self.path / _CONTENTS, json.dumps(record).encode())
 
     def variables(self) -> dict[str, str]:
@@ -69,18 +70,29 @@ class Environment:
         return env | {"PATH": path, "VIRTUAL_ENV": str(self.path)}
 
 
-def acquire(family: str, wanted: Contents, wheel: Callable[[Path], Path]) -> Environment:
-    """An environment with `wanted`, reserved until this process and its children have ended.
+@contextmanager
+def reserved(family: str, wanted: Contents, wheel: Callable[[Path], Path]) -> Iterator[Environment]:
+    """An environment with `wanted`. A command that takes over this process keeps the reservation.
 
     Environments of one `family` can stand in for each other. `wheel` is given a scratch folder
     and returns the file to install.
     """
+    environment, lock = _acquire(family, wanted, wheel)
+    try:
+        yield environment
+    finally:
+        os.close(lock)
+
+
+def _acquire(
+    family: str, wanted: Contents, wheel: Callable[[Path], Path]
+) -> tuple[Environment, int]:
     folder = storage.cache("environments", storage.key(family, sys.base_prefix, sys.version))
     with storage.locked(folder):
         for existing in map(Environment, sorted(folder.glob("[0-9]*/"))):
             if existing.contents and existing.contents.satisfies(wanted):
-                fcntl.flock(_lock_file(existing), fcntl.LOCK_SH)
-                return existing
+                fcntl.flock(lock := _lock_file(existing), fcntl.LOCK_SH)
+                return existing, lock
         for number in itertools.count():
             environment = Environment(folder / str(number))
             lock = _lock_file(environment)
@@ -91,7 +103,7 @@ def acquire(family: str, wanted: Contents, wheel: Callable[[Path], Path]) -> Env
                 os.close(lock)
         _install(environment, wanted, wheel)
         fcntl.flock(lock, fcntl.LOCK_SH)
-        return environment
+        return environment, lock
 
 
 def _lock_file(environment: Environment) -> int:
@@ -104,40 +116,24 @@ def _install(environment: Environment, wanted: Contents, wheel: Callable[[Path],
     before = environment.contents
     requirements, options = [f"vllm=={wanted.version}"], []
     with tempfile.TemporaryDirectory(prefix="wheel-", dir=environment.path.parent) as scratch:
-        if not before or before.version != wanted.version:
+        if not before or not before.has_wheel_of(wanted):
             requirements = [str(wheel(Path(scratch)))]
         if not before:
             title = f"Installing vllm {wanted.version} and its dependencies (several GB, once)"
             storage.remove(environment.path)
-            _uv("venv", "--no-project", "--python", sys.executable, str(environment.path))
-        elif before.version != wanted.version:
+            installer.run("venv", "--no-project", "--python", sys.executable, str(environment.path))
+        elif not before.has_wheel_of(wanted):
             title = f"Swapping in vllm {wanted.version}"
-            options = ["--no-cache"]  # uv would keep half a gigabyte for each wheel ever built.
+            options = ["--reinstall-package=vllm"]
+            if before.extras >= wanted.extras:
+                options.append("--no-cache")  # uv would keep half a gigabyte for each wheel.
         else:
             title = f"Installing {', '.join(sorted(wanted.extras - before.extras))}"
         install = ["pip", "install", "--python", str(environment.python), *options]
         requirements += sorted(wanted.extras)
         with console.progress(title):
             if before and wanted.extras - before.extras:  # A typo must not cost the environment.
-                _uv(*install, "--dry-run", "--", *requirements)
+                installer.run(*install, "--dry-run", "--", *requirements)
             (environment.path / _CONTENTS).unlink(missing_ok=True)
-            _uv(*install, "--", *requirements)
+            installer.run(*install, "--", *requirements)
     environment.record(wanted)
-
-
-def _uv(*args: str) -> None:
-    env = dict(os.environ)
-    settings = index_settings.load()  # uv does not read pip's settings by itself.
-    if settings.index and not any(map(env.get, _UV_INDEX_VARIABLES)):
-        env["UV_DEFAULT_INDEX"] = settings.index
-    if settings.certificates and Path(settings.certificates).is_file():
-        env.setdefault("SSL_CERT_FILE", settings.certificates)
-    if settings.proxy:
-        env |= {"HTTP_PROXY": settings.proxy, "HTTPS_PROXY": settings.proxy}
-    try:
-        process.run([uv.find_uv_bin(), "--quiet", *args], env=env, cwd=storage.cache())
-    except CommandFailed as failure:
-        raise ForkError(
-            console.redact(f"uv could not set up the environment:{failure.tail}"),
-            "Check the network, the free disk space and any `--with`, and try again.",
-        ) from None

@@ -2,20 +2,22 @@
 
 import os
 import platform
+import re
 import shutil
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from vllm_fork import process
-from vllm_fork.build import official, version, wheel
+from vllm_fork import console, process, storage
+from vllm_fork.build import built, official, version, wheel
 from vllm_fork.errors import ForkError
-from vllm_fork.patchset.config import VLLM
+from vllm_fork.patchset.config import VLLM, Pin
 from vllm_fork.patchset.fork import Patchset
 from vllm_fork.process import CommandFailed
 from vllm_fork.run import environment, testbed
-from vllm_fork.run.environment import Contents
+from vllm_fork.run.environment import Contents, Environment
 
 _NO_USAGE_STATISTICS = {
     "DO_NOT_TRACK": "1",
@@ -26,31 +28,48 @@ _NO_USAGE_STATISTICS = {
 
 
 def launch(
-    patchset: Patchset, command: Sequence[str], *, stock: bool, extras: Sequence[str]
+    patchset: Patchset,
+    command: Sequence[str],
+    *,
+    stock: bool,
+    given: Path | None,
+    extras: Sequence[str],
 ) -> NoReturn:
-    if sys.platform != "linux":
-        raise ForkError("vLLM's wheel runs on Linux only.", "`vllm-fork build` works anywhere.")
-    pin, architecture = patchset.config.pins[VLLM], platform.machine()
+    pin, architecture, on_gpu = patchset.config.pins[VLLM], platform.machine(), bool(hardware())
     base = official.artifact(pin, architecture)
-    on_gpu = has_gpu()
-    if not on_gpu:
-        testbed.check_machine()
 
     def get_wheel(scratch: Path) -> Path:
-        return base.path() if stock else wheel.build(patchset, scratch, architecture)
+        return given or (base.path() if stock else wheel.build(patchset, scratch, architecture))
 
-    wanted = Contents(base.version if stock else version.of(patchset), frozenset(extras))
-    venv = environment.acquire(f"{base.sha256} stock={stock}", wanted, get_wheel)
-    env = venv.variables() | _NO_USAGE_STATISTICS
-    if not on_gpu:
-        env = testbed.prepare(venv, pin, env)
-    process.become(command, env)
+    if given:
+        wanted = Contents(built.read(given).version, frozenset(extras), storage.sha256_of(given))
+    else:
+        name = base.version if stock else version.of(patchset, base.version)
+        wanted = Contents(name, frozenset(extras))
+    with environment.reserved(family(base.sha256, stock), wanted, get_wheel) as venv:
+        env = variables(venv, pin, on_gpu, venv.variables())
+        if not on_gpu:
+            console.say(testbed.BANNER)
+        process.become(command, env)
 
 
-def has_gpu() -> bool:
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not shutil.which("nvidia-smi"):
-        return False
-    try:
-        return b"GPU " in process.run(["nvidia-smi", "--list-gpus"])
-    except CommandFailed:
-        return False
+def family(official_sha256: str, stock: bool = False) -> str:
+    return f"{official_sha256} stock={stock}"
+
+
+def variables(venv: Environment, pin: Pin, on_gpu: bool, env: dict[str, str]) -> dict[str, str]:
+    env = env | _NO_USAGE_STATISTICS
+    return env if on_gpu else testbed.prepare(venv, pin, env)
+
+
+def hardware() -> list[str]:
+    """The names of the GPUs. With none, the machine must be fit for the testbed."""
+    if sys.platform != "linux":
+        raise ForkError("vLLM's wheel runs on Linux only.", "`vllm-fork build` works anywhere.")
+    listing = b""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1") and shutil.which("nvidia-smi"):
+        with suppress(CommandFailed):
+            listing = process.run(["nvidia-smi", "--list-gpus"])
+    if not (gpus := re.findall(r"(?m)^GPU \d+: (.*?)(?: \(UUID.*)?$", listing.decode())):
+        testbed.check_machine()
+    return gpus

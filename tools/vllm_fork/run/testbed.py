@@ -4,7 +4,7 @@ import os
 import platform
 from pathlib import Path
 
-from vllm_fork import bundled, console, storage
+from vllm_fork import bundled, storage
 from vllm_fork.errors import ForkError
 from vllm_fork.patchset import overlay
 from vllm_fork.patchset.config import Pin
@@ -23,7 +23,7 @@ _DEFAULTS = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_HOST_IP": "127.0.0.1",
 }
-_BANNER = (
+BANNER = (
     "No GPU found: this is the CPU testbed. It runs the wheel's real engine slowly, for testing; "
     "CUDA kernels, CUDA graphs and torch.compile do not run. Servers listen on 127.0.0.1 unless "
     "given --host, and usage statistics are off."
@@ -46,7 +46,6 @@ def prepare(environment: Environment, pin: Pin, env: dict[str, str]) -> dict[str
     if "VLLM_PLUGINS" in env:
         env["VLLM_PLUGINS"] += ",cpu_testbed"
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), str(_plugin())]))
-    console.say(_BANNER)
     return env | {"CPU_TESTBED_KERNELS": str(library)}
 
 

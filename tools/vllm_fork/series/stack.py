@@ -40,6 +40,13 @@ class Index:
             return tree
         return self._change(tree, index_info(files), "update-index", "-z", "--index-info")
 
+    def check_out(self, tree: str, folder: Path) -> None:
+        """Write a tree's files. With the same index again, only those that differ are touched."""
+        folder.mkdir(parents=True, exist_ok=True)
+        checkout = Repository(self.repository.git_dir, folder)
+        checkout.run("read-tree", "--reset", "-u", tree, env=self._env)
+        self._tree = None
+
     def _change(self, tree: str, stdin: bytes, *command: str) -> str:
         if tree != self._tree:
             self.repository.run("read-tree", tree, env=self._env)

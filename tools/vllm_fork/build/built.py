@@ -1,0 +1,45 @@
+"""A wheel that this toolkit has built."""
+
+import json
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from vllm_fork.build import manifest, version
+from vllm_fork.errors import ForkError
+from vllm_fork.patchset.fork import Patchset
+
+
+@dataclass(frozen=True)
+class Built:
+    path: Path
+    version: str
+    digest: str
+    mode: str
+
+    def require_from(self, patchset: Patchset) -> None:
+        if self.digest != version.digest(patchset, self.mode):
+            raise ForkError(
+                f"{self.path.name} was not built from the patchset as it is now.",
+                "Build it again, or go back to the commit that it was built from.",
+            )
+
+
+def read(path: Path) -> Built:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            (name,) = (n for n in archive.namelist() if n.endswith(f"-info/{manifest.MANIFEST}"))
+            record = json.loads(archive.read(name))
+        return Built(path, record["version"], record["digest"], record["build"]["mode"])
+    except (zipfile.BadZipFile, ValueError, KeyError, TypeError):
+        raise ForkError(f"{path} is not a wheel that `vllm-fork build` made.") from None
+
+
+def current(patchset: Patchset, folder: Path, architecture: str) -> Built | None:
+    """The wheel in a folder that was built from this patchset, in whichever mode."""
+    for path in sorted(folder.glob(f"*_{architecture}.whl")):
+        if version.in_file_name(path.name, patchset.config.label):
+            found = read(path)
+            if found.digest == version.digest(patchset, found.mode):
+                return found
+    return None

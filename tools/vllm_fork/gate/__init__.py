@@ -1,0 +1,1 @@
+"""Run upstream's tests and the fork's against a wheel, and record a verdict."""

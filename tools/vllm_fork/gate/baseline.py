@@ -1,0 +1,33 @@
+"""The official wheel's results, kept for each test file."""
+
+import json
+from dataclasses import astuple, dataclass
+
+from vllm_fork import storage
+from vllm_fork.gate.runner import CRASHED, HUNG, PASSED, Job, Result, Results
+
+
+@dataclass(frozen=True)
+class Baseline:
+    conditions: object
+    """All that a result depends on: the wheel, its environment, the hardware and the models."""
+    trees: dict[str, str]
+
+    def get(self, job: Job) -> Results | None:
+        try:
+            stored = json.loads((storage.cache("baselines") / self._name(job)).read_bytes())
+            return {name: Result(*fields) for name, fields in stored.items()}
+        except (OSError, ValueError, TypeError, AttributeError):
+            return None
+
+    def keep(self, job: Job, results: Results) -> None:
+        """Not after a fault that may be the machine's, or one bad run would excuse later ones."""
+        outcomes = {result.outcome for result in results.values()}
+        if not outcomes & {HUNG, CRASHED} and (PASSED in outcomes or outcomes <= {"skipped"}):
+            stored = {name: astuple(result) for name, result in results.items()}
+            file = storage.cache("baselines") / self._name(job)
+            with storage.locked(file):
+                storage.write(file, json.dumps(stored).encode())
+
+    def _name(self, job: Job) -> str:
+        return f"{storage.key(self.conditions, self.trees[job.suite], job.file)}.json"

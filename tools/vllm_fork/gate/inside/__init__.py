@@ -1,0 +1,1 @@
+"""What runs in the wheel's environment. It imports nothing from the toolkit."""

@@ -1,0 +1,57 @@
+"""A pytest plugin that writes each event as it happens, so that a crash or a hang loses none."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+
+class Recorder:
+    def __init__(self, job: dict[str, Any]) -> None:
+        self.job = job
+
+    def _name(self, nodeid: str) -> str:
+        return nodeid.replace(str(Path.cwd()), "")  # A parameter may hold the scratch folder.
+
+    def _write(self, nodeid: str, outcome: str, seconds: float = 0, message: str = "") -> None:
+        with open(self.job["events"], "a") as file:
+            print(json.dumps([self._name(nodeid), outcome, seconds, message]), file=file)
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        only, done, excluded = self.job["only"], set(self.job["done"]), self.job["excluded"]
+        starts = tuple(entry + separator for entry in excluded for separator in ("[", "::"))
+
+        def is_wanted(name: str) -> bool:
+            is_out = name in done or name in excluded or name.startswith(starts)
+            return not is_out and (only is None or name in only)
+
+        items[:] = [item for item in items if is_wanted(self._name(item.nodeid))]
+        if self.job["skip_cleanup"]:
+            for item in items:
+                item.add_marker("skip_global_cleanup")
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if not report.passed:
+            outcome = "skipped" if report.skipped else "error"
+            self._write(self.job["file"], outcome, message=_message(report))
+
+    def pytest_runtest_logstart(self, nodeid: str) -> None:
+        self._write(nodeid, "started")
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.when == "call" or not report.passed:
+            outcome = "error" if report.failed and report.when != "call" else report.outcome
+            self._write(report.nodeid, outcome, report.duration, _message(report))
+
+    def pytest_runtest_logfinish(self, nodeid: str) -> None:
+        self._write(nodeid, "finished")
+
+
+def _message(report: pytest.CollectReport | pytest.TestReport) -> str:
+    if isinstance(report.longrepr, tuple):
+        return report.longrepr[2]
+    crash = getattr(report.longrepr, "reprcrash", None)
+    text = str(crash.message if crash else report.longreprtext)
+    return text[:2000] if crash else text[-2000:]

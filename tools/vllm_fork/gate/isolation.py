@@ -1,0 +1,30 @@
+"""Namespaces in which a test can reach only loopback, and can leave no process behind."""
+
+import functools
+import sys
+from pathlib import Path
+
+from vllm_fork import process
+from vllm_fork.errors import ForkError
+from vllm_fork.process import CommandFailed
+
+INSIDE = Path(__file__).with_name("inside")
+WORKER = INSIDE / "worker.py"
+
+_UNSHARE = ("unshare", "--net", "--pid", "--mount-proc", "--fork", "--kill-child")
+
+
+@functools.cache
+def command() -> tuple[str, ...]:
+    """What to put before the worker. Anyone but root needs a user namespace as well."""
+    for prefix in (_UNSHARE, (*_UNSHARE, "--map-root-user")):
+        try:
+            process.run([*prefix, sys.executable, WORKER])
+            return prefix
+        except CommandFailed as failure:
+            reason = failure.tail
+    raise ForkError(
+        f"The gate cannot make the namespaces that keep tests from the network:{reason}",
+        "Allow user namespaces. On Ubuntu: `sudo sysctl "
+        "kernel.apparmor_restrict_unprivileged_userns=0`. A container needs --privileged.",
+    )

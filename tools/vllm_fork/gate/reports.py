@@ -1,0 +1,101 @@
+"""A verdict as Markdown, and the tests behind it as JUnit XML."""
+
+import itertools
+from xml.etree import ElementTree
+
+from vllm_fork import console, markup
+from vllm_fork.gate.comparison import Case, Standing
+from vllm_fork.gate.runner import FAILED
+from vllm_fork.gate.verdict import Verdict
+
+_TITLES = {
+    Standing.PASSED: "Passed",
+    Standing.REGRESSED: "Regressed",
+    Standing.BROKEN: "Broken",
+    Standing.FLAKY: "Flaky",
+    Standing.INTENDED: "Intended differences",
+    Standing.FAILS_ON_BOTH: "Failing on both",
+    Standing.NEWLY_PASSING: "Passing on ours only",
+    Standing.SKIPPED: "Skipped",
+}
+
+
+def headline(verdict: Verdict) -> str:
+    hardware = verdict["hardware"]
+    where = ", ".join(hardware["gpus"]) or f"the CPU testbed ({hardware['cpu']}), with no GPU"
+    result = "passed" if verdict["passed"] else "FAILED"
+    return (
+        f"The gate {result} on {where}. "
+        f"{verdict['passed_on_both']} of upstream's tests passed on both wheels."
+    )
+
+
+def summary(verdict: Verdict, limit: int | None = None) -> str:
+    """`limit` is the most tests to list under each heading."""
+    wheel = verdict["wheel"]
+    lines = ["## The gate", "", markup.text(headline(verdict)), ""]
+    lines += [f"- **{markup.text(objection)}**" for objection in verdict["objections"]]
+    lines += [f"- Wheel: {markup.text(wheel['name'])}, sha256 {markup.text(wheel['sha256'])}", ""]
+    counts = ([suite, *(n.get(s, 0) for s in _TITLES)] for suite, n in verdict["counts"].items())
+    lines += markup.table(["Tests", *_TITLES.values()], counts)
+
+    def section(title: str, headings: list[str], rows: list[list[str]], fold: bool) -> None:
+        if rows:
+            shown = rows[:limit]
+            more = ["", f"And {len(rows) - len(shown)} more."] * (shown != rows)
+            body = [*markup.table(headings, shown), *more]
+            opening = f"<details><summary>{title}</summary>" if fold else f"### {title}"
+            lines.extend(["", opening, "", *body, *["", "</details>"] * fold])
+
+    unreached = [[path] for path in verdict["unreached"]]
+    section("Patched files that no chosen test reaches", ["File"], unreached, fold=False)
+    for standing, title in _TITLES.items():
+        rows = [
+            [test["test"], test["stock"] or "not run", test["ours"], _gist(test["message"])]
+            for test in verdict["tests"]
+            if test["standing"] == standing
+        ]
+        is_minor = standing in (Standing.FAILS_ON_BOTH, Standing.NEWLY_PASSING)
+        section(title, ["Test", "Official wheel", "Ours", "Reason"], rows, fold=is_minor)
+    for title, key in ("Left out", "excluded"), ("Chosen files", "files"):
+        section(title, ["Tests", "Reason"], [list(row) for row in verdict[key].items()], fold=True)
+    return "\n".join(lines) + "\n"
+
+
+def _gist(message: str) -> str:
+    lines = message.strip().splitlines() or [""]
+    errors = [line.removeprefix("E ").strip() for line in lines if line.startswith("E ")]
+    return (errors[-1] if errors else lines[0])[:160]
+
+
+def junit(every: list[Case], verdict: Verdict) -> bytes:
+    """Only what fails the gate is a failure. A test that fails on both wheels shows as skipped."""
+    root = ElementTree.Element("testsuites", name=verdict["wheel"]["name"])
+
+    def add(parent: ElementTree.Element, tag: str, **facts: object) -> ElementTree.Element:
+        text = {name: console.printable(str(fact)) for name, fact in facts.items()}
+        return ElementTree.SubElement(parent, tag, text)
+
+    for name, cases in itertools.groupby(every, lambda case: case.job.suite):
+        suite = add(root, "testsuite", name=name)
+        for case in cases:
+            title, seconds = case.name.partition("::")[2] or case.name, case.ours.seconds
+            test = add(
+                suite, "testcase", classname=case.job.file, name=title, time=f"{seconds:.3f}"
+            )
+            message = f"{_TITLES[case.standing]}: {case.ours.outcome}: {case.ours.message}"
+            if case.standing.fails:
+                add(test, "failure" if case.ours.outcome == FAILED else "error", message=message)
+            elif case.standing is Standing.FLAKY:
+                add(test, "system-out").text = "Flaky: it passed when it was run again."
+            elif case.ours.outcome != "passed":
+                add(test, "skipped", message=message)
+    overall = add(add(root, "testsuite", name="gate"), "testcase", classname="gate", name="verdict")
+    if verdict["objections"]:
+        add(overall, "failure", message=" ".join(verdict["objections"]))
+    for suite in root:
+        suite.set("tests", str(len(suite)))
+        for total, tag in ("failures", "failure"), ("errors", "error"), ("skipped", "skipped"):
+            suite.set(total, str(len(suite.findall(f"*/{tag}"))))
+    ElementTree.indent(root)
+    return bytes(ElementTree.tostring(root, encoding="utf-8", xml_declaration=True))

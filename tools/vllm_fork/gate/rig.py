@@ -1,0 +1,108 @@
+"""One environment in which either wheel is tested, so that nothing else differs between them."""
+
+import os
+import platform
+import re
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from vllm_fork import bundled, storage
+from vllm_fork.build import reach
+from vllm_fork.gate import isolation, models
+from vllm_fork.gate.runner import OWN, PATCHED, UPSTREAM, Runner
+from vllm_fork.gate.settings import Settings
+from vllm_fork.patchset import overlay
+from vllm_fork.run import environment, launch
+from vllm_fork.run.environment import Contents, Environment
+from vllm_fork.series import stack
+from vllm_fork.series.stack import Stack
+
+# Any other variable could change a result, or be a secret.
+_PASSED_ON = re.compile(r"PATH|HOME|VIRTUAL_ENV|PYTHONPATH|LD_LIBRARY_PATH|CC|CXX|(CUDA|NVIDIA)_.*")
+_BYTES_PER_WORKER = 7 * 2**30
+
+
+@dataclass
+class Rig:
+    root: Path
+    applied: Stack
+    settings: Settings
+    gpus: list[str]
+    official_sha256: str
+    snapshots: dict[str, Path] | None = None
+
+    @property
+    def trees(self) -> dict[str, str]:
+        """Each suite's source without the package, so that `import vllm` finds the wheel."""
+        repository, trees = self.applied.repository, {}
+        for suite, commit in (UPSTREAM, self.applied.pin.commit), (PATCHED, self.applied.tip):
+            records = repository.run("ls-tree", "-z", commit).split(b"\0")[:-1]
+            names = (record.partition(b"\t")[2].decode(errors="replace") for record in records)
+            kept = (r for r, n in zip(records, names, strict=True) if not reach.is_shipped(f"{n}/"))
+            trees[suite] = repository.text("mktree", "-z", stdin=b"".join(r + b"\0" for r in kept))
+        return trees
+
+    @property
+    def hardware(self) -> dict[str, object]:
+        found = re.search(r"(?m)^model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+        return {"gpus": self.gpus, "cpu": found[1] if found else platform.machine()}
+
+    @contextmanager
+    def installed(self, wheel: Path, version: str) -> Iterator[Environment]:
+        wanted = Contents(version, frozenset(self.settings.requirements), storage.sha256_of(wheel))
+        with environment.reserved(
+            launch.family(self.official_sha256), wanted, lambda _: wheel
+        ) as e:
+            if self.snapshots is None:
+                self.snapshots = models.fetch(e, self.settings)
+            yield e
+
+    def conditions(self, venv: Environment) -> object:
+        installed = sorted(path.name for path in venv.site_packages.glob("*.dist-info"))
+        return (
+            self.official_sha256,
+            sys.version,
+            [name for name in installed if not name.startswith("vllm-")],
+            self.hardware,
+            {name: path.name for name, path in (self.snapshots or {}).items()},
+            sorted(self.settings.excluded),
+            sorted((k, v) for k, v in _variables(venv).items() if k not in ("PATH", "VIRTUAL_ENV")),
+            [overlay.load(folder) for folder in (isolation.INSIDE, bundled.TESTBED)],
+        )
+
+    @contextmanager
+    def runner(self, venv: Environment, suites: set[str], logs: Path) -> Iterator[Runner]:
+        with tempfile.TemporaryDirectory(prefix="vllm-fork-") as scratch:
+            roots = {OWN: self.root}
+            with stack.scratch_index(self.applied.repository) as index:
+                for suite, tree in self.trees.items():
+                    if suite in suites:
+                        index.check_out(tree, roots.setdefault(suite, Path(scratch, suite)))
+            models.show(self.snapshots or {}, Path(scratch, "cache", "huggingface", "hub"))
+            env = launch.variables(venv, self.applied.pin, bool(self.gpus), _variables(venv)) | {
+                "HF_HUB_OFFLINE": "1",
+                "LC_ALL": "C.UTF-8",
+                "PYTHONHASHSEED": "0",  # Or the ids of tests made from a set would differ.
+                "XDG_CACHE_HOME": f"{scratch}/cache",
+                "XDG_CONFIG_HOME": f"{scratch}/config",
+            }
+            memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+            room = min(len(os.sched_getaffinity(0)), memory // _BYTES_PER_WORKER)
+            yield Runner(
+                python=venv.python,
+                env=env if self.gpus else env | {"OMP_NUM_THREADS": "1"},
+                roots=roots,
+                logs=logs,
+                timeout=self.settings.timeout,
+                workers=1 if self.gpus else max(1, room),
+                excluded=list(self.settings.excluded),
+                skip_cleanup=not self.gpus,
+            )
+
+
+def _variables(venv: Environment) -> dict[str, str]:
+    return {name: value for name, value in venv.variables().items() if _PASSED_ON.fullmatch(name)}

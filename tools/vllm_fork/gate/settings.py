@@ -1,0 +1,64 @@
+"""`gate.toml`: which tests the gate runs, and what it expects of them."""
+
+from dataclasses import dataclass
+from hashlib import sha256
+from pathlib import Path
+
+from vllm_fork.errors import ForkError
+from vllm_fork.patchset import tables
+from vllm_fork.patchset.fork import GATE
+
+FORMAT = 1
+
+_PATH = (r"(?!.*\.\.)\w[\w./*-]*", "a relative path, in which * may stand for any text")
+_TEST = (r"\w[^\n]*", "a test's id, or the start of it")
+_MODEL = (r"\w[\w.-]*(/\w[\w.-]*)?", "the name of a model on Hugging Face")
+_REASON = (r"(?s)\s*\S.*", "a reason")
+_REQUIREMENT = (r"\w.*", "a requirement")
+
+
+@dataclass(frozen=True)
+class Settings:
+    digest: str
+    minimum: int
+    retries: int
+    timeout: int
+    related: int
+    requirements: tuple[str, ...]
+    models: tuple[str, ...]
+    stand_ins: dict[str, str]
+    standing: tuple[str, ...]
+    gpu: tuple[str, ...]
+    own: tuple[str, ...]
+    excluded: dict[str, str]
+    differences: dict[str, str]
+
+
+def load(patchset: Path) -> Settings:
+    if not (patchset / GATE).is_file():
+        raise ForkError(
+            f"patchset/{GATE} is missing, so the gate does not know what to run.",
+            "Restore it, or copy it from a fork that `vllm-fork init` starts.",
+        )
+    raw = (patchset / GATE).read_bytes()
+    with tables.reading(raw, f"patchset/{GATE}", FORMAT) as top:
+        return Settings(
+            digest=sha256(raw).hexdigest(),
+            minimum=top.number("minimum"),
+            retries=top.number("retries", 2, least=0),
+            timeout=top.number("timeout", 600),
+            related=top.number("related", 3, least=0),
+            requirements=top.texts("requirements", _REQUIREMENT),
+            models=top.texts("models", _MODEL),
+            stand_ins=top.mapping("stand-ins", _MODEL, _MODEL),
+            standing=top.texts("standing", _PATH),
+            gpu=top.texts("gpu", _PATH),
+            own=top.texts("own", _PATH),
+            excluded=top.mapping("excluded", _TEST, _REASON),
+            differences=top.mapping("differences", _TEST, _REASON),
+        )
+
+
+def covers(entry: str, test: str) -> bool:
+    """An entry names one test, or all the tests of a function, class, file or folder."""
+    return test == entry or test.startswith((f"{entry}[", f"{entry}::", entry.rstrip("/") + "/"))

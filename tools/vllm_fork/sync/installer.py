@@ -1,0 +1,31 @@
+"""uv, with the user's index, certificate and proxy settings."""
+
+import os
+from pathlib import Path
+
+import uv
+
+from vllm_fork import console, process, storage
+from vllm_fork.errors import ForkError
+from vllm_fork.process import CommandFailed
+from vllm_fork.sync import index_settings
+
+_UV_INDEX_VARIABLES = ("UV_DEFAULT_INDEX", "UV_INDEX_URL")
+
+
+def run(*args: str) -> None:
+    env = dict(os.environ)
+    settings = index_settings.load()  # uv does not read pip's settings by itself.
+    if settings.index and not any(map(env.get, _UV_INDEX_VARIABLES)):
+        env["UV_DEFAULT_INDEX"] = settings.index
+    if settings.certificates and Path(settings.certificates).is_file():
+        env.setdefault("SSL_CERT_FILE", settings.certificates)
+    if settings.proxy:
+        env |= {"HTTP_PROXY": settings.proxy, "HTTPS_PROXY": settings.proxy}
+    try:
+        process.run([uv.find_uv_bin(), "--quiet", *args], env=env, cwd=storage.cache())
+    except CommandFailed as failure:
+        raise ForkError(
+            console.redact(f"uv could not set up the environment:{failure.tail}"),
+            "Check the network, the free disk space and the requirements, and try again.",
+        ) from None
