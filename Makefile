@@ -2,13 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 FORK := $(BIN)/vllm-fork
 
-.PHONY: wheel test test-quick test-toolkit test-wheel test-engine test-long lint types benchmark
+.PHONY: wheel test test-quick test-toolkit test-wheel test-engine test-long gate test-gate
+.PHONY: lint lint-workflows types benchmark
 .NOTPARALLEL:
 
 wheel: .venv/toolkit
 	@$(FORK) build
 
-test: test-toolkit test-wheel test-engine
+test: test-toolkit test-wheel gate test-gate
 
 # The toolkit on a miniature upstream: no network, no torch.
 test-toolkit: .venv/dev
@@ -25,13 +26,25 @@ test-long: .venv/dev
 test-wheel: .venv/dev
 	$(BIN)/pytest tests/wheel
 
-# The real engine, from the installed wheel.
+# Upstream's tests on both wheels, and tests/engine on ours.
+gate: .venv/toolkit
+	$(FORK) gate
+
+# Planted bad patches, which the gate must catch.
+test-gate: .venv/dev
+	$(BIN)/pytest tests/gate
+
+# tests/engine alone.
 test-engine: .venv/dev
 	$(FORK) run --with pytest -- pytest tests/engine
 
 lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+
+lint-workflows: .venv/dev
+	actionlint
+	$(BIN)/zizmor --offline --quiet --persona=pedantic .github/workflows
 
 # What runs inside vLLM is checked against the patched vLLM, as `run` installs it.
 types: .venv/dev

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import vllm_fork
 
-FOUNDATION = ["errors", "console", "markup", "bundled", "process", "storage", "git"]
+FOUNDATION = ["errors", "console", "markup", "machine", "bundled", "process", "storage", "git"]
 STAGES = [
     "patchset",
     "sync",

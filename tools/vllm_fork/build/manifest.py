@@ -25,13 +25,13 @@ def describe_patch(patch: Patch) -> dict[str, object]:
     }
 
 
-def manifest(patchset: Patchset, ours: str, mode: str, wheel: OfficialWheel | None) -> bytes:
+def manifest(patchset: Patchset, ours: str, mode: str, wheel: OfficialWheel) -> bytes:
     document = {
         "format": FORMAT,
         "version": ours,
         "digest": version.digest(patchset, mode),
         "build": {"mode": mode, "format": version.FORMAT},
-        "official_wheel": wheel and {"name": wheel.path.name, "sha256": wheel.sha256},
+        "official_wheel": wheel.sha256 and {"name": wheel.path.name, "sha256": wheel.sha256},
         "pins": {name: pin.describe() for name, pin in patchset.config.pins.items()},
         "series": {
             name: [describe_patch(patch) for patch in series.patches]

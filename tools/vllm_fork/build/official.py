@@ -3,13 +3,14 @@
 import email.message
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from vllm_fork.errors import ForkError
 from vllm_fork.patchset.config import Pin
+from vllm_fork.sync import commit_wheels
 from vllm_fork.sync.artifact import Artifact
 
 VERSION_MODULE = "vllm/_version.py"
@@ -20,7 +21,7 @@ FETCHED_FOLDERS = ("vllm/third_party/", "vllm/vllm_flash_attn/")
 @dataclass
 class OfficialWheel:
     path: Path
-    sha256: str
+    sha256: str | None
     archive: zipfile.ZipFile
 
     @cached_property
@@ -30,6 +31,10 @@ class OfficialWheel:
     @cached_property
     def dist_info(self) -> str:
         return "-".join(self.path.name.split("-")[:2]) + ".dist-info"
+
+    @property
+    def version(self) -> str:
+        return self.path.name.split("-")[1]
 
     @property
     def tags(self) -> str:
@@ -49,6 +54,8 @@ class OfficialWheel:
 
 
 def artifact(pin: Pin, architecture: str) -> Artifact:
+    if pin.git and not pin.wheels:
+        return commit_wheels.artifact(pin, architecture)
     if pin.version is None or architecture not in pin.wheels:
         raise ForkError(
             f"fork.toml pins no official {architecture} wheel for {pin}.",
@@ -58,12 +65,15 @@ def artifact(pin: Pin, architecture: str) -> Artifact:
     return Artifact(pin.name, pin.version, pin.wheels[architecture], architecture)
 
 
+def opened(wheel: Artifact) -> AbstractContextManager[OfficialWheel]:
+    return read(wheel.path(), wheel.sha256)
+
+
 @contextmanager
-def opened(wheel: Artifact) -> Iterator[OfficialWheel]:
-    path = wheel.path()
+def read(path: Path, sha256: str | None) -> Iterator[OfficialWheel]:
     try:
         archive = zipfile.ZipFile(path)
     except zipfile.BadZipFile as error:
         raise ForkError(f"{path.name} is not a wheel: {error}.") from None
     with archive:
-        yield OfficialWheel(path, wheel.sha256, archive)
+        yield OfficialWheel(path, sha256, archive)

@@ -31,25 +31,27 @@ def is_shipped(path: str) -> bool:
     return bool(re.match(r"vllm\w*/", path))
 
 
-def check(stack: Stack, changes: list[Change], wheel: OfficialWheel) -> None:
-    """Refuse a series whose effect on the wheel is more than files and declared metadata."""
+def compiled_inputs(changes: list[Change]) -> list[str]:
+    return [change.path for change in changes if _COMPILED.fullmatch(change.path)]
+
+
+def refusals(stack: Stack, changes: list[Change], wheel: OfficialWheel) -> list[tuple[str, str]]:
+    """The paths whose effect on the wheel is more than files and declared metadata, and why."""
     judge = _Judge(stack, wheel)
-    refusals = []
+    found = []
     for change in changes:
         try:
             judge.examine(change)
         except Unspliceable as reason:
-            refusals.append((change.path, str(reason)))
-    if refusals:
-        raise refusal(stack, refusals)
+            found.append((change.path, str(reason)))
+    return found
 
 
 def refusal(stack: Stack, reasons: list[tuple[str, str]]) -> ForkError:
     lines = [f"{path} (in {stack.blame(path)}) {reason}" for path, reason in reasons]
     return ForkError(
         f"The official wheel cannot be spliced to match this series:{itemize(lines)}",
-        "Such a change needs upstream's own build: run `vllm-fork edit` and build work/vllm, "
-        "or take the change out of the series.",
+        "Such a change needs upstream's own build: `vllm-fork build --from-source`.",
     )
 
 

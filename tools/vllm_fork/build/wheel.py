@@ -1,6 +1,7 @@
 """Build our wheel: the official one, with the patchset's files spliced in."""
 
 import re
+from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_fork import console, git
@@ -28,52 +29,70 @@ from vllm_fork.sync import store
 
 
 def build(patchset: Patchset, folder: Path, architecture: str) -> Path:
-    pins = patchset.config.pins
-    wanted = official.artifact(pins[VLLM], architecture)
-    ours = version.of(patchset, wanted.version)
-    stacks = {n: stack.apply(store.holding(p), p, patchset.series[n]) for n, p in pins.items()}
+    wanted, stacks = official.artifact(patchset.config.pins[VLLM], architecture), apply(patchset)
+    vllm = stacks[VLLM]
     with official.opened(wanted) as base:
-        provenance.verify(base, stacks[VLLM].repository, pins[VLLM])
-        keep, new = _contents(patchset, stacks, base, ours)
-        path = folder / f"{VLLM}-{ours}-{base.tags}.whl"
+        provenance.verify(base, vllm.repository, vllm.pin)
+        if refusals := reach.refusals(vllm, vllm.changes, base):
+            raise reach.refusal(vllm, refusals)
+        return Assembly(patchset, stacks, base).write(folder, version.SPLICE)
+
+
+def apply(patchset: Patchset) -> dict[str, Stack]:
+    pins = patchset.config.pins
+    return {n: stack.apply(store.holding(p), p, patchset.series[n]) for n, p in pins.items()}
+
+
+@dataclass(frozen=True)
+class Assembly:
+    patchset: Patchset
+    stacks: dict[str, Stack]
+    base: OfficialWheel
+    """Or one that upstream's build made here, which has no checksum, and has the series in it."""
+
+    def write(
+        self, folder: Path, mode: str, compiled: dict[str, File] | None = None, tags: str = ""
+    ) -> Path:
+        base = self.base
+        ours = version.of(self.patchset, base.version, mode)
+        keep, new = self._contents(ours, mode, compiled or {})
+        path = folder / f"{VLLM}-{ours}-{tags or base.tags}.whl"
 
         def write(draft: Path) -> None:
             console.say(f"Splicing {console.count(len(new), 'file')} into {base.path.name}")
             splice.write(draft, base.archive, keep, new)
 
-        dist.publish(path, patchset.config.label, write)
-    return path
+        dist.publish(path, self.patchset.config.label, write)
+        return path
 
+    def _contents(
+        self, ours: str, mode: str, compiled: dict[str, File]
+    ) -> tuple[set[str], dict[str, File]]:
+        """The base's members that stay, and the members that we write, in their order."""
+        patchset, base, vllm = self.patchset, self.base, self.stacks[VLLM]
+        changes = vllm.changes if base.sha256 else []
+        changed = [change.path for change in changes]
+        replaced = {*changed, *compiled, VERSION_MODULE}
+        keep = {n for n in base.members.keys() - replaced if not n.startswith(f"{base.dist_info}/")}
 
-def _contents(
-    patchset: Patchset, stacks: dict[str, Stack], base: OfficialWheel, ours: str
-) -> tuple[set[str], dict[str, File]]:
-    """The official members that stay, and the members that we write, in their order."""
-    vllm = stacks[VLLM]
-    changes = vllm.repository.changes(vllm.pin.commit, vllm.tip)
-    reach.check(vllm, changes, base)
-    changed = [change.path for change in changes]
-    replaced = {*changed, VERSION_MODULE}
-    keep = {n for n in base.members if n not in replaced and not n.startswith(f"{base.dist_info}/")}
+        sources = {
+            "the vllm series": _patched_files(vllm, changes, base) | compiled,
+            "the overlay": patchset.overlay,
+            "the build": {VERSION_MODULE: File(_stamp(base.read(VERSION_MODULE), ours))},
+        }
+        licenses = {manifest.NOTICE: manifest.notice(patchset, ours)}
+        for name, other in self.stacks.items():
+            if other.pin.vendor:
+                sources[f"the copy of {name}"] = vendoring.files(other)
+                licenses |= vendoring.licenses(other)
+        new = _merge(keep, sources)
 
-    sources = {
-        "the vllm series": _patched_files(vllm, changes, base),
-        "the overlay": patchset.overlay,
-    }
-    sources["the build"] = {VERSION_MODULE: File(_stamp(base.read(VERSION_MODULE), ours))}
-    licenses = {manifest.NOTICE: manifest.notice(patchset, ours)}
-    for name, other in stacks.items():
-        if other.pin.vendor:
-            sources[f"the copy of {name}"] = vendoring.files(other)
-            licenses |= vendoring.licenses(other)
-    new = _merge(keep, sources)
-
-    folder = f"{VLLM}-{ours}.dist-info"
-    metadata = dist_info.rewrite(base, vllm, changed, ours, licenses, new)
-    metadata[manifest.MANIFEST] = manifest.manifest(patchset, ours, version.SPLICE, base)
-    new |= {f"{folder}/{name}": File(content) for name, content in sorted(metadata.items())}
-    listing = record.rewrite(base.read(f"{base.dist_info}/RECORD"), keep, new, f"{folder}/RECORD")
-    return keep, new | {f"{folder}/RECORD": File(listing)}
+        info = f"{VLLM}-{ours}.dist-info"
+        metadata = dist_info.rewrite(base, vllm, changed, ours, licenses, new)
+        metadata[manifest.MANIFEST] = manifest.manifest(patchset, ours, mode, base)
+        new |= {f"{info}/{name}": File(content) for name, content in sorted(metadata.items())}
+        listing = record.rewrite(base.read(f"{base.dist_info}/RECORD"), keep, new, f"{info}/RECORD")
+        return keep, new | {f"{info}/RECORD": File(listing)}
 
 
 def _patched_files(vllm: Stack, changes: list[Change], base: OfficialWheel) -> dict[str, File]:

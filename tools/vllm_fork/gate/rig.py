@@ -1,6 +1,5 @@
 """One environment in which either wheel is tested, so that nothing else differs between them."""
 
-import os
 import platform
 import re
 import sys
@@ -10,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from vllm_fork import bundled, storage
+from vllm_fork import bundled, machine, storage
 from vllm_fork.build import reach
 from vllm_fork.gate import isolation, models
 from vllm_fork.gate.runner import OWN, PATCHED, UPSTREAM, Runner
@@ -23,7 +22,6 @@ from vllm_fork.series.stack import Stack
 
 # Any other variable could change a result, or be a secret.
 _PASSED_ON = re.compile(r"PATH|HOME|VIRTUAL_ENV|PYTHONPATH|LD_LIBRARY_PATH|CC|CXX|(CUDA|NVIDIA)_.*")
-_BYTES_PER_WORKER = 7 * 2**30
 
 
 @dataclass
@@ -90,15 +88,13 @@ class Rig:
                 "XDG_CACHE_HOME": f"{scratch}/cache",
                 "XDG_CONFIG_HOME": f"{scratch}/config",
             }
-            memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-            room = min(len(os.sched_getaffinity(0)), memory // _BYTES_PER_WORKER)
             yield Runner(
                 python=venv.python,
                 env=env if self.gpus else env | {"OMP_NUM_THREADS": "1"},
                 roots=roots,
                 logs=logs,
                 timeout=self.settings.timeout,
-                workers=1 if self.gpus else max(1, room),
+                workers=1 if self.gpus else machine.jobs(gibibytes_each=7),
                 excluded=list(self.settings.excluded),
                 skip_cleanup=not self.gpus,
             )

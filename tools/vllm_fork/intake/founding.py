@@ -4,18 +4,21 @@ import re
 from contextlib import nullcontext
 from pathlib import Path
 
+import tomlkit
+
 from vllm_fork import bundled, process, storage
 from vllm_fork.errors import ForkError
 from vllm_fork.git import Repository
 from vllm_fork.patchset import config, overlay, pinning, series
 from vllm_fork.patchset.config import VLLM, Pin
-from vllm_fork.patchset.fork import CONFIG, Fork
+from vllm_fork.patchset.fork import CONFIG, GATE, Fork
 from vllm_fork.patchset.overlay import File
+from vllm_fork.patchset.text import as_text
 from vllm_fork.rebase import operation
 from vllm_fork.rebase.plan import Plan
 from vllm_fork.sync import releases, remotes, store, submodule
 
-_WORKFLOWS = ".github/workflows"
+_WORKFLOWS = ".github"
 _IGNORED = b"/.venv/\n/dist/\n/work/\n/patchset/.pending/\n__pycache__/\n"
 _ATTRIBUTES = b"# The wheel's digest covers these bytes, so keep them.\n/patchset/** -text\n"
 _EMPTY = f"""\
@@ -51,8 +54,10 @@ def init(
         }
     else:
         files = template.load().files
+    if (template.patchset / GATE).is_file():
+        files[GATE] = File(_for_another_fork((template.patchset / GATE).read_bytes(), empty))
     if label is not None:
-        files[CONFIG] = File(pinning.with_label(files[CONFIG].content, label))
+        files[CONFIG] = File(pinning.with_release(files[CONFIG].content, "label", label))
     store.holding(wanted if empty else current)
 
     own = template.patchset.parent
@@ -85,6 +90,14 @@ def init(
     if wanted == fork.pin(VLLM):
         return None
     return operation.rebase(fork, wanted, fix_imports=True)
+
+
+def _for_another_fork(settings: bytes, empty: bool) -> bytes:
+    """Our own tests stay here, and an intended difference goes only where the patches go."""
+    document = tomlkit.parse(as_text(settings, f"patchset/{GATE}"))
+    for key in ("own", "differences") if empty else ("own",):
+        document.pop(key, None)
+    return tomlkit.dumps(document).encode()
 
 
 def _wanted(

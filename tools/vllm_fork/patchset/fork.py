@@ -72,6 +72,10 @@ class Fork:
         return repository.git_dir / "vllm-fork" if repository else self.root / ".vllm-fork"
 
     @property
+    def dist(self) -> Path:
+        return self.root / "dist"
+
+    @property
     def rebase_record(self) -> Path:
         return self.state / "rebase.json"
 

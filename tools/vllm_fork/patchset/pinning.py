@@ -34,9 +34,9 @@ def with_pin(raw: bytes, pin: Pin) -> bytes:
     return written
 
 
-def with_label(raw: bytes, label: str) -> bytes:
+def with_release(raw: bytes, key: str, value: str | int) -> bytes:
     document: Any = tomlkit.parse(as_text(raw, _NAME))
-    document["release"]["label"] = label
+    document["release"][key] = value
     config.parse(written := tomlkit.dumps(document).encode(), "The new fork.toml")
     return written
 

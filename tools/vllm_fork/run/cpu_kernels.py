@@ -9,7 +9,7 @@ import sysconfig
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
-from vllm_fork import console, git, process, storage
+from vllm_fork import console, git, machine, process, storage
 from vllm_fork.errors import ForkError
 from vllm_fork.git import Repository
 from vllm_fork.patchset.config import Pin
@@ -28,7 +28,6 @@ _FLAGS = (
     *("-DNDEBUG", "-DPy_LIMITED_API=3", "-DVLLM_CPU_EXTENSION", "-DVLLM_NUMA_DISABLED"),
     "-DVLLM_STANDALONE_CPU_MRV2",  # The ops of upstream's model runner that needs no Triton.
 )
-_BYTES_PER_JOB = 3 * 2**30
 
 
 def library(environment: Environment, pin: Pin) -> Path:
@@ -63,7 +62,7 @@ def _build(folder: Path, environment: Environment, pin: Pin) -> None:
         process.run(command, cwd=work)
 
     title = "Compiling upstream's CPU kernels for the testbed (a few minutes, once)"
-    pool = ThreadPoolExecutor(_jobs())
+    pool = ThreadPoolExecutor(machine.jobs(gibibytes_each=3))
     try:
         with console.progress(title, len(sources) + 1) as advance:
             process.run([sys.executable, work / _GENERATOR], cwd=(work / _GENERATOR).parent)
@@ -102,8 +101,3 @@ def _extract(repository: Repository, pin: Pin, folder: Path) -> list[str]:
         (folder / path).write_bytes(content)
     sources = [p for p in re.findall(r'"(csrc/\S+\.cpp)"', listed[1]) if not p.endswith(_SKIPPED)]
     return sorted(sources, key=lambda path: "attn" not in path)  # The slowest one starts first.
-
-
-def _jobs() -> int:
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return max(1, min(len(os.sched_getaffinity(0)), memory // _BYTES_PER_JOB))

@@ -5,11 +5,12 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from vllm_fork import git
 from vllm_fork.errors import ForkError
-from vllm_fork.git import Entry, Repository
+from vllm_fork.git import Change, Entry, Repository
 from vllm_fork.patchset.config import Pin
 from vllm_fork.patchset.patch import Description, Patch
 from vllm_fork.patchset.series import Series
@@ -41,7 +42,7 @@ class Index:
         return self._change(tree, index_info(files), "update-index", "-z", "--index-info")
 
     def check_out(self, tree: str, folder: Path) -> None:
-        """Write a tree's files. With the same index again, only those that differ are touched."""
+        """Write a tree's files into an empty folder."""
         folder.mkdir(parents=True, exist_ok=True)
         checkout = Repository(self.repository.git_dir, folder)
         checkout.run("read-tree", "--reset", "-u", tree, env=self._env)
@@ -81,6 +82,10 @@ class Stack:
     @property
     def tip(self) -> str:
         return self.commits[-1]
+
+    @cached_property
+    def changes(self) -> list[Change]:
+        return self.repository.changes(self.pin.commit, self.tip)
 
     def read(self, path: str) -> tuple[bytes | None, bytes | None]:
         """A file before and after the series."""

@@ -38,7 +38,7 @@ def fetch(artifact: Artifact, folder: Path) -> Path:
         with storage.staged(target) as draft:
             _retrying(
                 f"download {package.filename}",
-                lambda: _download(package, artifact.sha256, draft, client),
+                lambda: _download(package.url, target.name, artifact.sha256, draft, client),
             )
     return target
 
@@ -53,15 +53,17 @@ def packages(project: str) -> list[pypi_simple.DistributionPackage]:
 
 
 def checksum(package: pypi_simple.DistributionPackage) -> str:
-    """For an index that lists none, download the file, and keep it where `fetch` would."""
     if "sha256" in package.digests:
         return package.digests["sha256"].lower()
+    return keep(package.url, package.filename)
+
+
+def keep(url: str, name: str) -> str:
+    """Download a file whose checksum is not known to where `fetch` would, and return that."""
     with _client() as client, tempfile.TemporaryDirectory(dir=storage.cache("downloads")) as folder:
         draft = Path(folder, "file")
-        sha256 = _retrying(
-            f"download {package.filename}", lambda: _download(package, None, draft, client)
-        )
-        draft.replace(storage.cache("downloads", sha256) / package.filename)
+        sha256 = _retrying(f"download {name}", lambda: _download(url, name, None, draft, client))
+        draft.replace(storage.cache("downloads", sha256) / name)
     return sha256
 
 
@@ -146,17 +148,14 @@ def _find_on(
 
 
 def _download(
-    package: pypi_simple.DistributionPackage,
-    sha256: str | None,
-    target: Path,
-    client: requests.Session,
+    url: str, name: str, sha256: str | None, target: Path, client: requests.Session
 ) -> str:
     digest = hashlib.sha256()
     headers = {"Accept-Encoding": "identity"}
-    with client.get(package.url, stream=True, timeout=_TIMEOUTS, headers=headers) as response:
+    with client.get(url, stream=True, timeout=_TIMEOUTS, headers=headers) as response:
         response.raise_for_status()
-        size = package.size or int(response.headers.get("Content-Length", 0))
-        title = f"Downloading {package.filename}" + (f" ({size / 1e6:.1f} MB)" if size else "")
+        size = int(response.headers.get("Content-Length", 0))
+        title = f"Downloading {name}" + (f" ({size / 1e6:.1f} MB)" if size else "")
         with target.open("wb") as file, console.progress(title, size or None) as advance:
             for chunk in response.iter_content(2**20):
                 digest.update(chunk)

@@ -1,0 +1,34 @@
+name: ci
+
+on:
+  pull_request:
+  workflow_dispatch: # The nightly starts it this way for its own pull request.
+
+permissions: {}
+
+concurrency:
+  group: ci-${{ github.ref }}
+  cancel-in-progress: true
+
+env:
+  TOOLKIT: ${{ vars.TOOLKIT }}
+
+jobs:
+  test:
+    name: Lint, types and tests
+    runs-on: ubuntu-24.04
+    timeout-minutes: 120
+    permissions:
+      contents: read
+    steps:
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        with:
+          persist-credentials: false
+      - run: bash .github/prepare engine
+      - run: if [ -f .ci/run ]; then .ci/run; else vllm-fork sync --check && vllm-fork gate; fi
+      - uses: actions/upload-artifact@cf430e030ddbb5b0abf93d22962f4752f3646cd9 # v7.0.2
+        if: ${{ !cancelled() }}
+        with:
+          name: gate
+          path: dist/gate
+          if-no-files-found: ignore

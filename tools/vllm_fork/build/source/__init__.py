@@ -1,0 +1,1 @@
+"""`build --from-source`: compile what a splice cannot carry, with upstream's own build."""

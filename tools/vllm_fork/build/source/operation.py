@@ -1,0 +1,120 @@
+"""Build a plain extension alone where that is enough, and else all of the wheel."""
+
+import json
+import platform
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from vllm_fork import console, machine, process, storage
+from vllm_fork.build import official, provenance, reach, wheel
+from vllm_fork.build.source import extensions, repositories, site
+from vllm_fork.build.source.site import Site
+from vllm_fork.build.source.toolchain import Toolchain
+from vllm_fork.build.wheel import Assembly
+from vllm_fork.errors import ForkError
+from vllm_fork.patchset.config import VLLM
+from vllm_fork.patchset.fork import Patchset
+from vllm_fork.series.stack import Stack
+
+CUDA = "cuda"
+_RUST_INPUTS = re.compile(r"(rust|\.cargo)/|rust-toolchain|Cargo\.|tools/build_rust\.py")
+_RUST_PROGRAM = "vllm/vllm-rs"
+
+
+@dataclass(frozen=True)
+class Options:
+    whole: bool = False
+    device: str = CUDA
+    cuda_architectures: str | None = None
+    jobs: int | None = None
+    sources: Path | None = None
+
+
+def build(patchset: Patchset, folder: Path, architecture: str, options: Options) -> Path:
+    if architecture != platform.machine() or platform.system() != "Linux":
+        raise ForkError(f"A build from source for {architecture} must run on {architecture} Linux.")
+    stacks = wheel.apply(patchset)
+    vllm = stacks[VLLM]
+    refused = reach.compiled_inputs(vllm.changes)
+    may_splice = options.device == CUDA and not (options.whole or options.cuda_architectures)
+    if may_splice and (names := extensions.covering(vllm, refused)):
+        with official.opened(official.artifact(vllm.pin, architecture)) as base:
+            if not reach.refusals(vllm, [c for c in vllm.changes if c.path not in refused], base):
+                provenance.verify(base, vllm.repository, vllm.pin)
+                return _in_part(Assembly(patchset, stacks, base), names, folder, options)
+    return _whole(patchset, stacks, folder, options)
+
+
+def _in_part(assembly: Assembly, names: list[str], folder: Path, options: Options) -> Path:
+    console.say(f"The series reaches no compiled code but {', '.join(names)}.")
+    toolchain = Toolchain()
+    toolchain.check_cxx()
+    toolchain.check_disk(2)
+    toolchain.require()
+    mode = f"extensions: {'; '.join(toolchain.versions)}"
+    with site.opened(assembly.stacks[VLLM], mode, toolchain.variables) as place:
+        compiled = extensions.build(place, names, options.jobs or machine.jobs(1), assembly.base)
+    return assembly.write(folder, mode, compiled, extensions.tags(assembly.base.tags, compiled))
+
+
+def _whole(patchset: Patchset, stacks: dict[str, Stack], folder: Path, options: Options) -> Path:
+    vllm, toolchain, for_cuda = stacks[VLLM], Toolchain(), options.device == CUDA
+    if vllm.pin.version is None:
+        toolchain.problems.append("the pin is a commit, so give it a `version` in fork.toml")
+    toolchain.check_cxx()
+    toolchain.check_disk(40 if for_cuda else 2)
+    if for_cuda:
+        toolchain.check_cuda(options.cuda_architectures)
+        repositories.check(vllm, options.sources, toolchain)
+    has_rust = platform.machine() in vllm.pin.wheels and not any(
+        _RUST_INPUTS.match(change.path) for change in vllm.changes
+    )
+    if not has_rust:
+        toolchain.check_rust()
+    toolchain.require()
+
+    mode = f"source for {options.device}: {'; '.join(toolchain.versions)}"
+    jobs = options.jobs or machine.jobs(8 if for_cuda else 2)  # CUTLASS takes that much.
+    with site.opened(vllm, mode, toolchain.variables) as place:
+        place.install()
+        _require_the_same_cuda(place, toolchain)
+        if has_rust:
+            _reuse_the_rust_program(place)
+        storage.remove(output := place.folder / "wheel")
+        place.run(
+            f"Building {vllm.pin} for {options.device}, with {console.count(jobs, 'job')}",
+            [place.python, "setup.py", "bdist_wheel", "--py-limited-api=cp38", "-d", output],
+            {
+                "CMAKE_BUILD_TYPE": "Release",
+                "MAX_JOBS": str(jobs),
+                "NVCC_THREADS": "1",
+                "VLLM_TARGET_DEVICE": options.device,
+                "VLLM_VERSION_OVERRIDE": str(vllm.pin.version),
+            },
+        )
+        (made,) = output.glob("*.whl")
+        with official.read(made, None) as base:
+            return Assembly(patchset, stacks, base).write(folder, mode)
+
+
+def _require_the_same_cuda(place: Site, toolchain: Toolchain) -> None:
+    if toolchain.cuda_major:
+        ask = "import json, torch; print(json.dumps(torch.version.cuda))"
+        torchs = json.loads(process.run([place.python, "-c", ask]).splitlines()[-1])
+        if str(torchs).partition(".")[0] != toolchain.cuda_major:
+            raise ForkError(
+                f"nvcc is of CUDA {toolchain.cuda_major}, but upstream's torch is for {torchs}.",
+                "Name a toolkit of that major version in CUDA_HOME. Nothing was compiled.",
+            )
+
+
+def _reuse_the_rust_program(place: Site) -> None:
+    """Its sources are unchanged, and upstream's build skips cargo when it finds the program."""
+    applied = place.applied
+    with official.opened(official.artifact(applied.pin, platform.machine())) as base:
+        provenance.verify(base, applied.repository, applied.pin)
+        for name in base.members:
+            if name == _RUST_PROGRAM or re.fullmatch(r"vllm/_rust_[^/]*\.so", name):
+                (place.tree / name).write_bytes(base.read(name))
+                (place.tree / name).chmod(0o755)

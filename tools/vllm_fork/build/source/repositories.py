@@ -1,0 +1,54 @@
+"""The repositories that upstream's CMake would fetch, and local copies to use instead."""
+
+import os
+import re
+from pathlib import Path
+
+from vllm_fork import git
+from vllm_fork.build.source.toolchain import Toolchain
+from vllm_fork.process import CommandFailed
+from vllm_fork.series.stack import Stack
+
+_VARIABLE = re.compile(r"DEFINED ENV\{(\w+_SRC_DIR)\}")
+_REMOTE = re.compile(r'(?:GIT_REPOSITORY|_REPO|_GIT)\s+"?(\w+://[^\s")]+)')
+
+
+def check(applied: Stack, copies: Path | None, toolchain: Toolchain) -> None:
+    """Each one needs a copy, in a folder or in upstream's variable, or a remote that answers."""
+    fetched = _fetched(applied)
+    names = {v: v.removeprefix("VLLM_").removesuffix("_SRC_DIR").lower() for v in fetched}
+    for folder in sorted(copies.glob("[!.]*/")) if copies else []:
+        if folder.name not in names.values():
+            toolchain.problems.append(f"{folder} is none of {', '.join(sorted(names.values()))}")
+    for variable, remote in fetched.items():
+        copy: Path | None = copies and copies / names[variable]
+        if not (copy and copy.exists()):
+            copy = Path(os.environ[variable]).absolute() if os.environ.get(variable) else None
+        if copy and any(copy.glob("*")):
+            toolchain.variables[variable] = str(copy)
+            toolchain.versions.append(f"a local {names[variable]}")
+        elif copy:
+            toolchain.problems.append(f"{copy}, the copy of {names[variable]}, has no files")
+        elif remote and not _answers(applied, remote):
+            toolchain.problems.append(
+                f"{remote} cannot be reached; put a copy in DIR/{names[variable]} and give "
+                "--sources DIR"
+            )
+
+
+def _fetched(applied: Stack) -> dict[str, str | None]:
+    repository, found = applied.repository, dict[str, str | None]()
+    scripts = repository.entries(applied.tip, "CMakeLists.txt", "cmake/external_projects")
+    for text in map(git.decode, repository.blobs(entry.id for entry in scripts.values())):
+        for variable in _VARIABLE.finditer(text):
+            remote = _REMOTE.search(text, variable.end())
+            found.setdefault(variable[1], remote[1] if remote else None)
+    return found
+
+
+def _answers(applied: Stack, remote: str) -> bool:
+    try:
+        applied.repository.reach("ls-remote", "--", remote, "HEAD")
+    except CommandFailed:
+        return False
+    return True

@@ -1,0 +1,97 @@
+"""A folder in the cache with the patched tree, the build's tools, its objects and its log."""
+
+import os
+import re
+import sys
+import tomllib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from vllm_fork import console, git, process, storage
+from vllm_fork.errors import ForkError
+from vllm_fork.git import Repository
+from vllm_fork.process import Command, CommandFailed
+from vllm_fork.series.stack import Stack
+from vllm_fork.sync import installer
+
+# These would make upstream's build take binaries from elsewhere, or git look elsewhere.
+_WITHHELD = ("VLLM_USE_PRECOMPILED", "VLLM_PRECOMPILED", "GIT_DIR", "GIT_INDEX", "GIT_WORK")
+
+
+@dataclass(frozen=True)
+class Site:
+    folder: Path
+    applied: Stack
+    variables: Mapping[str, str]
+
+    @property
+    def tree(self) -> Path:
+        return self.folder / "tree"
+
+    @property
+    def python(self) -> Path:
+        return self.folder / "tools" / "bin" / "python"
+
+    @property
+    def log(self) -> Path:
+        return self.folder / "build.log"
+
+    def install(self, only: tuple[str, ...] = ("",)) -> None:
+        """What the patched `pyproject.toml` needs to build, or that which starts with `only`."""
+        text = git.decode(self.applied.read("pyproject.toml")[1] or b"")
+        needed = [r for r in tomllib.loads(text)["build-system"]["requires"] if r.startswith(only)]
+        with console.progress("Installing the build's tools"):
+            tools = str(self.python.parents[1])
+            installer.run("venv", "--no-project", "--allow-existing", "-p", sys.executable, tools)
+            installer.run("pip", "install", "--python", str(self.python), "--", *needed)
+
+    def run(self, title: str, command: Command, extra: Mapping[str, str] | None = None) -> None:
+        env = {name: value for name, value in os.environ.items() if not name.startswith(_WITHHELD)}
+        env |= {
+            "CCACHE_BASEDIR": str(self.folder),
+            "CCACHE_NOHASHDIR": "1",
+            "NINJA_STATUS": "[%f/%t] ",
+            "PATH": f"{self.python.parent}{os.pathsep}{env.get('PATH', os.defpath)}",
+            "PYTHONUNBUFFERED": "1",
+        }
+        env |= {**self.variables, **(extra or {})}
+        try:
+            with console.progress(title, 100) as advance:
+                shown = 0
+                for line in process.logged(command, env=env, cwd=self.tree, log=self.log):
+                    if step := re.match(r"\[(\d+)/(\d+)\] (Building|Linking) ", line):
+                        percent = max(shown, 100 * int(step[1]) // int(step[2]))
+                        advance(percent - shown)
+                        shown = percent
+        except CommandFailed as failure:
+            raise ForkError(
+                f"The build failed:{_errors(self.log) or failure.tail}",
+                f"Its whole log is {self.log}.",
+            ) from None
+
+
+@contextmanager
+def opened(applied: Stack, mode: str, variables: Mapping[str, str]) -> Iterator[Site]:
+    """Files that did not change keep their times, so that only what changed is compiled again."""
+    key = storage.key(applied.pin.commit, mode, sorted(variables.items()), sys.version)
+    site = Site(storage.cache("source-builds", key), applied, variables)
+    with storage.locked(site.folder):
+        site.log.write_bytes(b"")
+        console.say(f"The build's log is {site.log}")
+        # A real repository, since setuptools-scm packages the files that git tracks.
+        checkout = Repository(site.tree / ".git", site.tree)
+        checkout.create()
+        (checkout.git_dir / "index.lock").unlink(missing_ok=True)
+        checkout.copy_from(applied.repository, f"+{applied.tip}:refs/built")
+        checkout.run("checkout", "--quiet", "--force", "--detach", applied.tip)
+        checkout.run("clean", "-qxdf", "--exclude=/build/temp*", "--exclude=/.deps")
+        yield site
+
+
+def _errors(log: Path) -> str:
+    """With many jobs, the compiler's complaint is far from the end."""
+    pattern = r"(?m)^.*(?:\berror:|\berror \w+:|CMake Error.*\n.*\n?|No space left).*"
+    found = re.findall(pattern, log.read_text(errors="replace"))
+    return "".join(f"\n  {line}" for line in "\n".join(found[:8]).splitlines())

@@ -1,0 +1,95 @@
+"""Check the tools before a build starts, and name them, since they decide its bytes."""
+
+import os
+import re
+import shlex
+import shutil
+import sysconfig
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from vllm_fork import console, process, storage
+from vllm_fork.errors import ForkError, itemize
+from vllm_fork.process import CommandFailed
+
+
+@dataclass
+class Toolchain:
+    versions: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    variables: dict[str, str] = field(default_factory=dict)
+    cuda_major: str | None = None
+
+    def check_cxx(self) -> None:
+        compiler = shlex.split(os.environ.get("CXX") or "g++")
+        if self._version(compiler, "install it, or name a compiler in CXX"):
+            self.variables["CXX"] = shlex.join(compiler)
+            self._compiles([*compiler, "-std=c++20"], "probe.cpp", "#include <concepts>\n")
+        if not Path(sysconfig.get_path("include"), "Python.h").exists():
+            self.problems.append("Python's headers are missing (python3-dev on Debian and Ubuntu)")
+        if not (shutil.which("ccache") or shutil.which("sccache")):
+            console.warn("ccache is not installed, so nothing compiled is reused on the next pin.")
+
+    def check_cuda(self, wanted: str | None) -> None:
+        home = os.environ.get("CUDA_HOME")
+        nvcc = f"{home}/bin/nvcc" if home else shutil.which("nvcc") or "nvcc"
+        banner = self._version([nvcc], "install the CUDA toolkit, or name it in CUDA_HOME")
+        listed = wanted or os.environ.get("TORCH_CUDA_ARCH_LIST") or _installed_gpus()
+        architectures = sorted(set(re.findall(r"[^\s,;]+", listed)))
+        if not architectures:
+            self.problems.append("there is no GPU to build for; name some with --cuda-arch 8.0,9.0")
+        if not (release := re.search(r"release (\d+)\.", banner)):
+            return
+        self.cuda_major = release[1]
+        numbers = re.findall(rb"compute_(\d+)(\d)", process.run([nvcc, "--list-gpu-arch"]))
+        known = [b".".join(number).decode() for number in numbers]
+        for each in architectures:
+            if re.sub(r"[af]?(\+PTX)?$", "", each) not in known:
+                self.problems.append(f"nvcc cannot build for {each}; it knows {', '.join(known)}")
+        self._compiles([nvcc], "probe.cu", "__global__ void probe() {}\n")
+        self.versions.append(" ".join(architectures))
+        self.variables |= {
+            "CUDA_HOME": home or str(Path(nvcc).resolve().parents[1]),
+            "TORCH_CUDA_ARCH_LIST": " ".join(architectures),
+        }
+
+    def check_rust(self) -> None:
+        self._version(["cargo"], "it is needed to build vllm-rs; install Rust")
+        self.variables["VLLM_REQUIRE_RUST_FRONTEND"] = "1"  # Or a failure would leave it out.
+
+    def check_disk(self, gibibytes: int) -> None:
+        if (free := shutil.disk_usage(storage.cache()).free >> 30) < gibibytes:
+            self.problems.append(f"{storage.cache()} has {free} GiB free, of {gibibytes} needed")
+
+    def require(self) -> None:
+        if self.problems:
+            raise ForkError(
+                f"This machine cannot build from source yet:{itemize(self.problems, 20)}",
+                "Nothing was compiled.",
+            )
+
+    def _version(self, command: list[str], remedy: str) -> str:
+        try:
+            banner = process.run([*command, "--version"]).decode(errors="replace")
+        except ForkError:
+            self.problems.append(f"{command[0]} cannot be run; {remedy}")
+            return ""
+        self.versions.append(next(iter(re.findall(r".*\d+\.\d+.*", banner)), command[0]))
+        return banner
+
+    def _compiles(self, command: list[str], name: str, text: str) -> None:
+        with tempfile.TemporaryDirectory(prefix="vllm-fork-") as folder:
+            Path(folder, name).write_text(text)
+            try:
+                process.run([*command, "-c", name], cwd=Path(folder))
+            except CommandFailed as failure:
+                self.problems.append(f"{command[0]} cannot compile a trivial file:{failure.tail}")
+
+
+def _installed_gpus() -> str:
+    try:
+        query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+        return process.run(query).decode()
+    except ForkError:
+        return ""

@@ -1,0 +1,1 @@
+"""Follow upstream each night: one step tries the new release, and another reports on it."""

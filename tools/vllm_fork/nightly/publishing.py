@@ -1,0 +1,111 @@
+"""Keep one pull request and one issue in step with the night. None of upstream's code runs here.
+
+The job that ran it is trusted for words only: the rebase is made again, and must give the same
+patchset.
+"""
+
+from collections.abc import Iterator
+
+from vllm_fork import git
+from vllm_fork.build import version
+from vllm_fork.errors import ForkError
+from vllm_fork.git import Repository
+from vllm_fork.nightly import trying
+from vllm_fork.nightly.outcome import CONFLICT, FAILED, READY, Outcome
+from vllm_fork.patchset.config import VLLM
+from vllm_fork.patchset.fork import Fork
+from vllm_fork.release import github, readiness
+from vllm_fork.release.github import GitHub
+from vllm_fork.sync import target
+
+BRANCH = "nightly-rebase"
+LABEL = "nightly"
+
+_REMOTE = "origin"
+_FETCHED = "refs/vllm-fork/nightly"
+_EARLY_WARNING = "Early warning: the series will not carry to upstream's next release"
+
+
+def publish(fork: Fork, found: Outcome) -> Iterator[str]:
+    """Yields a line for each thing done."""
+    site = GitHub(fork.root)
+    if found.state == READY:
+        yield from _pull_request(fork, site, found)
+    yield from _issue(site, found)
+
+
+def _pull_request(fork: Fork, site: GitHub, found: Outcome) -> Iterator[str]:
+    title = f"Rebase onto vLLM {found.release}"
+    fields = "number,state,title,isCrossRepository"
+    listed = site.list("pr", "--head", BRANCH, "--state", "all", fields=fields)
+    ours = [each for each in listed if not each["isCrossRepository"]]
+    opened = next((each for each in ours if each["state"] == "OPEN"), None)
+    if not opened and any(each["title"] == title for each in ours):
+        return  # A maintainer has closed it.
+
+    repository, head = readiness.committed(fork, fork.load())
+    theirs = _remote_branch(repository)
+    if opened and theirs and repository.text("log", "-1", "--format=%ce", theirs) != git.EMAIL:
+        yield f"Left #{opened['number']} as it is: someone has added commits to {BRANCH}."
+        return
+    commit = _commit(fork, repository, head, found, title)
+    is_new = not theirs or any(
+        change.path.startswith("patchset/") for change in repository.changes(theirs, commit)
+    )
+    if opened and not is_new and opened["title"] == title:
+        return
+    lease = f"--force-with-lease=refs/heads/{BRANCH}:{theirs or ''}"
+    repository.reach("push", "--quiet", lease, _REMOTE, f"{commit}:refs/heads/{BRANCH}")
+    body = github.fitted(found.report)
+    if opened:
+        site.run("pr", "edit", str(opened["number"]), "--title", title, body=body)
+        yield f"Updated #{opened['number']}: {title}"
+    else:
+        yield f"Opened {site.run('pr', 'create', '--head', BRANCH, '--title', title, body=body)}"
+    # What the default token opens or pushes starts no workflow, but one that it dispatches runs.
+    site.run("workflow", "run", "ci.yml", "--ref", BRANCH)
+
+
+def _remote_branch(repository: Repository) -> str | None:
+    if not repository.reach("ls-remote", _REMOTE, f"refs/heads/{BRANCH}"):
+        return None
+    repository.fetch(_REMOTE, f"+refs/heads/{BRANCH}:{_FETCHED}", depth=())
+    return repository.resolve(_FETCHED)
+
+
+def _commit(fork: Fork, repository: Repository, head: str, found: Outcome, title: str) -> str:
+    trying.move(fork, repository, target.resolve(fork.root, fork.pin(VLLM), found.release))
+    if version.digest(fork.load()) != found.digest:
+        raise ForkError(
+            f"Rebasing onto {found.release} here gives another patchset than passed the gate.",
+            "Run both steps of the nightly on the same commit.",
+        )
+    repository.run("add", "--all", "--", "patchset")
+    author = {"GIT_AUTHOR_NAME": git.NAME, "GIT_AUTHOR_EMAIL": git.EMAIL}
+    tree = repository.text("write-tree")
+    return repository.text("commit-tree", "-p", head, "-m", title, tree, env=author)
+
+
+def _issue(site: GitHub, found: Outcome) -> Iterator[str]:
+    title = {
+        CONFLICT: f"The series does not carry to vLLM {found.release}",
+        FAILED: f"The series fails the gate on vLLM {found.release}",
+    }.get(found.state)
+    parts = [found.report] if title else []
+    if found.warning:
+        title = title or _EARLY_WARNING
+        parts.append(f"# {_EARLY_WARNING}\n\n{found.warning}")
+    body = github.fitted("\n".join(parts))
+    listed = site.list("issue", "--label", LABEL, "--state", "open", fields="number,title,body")
+    opened = listed[0] if listed else None
+    if title and not opened:
+        site.run("label", "create", LABEL, "--force")
+        yield f"Opened {site.run('issue', 'create', '--label', LABEL, '--title', title, body=body)}"
+    elif title and opened and (opened["title"], opened["body"].strip()) != (title, body):
+        site.run("issue", "edit", str(opened["number"]), "--title", title, body=body)
+        if opened["title"] != title:  # An edit notifies nobody.
+            site.run("issue", "comment", str(opened["number"]), body=f"{title}.")
+        yield f"Updated #{opened['number']}: {title}"
+    elif opened and not title and (found.warning is not None or opened["title"] != _EARLY_WARNING):
+        site.run("issue", "close", str(opened["number"]))
+        yield f"Closed #{opened['number']}."

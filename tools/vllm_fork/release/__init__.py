@@ -1,0 +1,1 @@
+"""Assemble a release from a wheel that has passed the gate."""

@@ -1,0 +1,66 @@
+"""`release`: a folder with all that users download, and the index that leads to it."""
+
+import json
+import platform
+import shutil
+from pathlib import Path
+
+from vllm_fork import git, process, storage
+from vllm_fork.build import built, dist
+from vllm_fork.errors import CheckFailed, ForkError
+from vllm_fork.gate import reports
+from vllm_fork.patchset.config import VLLM
+from vllm_fork.patchset.fork import Fork, Patchset
+from vllm_fork.release import index, ledger, notes, readiness
+from vllm_fork.release.github import GitHub
+
+
+def release(
+    fork: Fork,
+    patchset: Patchset,
+    path: Path | None,
+    *,
+    out: Path,
+    base_url: str | None,
+    tag: str | None,
+    on_github: bool,
+) -> Path:
+    repository, commit = readiness.committed(fork, patchset)
+    wheel = built.read(path) if path else built.current(patchset, fork.dist, platform.machine())
+    if wheel is None:
+        raise CheckFailed(
+            "dist/ has no wheel of this patchset, and so none with a verdict.",
+            "Run `vllm-fork gate`.",
+        )
+    wheel.require_from(patchset)
+    verdicts, number = readiness.verdicts(fork, wheel), patchset.config.number
+    elsewhere = ledger.tagged(repository, but_at=commit)
+    if on_github:
+        elsewhere += ledger.published(github := GitHub(fork.root))
+        base_url = base_url or f"{github.url()}/releases/download"
+
+    files = {
+        dist.CONSTRAINTS: f"{VLLM}=={wheel.version}\n",
+        "NOTES.md": notes.render(patchset, wheel, commit, verdicts),
+    }
+    for verdict in verdicts:
+        kind = "gpu" if verdict["hardware"]["gpus"] else "cpu"
+        files[f"gate-{kind}.md"] = reports.summary(verdict)
+        files[f"gate-{kind}.json"] = json.dumps(verdict, indent=2) + "\n"
+    folder = out / ledger.tag(number)
+    with storage.locked(out), process.uninterrupted():
+        readiness.unused(number, elsewhere + ledger.assembled(out, base_url), tag)
+        with storage.staged(folder) as draft:
+            for name, text in files.items():
+                storage.write(draft / name, git.encode(text))
+            shutil.copyfile(wheel.path, draft / wheel.path.name)
+            sums = {file.name: storage.sha256_of(file) for file in sorted(draft.iterdir())}
+            if sums[wheel.path.name] != verdicts[0]["wheel"]["sha256"]:
+                raise ForkError(f"{wheel.path} changed while it was being copied.")
+            (draft / ledger.CHECKSUMS).write_text("".join(f"{s}  {n}\n" for n, s in sums.items()))
+            # The index comes first: if the folder never appears, the next run writes it anew.
+            url = ledger.address(base_url, number, wheel.path.name)
+            ours = ledger.Wheel(wheel.path.name, url, sums[wheel.path.name])
+            earlier = ledger.assembled(out, base_url) + elsewhere
+            index.write(out / "simple", [*earlier, ledger.Release(number, "", (ours,))])
+    return folder

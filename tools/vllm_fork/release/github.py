@@ -1,0 +1,36 @@
+"""The one door to `gh`, which finds the repository and its token by itself."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vllm_fork import git, process
+
+_MOST_CHARACTERS = 60_000  # GitHub refuses a body of more than 65,536.
+
+
+@dataclass(frozen=True)
+class GitHub:
+    root: Path
+
+    def run(self, *args: str, body: str | None = None) -> str:
+        given = [] if body is None else ["--body-file", "-"]
+        stdin = git.encode(body or "")
+        return git.decode(process.run(["gh", *args, *given], stdin=stdin, cwd=self.root)).strip()
+
+    def list(self, kind: str, *filters: str, fields: str) -> Any:
+        return json.loads(self.run(kind, "list", *filters, "--json", fields))
+
+    def url(self) -> str:
+        return str(json.loads(self.run("repo", "view", "--json", "url"))["url"])
+
+    def releases(self) -> Any:
+        listing = self.run("api", "--paginate", "--slurp", "repos/{owner}/{repo}/releases")
+        return [release for page in json.loads(listing) for release in page]
+
+
+def fitted(body: str) -> str:
+    if len(body) <= _MOST_CHARACTERS:
+        return body.strip()
+    return body[:_MOST_CHARACTERS].rpartition("\n\n")[0] + "\n\nThe rest is in the run's artifact."
