@@ -9,6 +9,7 @@ pytest.register_assert_rewrite("sandbox")
 sys.path.append(str(Path(__file__).parents[2] / "patchset" / "overlay"))
 
 import scenarios  # noqa: E402
+from gated_fork import GatedFork  # noqa: E402
 from package_index import PackageIndex  # noqa: E402
 from sandbox import Sandbox  # noqa: E402
 
@@ -48,6 +49,11 @@ def cold(tmp_path, bytecode):
 def fork(cold, warm_cache):
     shutil.copytree(warm_cache, cold.cache)
     return cold
+
+
+@pytest.fixture
+def gated(fork):
+    return GatedFork(fork)
 
 
 @pytest.fixture(scope="session")

@@ -146,14 +146,14 @@ def official_wheel(
     return buffer.getvalue()
 
 
-def release(version, changes):
+def release(version, changes, **options):
     """The files of another release, which differs from 1.0.0 by `changes`."""
     files = {path: text for path, text in (VLLM | changes).items() if text is not None}
     packaged = {path: text for path, text in changes.items() if path.startswith("vllm/")}
     found = {f"vllm-{version}.tar.gz": source_archive(f"vllm-{version}", files | GENERATED)}
     for arch in ("x86_64", "aarch64"):
         name = f"vllm-{version}-cp38-abi3-manylinux_2_28_{arch}.whl"
-        found[name] = official_wheel(packaged, architecture=arch, version=version)
+        found[name] = official_wheel(packaged, architecture=arch, version=version, **options)
     return found
 
 

@@ -129,8 +129,16 @@ class Sandbox:
         """A file as the series leaves it."""
         return Path(self.run("edit", series).stdout.strip(), path).read_bytes()
 
-    def release(self, version, changes):
-        self.index.files |= miniature.release(version, changes)
+    def release(self, version, changes, **options):
+        self.index.files |= miniature.release(version, changes, **options)
+
+    def install_program(self, name, text):
+        write(self.folder, {f"bin/{name}": text})
+        write(self.folder, {f"bin/{name}": 0o755})
+        self.env["PATH"] = f"{self.folder / 'bin'}:{self.env['PATH']}"
+
+    def pretend_to_have_a_gpu(self):
+        self.install_program("nvidia-smi", "#!/bin/sh\necho 'GPU 0: Stand-in (UUID: GPU-0)'\n")
 
     def git(self, *args, cwd=None, env=None, check=True):
         done = subprocess.run(

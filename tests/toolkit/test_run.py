@@ -5,7 +5,6 @@ import signal
 import pytest
 
 import miniature
-from sandbox import write
 
 pytestmark = pytest.mark.slow
 
@@ -13,9 +12,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture
 def gpu(fork):
     fork.publish(miniature.WHEEL_NAME, miniature.official_wheel(requires=""))
-    write(fork.folder, {"bin/nvidia-smi": "#!/bin/sh\necho 'GPU 0: Stand-in (UUID: GPU-0)'\n"})
-    write(fork.folder, {"bin/nvidia-smi": 0o755})
-    fork.env["PATH"] = f"{fork.folder / 'bin'}:{fork.env['PATH']}"
+    fork.pretend_to_have_a_gpu()
     return fork
 
 

@@ -4,7 +4,7 @@ import json
 from dataclasses import astuple, dataclass
 
 from vllm_fork import storage
-from vllm_fork.gate.runner import CRASHED, HUNG, PASSED, Job, Result, Results
+from vllm_fork.gate.runner import CRASHED, HUNG, PASSED, SKIPPED, Job, Result, Results
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,8 @@ class Baseline:
     def keep(self, job: Job, results: Results) -> None:
         """Not after a fault that may be the machine's, or one bad run would excuse later ones."""
         outcomes = {result.outcome for result in results.values()}
-        if not outcomes & {HUNG, CRASHED} and (PASSED in outcomes or outcomes <= {"skipped"}):
+        is_plausible = PASSED in outcomes or outcomes <= {SKIPPED} or results.keys() == {job.file}
+        if is_plausible and not outcomes & {HUNG, CRASHED}:
             stored = {name: astuple(result) for name, result in results.items()}
             file = storage.cache("baselines") / self._name(job)
             with storage.locked(file):

@@ -96,7 +96,7 @@ class Rig:
                 timeout=self.settings.timeout,
                 workers=1 if self.gpus else machine.jobs(gibibytes_each=7),
                 excluded=list(self.settings.excluded),
-                skip_cleanup=not self.gpus,
+                on_cpu=not self.gpus,
             )
 
 

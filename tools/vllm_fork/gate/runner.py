@@ -54,8 +54,8 @@ class Runner:
     timeout: int
     workers: int = 1
     excluded: Sequence[str] = ()
-    skip_cleanup: bool = False
-    """Leave out upstream's clean-up of the GPU after each test, which takes most of the time."""
+    on_cpu: bool = False
+    """With no GPU, a process can be forked safely, and no test needs cleaning up after."""
 
     def run(self, jobs: Sequence[Job], report: Callable[[Job, Results], None]) -> None:
         self.logs.mkdir(parents=True, exist_ok=True)
@@ -131,7 +131,7 @@ class _Worker(ExitStack):
         (events := scratch / "events").write_bytes(b"")
         request = vars(job) | {"done": done, "events": str(events), "log": str(log)}
         request["excluded"] = self.runner.excluded
-        request["skip_cleanup"] = self.runner.skip_cleanup and job.suite != OWN
+        request["skip_cleanup"] = self.runner.on_cpu and job.suite != OWN
         with suppress(BrokenPipeError):
             questions.write(json.dumps(request).encode() + b"\n")
             questions.flush()
@@ -156,7 +156,7 @@ class _Worker(ExitStack):
             self._end()
             runner = self.runner
             scratch = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="gate-")))
-            preloads = [] if suite == OWN else ["tests.conftest"]
+            preloads = ["tests.conftest"] if runner.on_cpu and suite != OWN else []
             worker = process.serving(
                 [*isolation.command(), runner.python, isolation.WORKER, *preloads],
                 env={**runner.env, "TMPDIR": str(scratch)},

@@ -1,0 +1,135 @@
+"""Each outcome of a night, with local remotes for the fork and upstream, and a stand-in gh."""
+
+import shutil
+import tomllib
+
+import pytest
+
+from sandbox import engine_with, write
+
+pytestmark = pytest.mark.slow
+
+BRANCH = "nightly-rebase"
+
+
+class Nights:
+    def __init__(self, fork):
+        self.fork, self.origin = fork, fork.folder / "origin.git"
+        fork.stand_in_for_gh()
+        fork.start_on()
+        self.upstream = shutil.copytree(fork.source(), fork.folder / "upstream")
+        fork.git("config", "-f.gitmodules", "submodule.upstream.url", self.upstream, cwd=fork.root)
+        fork.add_patch("ours", engine_with(line_9="ours"))
+        fork.save()
+        fork.git("clone", "-q", "--bare", fork.root, self.origin, cwd=fork.folder)
+
+    def checkout(self, name):
+        shutil.rmtree(folder := self.fork.folder / name, ignore_errors=True)
+        self.fork.git("clone", "-q", self.origin, folder, cwd=self.fork.folder)
+        return folder
+
+    def attempt(self):
+        """The first job, and the second one's checkout with its artifact."""
+        first, second = self.checkout("try"), self.checkout("publish")
+        state = self.fork.run("nightly", "try", cwd=first).stdout.strip()
+        shutil.copytree(first / "dist/nightly", second / "dist/nightly")
+        return state, second
+
+    def night(self):
+        """What it found, and what it wrote to GitHub."""
+        self.fork.set_github(self.fork.github | {"writes": []})
+        state, second = self.attempt()
+        self.fork.run("nightly", "publish", cwd=second)
+        return state, self.fork.github["writes"]
+
+    def show(self, name):
+        return self.fork.git("show", f"{BRANCH}{name}", cwd=self.origin)
+
+
+@pytest.fixture
+def nights(gated):
+    return Nights(gated)
+
+
+def test_one_pull_request_follows_the_releases(nights, gated):
+    assert nights.night() == ("quiet", [])
+    gated.git("tag", "release-1", cwd=nights.origin)
+    gated.upstream("1.2.0", engine_with(line_10="theirs"))
+
+    assert nights.night() == ("ready", ["pr create", "workflow run"])
+
+    (request,) = gated.github["pr"]
+    assert request["title"] == "Rebase onto vLLM 1.2.0"
+    assert "resolved automatically" in request["body"]
+    assert "The gate passed" in request["body"]
+    config = tomllib.loads(nights.show(":patchset/fork.toml"))
+    assert (config["pins"]["vllm"]["version"], config["release"]["number"]) == ("1.2.0", 2)
+    gitlink = gated.git("ls-tree", BRANCH, "upstream", cwd=nights.origin).split()[2]
+    assert gitlink == config["pins"]["vllm"]["commit"]
+    pushed = nights.show("")
+    assert nights.night() == ("ready", [])
+    assert nights.show("") == pushed
+
+    gated.upstream("1.3.0")
+    assert nights.night() == ("ready", ["pr edit", "workflow run"])
+    assert [request["title"] for request in gated.github["pr"]] == ["Rebase onto vLLM 1.3.0"]
+
+
+def test_a_maintainers_decisions_stand(nights, gated):
+    gated.upstream("1.2.0")
+    nights.night()
+    gated.set_github(gated.github | {"pr": [gated.github["pr"][0] | {"state": "CLOSED"}]})
+    assert nights.night() == ("ready", [])
+
+    gated.set_github(gated.github | {"pr": [gated.github["pr"][0] | {"state": "OPEN"}]})
+    theirs = nights.checkout("maintainer")
+    gated.git("switch", BRANCH, cwd=theirs)
+    gated.commit("By hand", {"notes.txt": "mine"}, cwd=theirs)
+    gated.git("push", cwd=theirs)
+    gated.upstream("1.3.0")
+    assert nights.night() == ("ready", [])
+    assert nights.show(":notes.txt") == "mine"
+
+
+def test_one_issue_follows_a_conflict_and_a_failed_gate(nights, gated):
+    gated.upstream("1.2.0", engine_with(line_9="theirs"))
+    assert nights.night() == ("conflict", ["label create", "issue create"])
+    assert "+line_9 = 'theirs'" in gated.github["issue"][0]["body"]
+    assert nights.night() == ("conflict", [])
+
+    strict = "from vllm import engine\ndef test_nine(): assert engine.line_9 == 9\n"
+    gated.upstream("1.3.0", {"tests/test_nine.py": strict})
+    assert nights.night() == ("failed", ["issue edit", "issue comment"])
+    (issue,) = gated.github["issue"]
+    assert issue["title"] == "The series fails the gate on vLLM 1.3.0"
+    assert "test_nine" in issue["body"]
+
+    gated.release("1.4.0", {"tests/test_engine.py": None}, requires="")
+    assert nights.night()[0] == "failed"
+    assert "name no test file" in gated.github["issue"][0]["body"]
+    assert gated.github["pr"] == []
+
+    gated.upstream("1.5.0")
+    assert nights.night() == ("ready", ["pr create", "workflow run", "issue close"])
+
+
+def test_the_early_warning(nights, gated):
+    gated.commit("Rewrite", engine_with(line_9="theirs"), cwd=nights.upstream)
+    assert nights.night() == ("quiet", ["label create", "issue create"])
+    assert gated.github["issue"][0]["title"].startswith("Early warning")
+    gated.commit("Elsewhere", {"README.md": "New\n"}, cwd=nights.upstream)
+    assert nights.night() == ("quiet", [])
+    gated.commit("Revert", engine_with(), cwd=nights.upstream)
+    assert nights.night() == ("quiet", ["issue close"])
+
+
+def test_the_job_that_ran_upstreams_code_cannot_choose_what_is_pushed(nights, gated):
+    gated.upstream("1.2.0")
+    gated.upstream("1.3.0")
+    _, second = nights.attempt()
+    outcome = (second / "dist/nightly/outcome.json").read_text()
+    for release, cause in ("--upload-pack=x", "is damaged"), ("1.2.0", "another patchset"):
+        write(second, {"dist/nightly/outcome.json": outcome.replace("1.3.0", release)})
+        assert cause in gated.fails("nightly", "publish", cwd=second)
+    assert gated.github["writes"] == []
+    assert BRANCH not in gated.git("branch", cwd=nights.origin)
