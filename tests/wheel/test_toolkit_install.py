@@ -52,6 +52,11 @@ def test_the_same_wheel_from_an_empty_folder(installer, source, repository, whee
     assert built == empty / "dist" / wheel.name
     assert filecmp.cmp(built, wheel, shallow=False)
     assert [path.name for path in empty.iterdir()] == ["dist"]
+    run(venv / "bin/vllm-fork", "init", tmp_path / "new", "--empty", cwd=empty, env=env)
+    assert (
+        overlay.load(tmp_path / "new/.github").keys() == overlay.load(repository / ".github").keys()
+    )
+    assert "standing" in (tmp_path / "new/patchset/gate.toml").read_text()
     testbed = run(venv / "bin/python", "-c", "import vllm_fork.bundled as b; print(b.TESTBED)")
     assert Path(testbed).is_relative_to(venv)
     assert overlay.load(Path(testbed)) == overlay.load(bundled.TESTBED)

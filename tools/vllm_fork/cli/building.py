@@ -53,7 +53,7 @@ def status(start: Path, as_json: bool) -> None:
 @click.option("--cuda-arch", metavar="8.0,9.0", help="[default: this machine's GPUs]")
 @click.option(
     "--device",
-    type=click.Choice(["cuda", "rocm", "xpu", "tpu", "empty"]),
+    type=click.Choice(["cuda", "tpu", "empty"]),
     help="Upstream's VLLM_TARGET_DEVICE.  [default: cuda]",
 )
 @click.option("--jobs", metavar="N", type=click.IntRange(1), help="[default: by cores and memory]")

@@ -4,6 +4,7 @@ import posixpath
 import re
 import shutil
 from collections.abc import Iterator
+from pathlib import Path
 
 from vllm_fork import git, storage
 from vllm_fork.build.official import OfficialWheel
@@ -39,9 +40,8 @@ def covering(applied: Stack, changed: list[str]) -> list[str]:
 def build(site: Site, names: list[str], jobs: int, base: OfficialWheel) -> dict[str, File]:
     """The new binaries, by their names in the wheel."""
     site.install(only=("cmake", "ninja"))
-    stand_in, objects, installed = (site.folder / n for n in ("stand-in", "objects", "installed"))
-    for path, content in _WITHOUT_TORCH.items():
-        storage.write(stand_in / path, content)
+    stand_in = without_torch(site).parent
+    objects, installed = site.folder / "objects", site.folder / "installed"
     storage.remove(installed)
     settings = {
         "CMAKE_BUILD_TYPE": "Release",
@@ -65,6 +65,14 @@ def build(site: Site, names: list[str], jobs: int, base: OfficialWheel) -> dict[
             "Add --whole, to build all of the wheel.",
         )
     return {path: File(content, base.is_executable(path)) for path, content in files.items()}
+
+
+def without_torch(site: Site) -> Path:
+    """A package that passes for torch in upstream's CMake."""
+    for path, content in _WITHOUT_TORCH.items():
+        if not (site.folder / "stand-in" / path).exists():
+            storage.write(site.folder / "stand-in" / path, content)
+    return site.folder / "stand-in" / "torch"
 
 
 def tags(official: str, files: dict[str, File]) -> str:

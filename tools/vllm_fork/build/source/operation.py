@@ -49,7 +49,7 @@ def build(patchset: Patchset, folder: Path, architecture: str, options: Options)
 def _in_part(assembly: Assembly, names: list[str], folder: Path, options: Options) -> Path:
     console.say(f"The series reaches no compiled code but {', '.join(names)}.")
     toolchain = Toolchain()
-    toolchain.check_cxx()
+    toolchain.check_cxx(assembly.stacks[VLLM].read("CMakeLists.txt")[1] or b"", for_cuda=False)
     toolchain.check_disk(2)
     toolchain.require()
     mode = f"extensions: {'; '.join(toolchain.versions)}"
@@ -62,7 +62,7 @@ def _whole(patchset: Patchset, stacks: dict[str, Stack], folder: Path, options: 
     vllm, toolchain, for_cuda = stacks[VLLM], Toolchain(), options.device == CUDA
     if vllm.pin.version is None:
         toolchain.problems.append("the pin is a commit, so give it a `version` in fork.toml")
-    toolchain.check_cxx()
+    toolchain.check_cxx(vllm.read("CMakeLists.txt")[1] or b"", for_cuda)
     toolchain.check_disk(40 if for_cuda else 2)
     if for_cuda:
         toolchain.check_cuda(options.cuda_architectures)
@@ -82,10 +82,12 @@ def _whole(patchset: Patchset, stacks: dict[str, Stack], folder: Path, options: 
         if has_rust:
             _reuse_the_rust_program(place)
         storage.remove(output := place.folder / "wheel")
+        plain = {} if for_cuda else {"CMAKE_ARGS": f"-DTorch_DIR={extensions.without_torch(place)}"}
         place.run(
             f"Building {vllm.pin} for {options.device}, with {console.count(jobs, 'job')}",
             [place.python, "setup.py", "bdist_wheel", "--py-limited-api=cp38", "-d", output],
             {
+                **plain,
                 "CMAKE_BUILD_TYPE": "Release",
                 "MAX_JOBS": str(jobs),
                 "NVCC_THREADS": "1",

@@ -49,11 +49,14 @@ class Site:
 
     def run(self, title: str, command: Command, extra: Mapping[str, str] | None = None) -> None:
         env = {name: value for name, value in os.environ.items() if not name.startswith(_WITHHELD)}
+        first = [str(self.python.parent)]
+        if cuda := self.variables.get("CUDA_HOME"):
+            first.append(f"{cuda}/bin")  # Torch's CMake takes the first nvcc that it finds.
         env |= {
             "CCACHE_BASEDIR": str(self.folder),
             "CCACHE_NOHASHDIR": "1",
             "NINJA_STATUS": "[%f/%t] ",
-            "PATH": f"{self.python.parent}{os.pathsep}{env.get('PATH', os.defpath)}",
+            "PATH": os.pathsep.join([*first, env.get("PATH", os.defpath)]),
             "PYTHONUNBUFFERED": "1",
         }
         env |= {**self.variables, **(extra or {})}
@@ -87,6 +90,12 @@ def opened(applied: Stack, mode: str, variables: Mapping[str, str]) -> Iterator[
         checkout.copy_from(applied.repository, f"+{applied.tip}:refs/built")
         checkout.run("checkout", "--quiet", "--force", "--detach", applied.tip)
         checkout.run("clean", "-qxdf", "--exclude=/build/temp*", "--exclude=/.deps")
+        for settings in (
+            *site.folder.glob("*/CMakeCache.txt"),
+            *site.tree.glob("build/*/CMakeCache.txt"),
+        ):
+            if not settings.with_name("build.ninja").exists():  # It would repeat what went wrong.
+                settings.unlink()
         yield site
 
 

@@ -9,9 +9,19 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from packaging.version import Version
+
 from vllm_fork import console, process, storage
 from vllm_fork.errors import ForkError, itemize
 from vllm_fork.process import CommandFailed
+
+# A toolkit may be only the compiler, and torch needs these libraries of it too.
+_CUDA_PROBE = """\
+#include <cublas_v2.h>
+#include <cusparse.h>
+#include <nvrtc.h>
+__global__ void probe() {}
+"""
 
 
 @dataclass
@@ -21,9 +31,16 @@ class Toolchain:
     variables: dict[str, str] = field(default_factory=dict)
     cuda_major: str | None = None
 
-    def check_cxx(self) -> None:
+    def check_cxx(self, cmake: bytes, for_cuda: bool) -> None:
+        """`cmake` is upstream's script, in which what follows `return()` is for GPUs."""
         compiler = shlex.split(os.environ.get("CXX") or "g++")
-        if self._version(compiler, "install it, or name a compiler in CXX"):
+        if banner := self._version(compiler, "install it, or name a compiler in CXX"):
+            script = (cmake if for_cuda else cmake.partition(b"return()")[0]).decode()
+            bounds = re.findall(r'CXX_COMPILER_VERSION\s+VERSION_LESS\s+"?([\d.]+)', script)
+            found = re.search(r"\) (\d+(?:\.\d+)+)", banner)
+            least = max(map(Version, ["0", *bounds]))
+            if found and "Free Software" in banner and Version(found[1]) < least:
+                self.problems.append(f"upstream needs GCC {least}, not {found[1]}; name it in CXX")
             self.variables["CXX"] = shlex.join(compiler)
             self._compiles([*compiler, "-std=c++20"], "probe.cpp", "#include <concepts>\n")
         if not Path(sysconfig.get_path("include"), "Python.h").exists():
@@ -47,10 +64,12 @@ class Toolchain:
         for each in architectures:
             if re.sub(r"[af]?(\+PTX)?$", "", each) not in known:
                 self.problems.append(f"nvcc cannot build for {each}; it knows {', '.join(known)}")
-        self._compiles([nvcc], "probe.cu", "__global__ void probe() {}\n")
+        host = shlex.split(self.variables.get("CXX", "g++"))[-1]
+        self._compiles([nvcc, "-ccbin", host], "probe.cu", _CUDA_PROBE)
         self.versions.append(" ".join(architectures))
         self.variables |= {
-            "CUDA_HOME": home or str(Path(nvcc).resolve().parents[1]),
+            "CUDA_HOME": home or _home_of(nvcc),
+            "CUDAHOSTCXX": shutil.which(host) or host,
             "TORCH_CUDA_ARCH_LIST": " ".join(architectures),
         }
 
@@ -85,6 +104,13 @@ class Toolchain:
                 process.run([*command, "-c", name], cwd=Path(folder))
             except CommandFailed as failure:
                 self.problems.append(f"{command[0]} cannot compile a trivial file:{failure.tail}")
+
+
+def _home_of(nvcc: str) -> str:
+    """The one on the path may be a script that runs the real one, so ask it."""
+    steps = process.run(["sh", "-c", '"$0" --dryrun -c probe.cu 2>&1 || true', nvcc]).decode()
+    top = re.search(r"(?m)^#\$ TOP=(.*)$", steps)
+    return str(Path(top[1]).resolve() if top else Path(nvcc).resolve().parents[1])
 
 
 def _installed_gpus() -> str:

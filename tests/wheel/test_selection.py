@@ -1,0 +1,23 @@
+"""The gate's choice among the real upstream's tests."""
+
+from dataclasses import replace
+
+from vllm_fork.build import wheel
+from vllm_fork.gate import selection, settings
+
+
+def test_the_series_brings_its_tests_and_a_gpu_adds_more(fork):
+    applied = wheel.apply(fork.load())["vllm"]
+    rules = replace(settings.load(fork.patchset), standing=(), gpu=())
+    on_cpu, on_gpu = (selection.choose(applied, rules, fork.root, gpu) for gpu in (False, True))
+    assert on_cpu.upstream["tests/engine/test_arg_utils.py"].startswith("bears on vllm/")
+    assert on_cpu.users.keys() == {change.path for change in applied.changes}
+    assert all(not users.isdisjoint(on_cpu.upstream) for users in on_cpu.users.values())
+
+    def start_an_engine(files):
+        texts = (applied.read(path)[0] for path in files)
+        return any(b"RemoteOpenAIServer(" in text or b"vllm_runner" in text for text in texts)
+
+    assert not start_an_engine(on_cpu.upstream)
+    assert start_an_engine(on_gpu.upstream)
+    assert "tests/engine/test_gemlite_kernels.py" in on_gpu.own
