@@ -35,7 +35,7 @@ def test_an_empty_fork_builds_with_nothing_of_ours(fork):
     new = fork.folder / "new"
     new.mkdir()
     fork.run("init", ".", "--empty", "--version", "1.0.0", cwd=new)
-    assert snapshot(new / "patchset").keys() == {"fork.toml", "vllm/series"}
+    assert snapshot(new / "patchset").keys() == {"fork.toml", "gate.toml", "vllm/series"}
     assert not [name for name in members(fork.build(cwd=new)) if "gemlite" in name]
 
 

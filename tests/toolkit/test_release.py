@@ -96,6 +96,12 @@ def test_refusals(ready):
     ready.save()
     ready.gate()
 
+    (file,) = (ready.root / "dist").glob("gate/*/verdict.json")
+    verdict = file.read_text()
+    for damaged in (verdict[:99], verdict.replace('"settings"', '"x"'), '{"format": 2}', "[]"):
+        file.write_text(damaged)
+        assert "is damaged, or was written by a newer" in refusal(status=2)
+    file.write_text(verdict)
     original = wheel.read_bytes()
     wheel.write_bytes(original + b"\0")
     assert "has no verdict" in refusal()

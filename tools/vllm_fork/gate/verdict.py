@@ -17,6 +17,11 @@ VERDICT, SUMMARY, JUNIT = "verdict.json", "summary.md", "junit.xml"
 
 Verdict = dict[str, Any]
 
+_KEYS = {
+    *("passed", "objections", "wheel", "hardware", "settings", "passed_on_both"),
+    *("counts", "files", "unreached", "excluded", "tests"),
+}
+
 
 def of(every: list[Case], selection: Selection, settings: Settings, subject: Verdict) -> Verdict:
     objections = list(comparison.objections(every, selection, settings))
@@ -60,10 +65,11 @@ def about(dist: Path, wheel_sha256: str) -> list[Verdict]:
         if file.exists():
             try:
                 verdict = json.loads(file.read_bytes())
-                if verdict["format"] != FORMAT or not isinstance(verdict["passed"], bool):
+                is_whole = verdict.keys() >= _KEYS and isinstance(verdict["passed"], bool)
+                if verdict["format"] != FORMAT or not is_whole:
                     raise ValueError
                 found += [verdict] if verdict["wheel"]["sha256"] == wheel_sha256 else []
-            except (ValueError, KeyError, TypeError):
+            except (ValueError, KeyError, TypeError, AttributeError):
                 raise ForkError(
                     f"{file} is damaged, or was written by a newer vllm-fork.",
                     "Upgrade vllm-fork, or run the gate again.",
