@@ -28,11 +28,11 @@ def seems_merged(repository: Repository, old: list[FileDelta], base: str, onto: 
         before = _flattened(file.before)
         upstream = _flattened(b"\n".join(repository.read(onto, path) or b"" for path in paths))
         for line in (line for hunk in file.hunks for line in hunk.added):
-            if line.lstrip().startswith((b"#", b"import ", b"from ")) or not _WORD.search(line):
+            names = [word for word in _WORD.findall(line) if word not in _PYTHON]
+            if line.lstrip().startswith((b"#", b"import ", b"from ")) or not names:
                 continue
             is_code = file.old and not _PROSE.search(line)
-            names = [word for word in _WORD.findall(line) if is_code and word not in _PYTHON]
-            for found, parts in (lines, [line]), (words, names):
+            for found, parts in (lines, [line]), (words, names if is_code else []):
                 for part in parts:
                     if (flat := _flattened(part)) not in before:
                         found[part.strip()] = flat in upstream
