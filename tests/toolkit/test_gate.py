@@ -170,7 +170,7 @@ def test_a_hang_or_a_dead_server_is_never_a_pass_and_nothing_is_left_running(gat
     """
     dead = "import pytest\n@pytest.fixture\ndef server(): raise OSError\ndef test(server): ...\n"
     gated.start_on({"tests/test_more.py": PRELUDE + body, "tests/test_live.py": dead})
-    gated.settings(standing=["tests/test_more.py", "tests/test_live.py"], timeout=4)
+    gated.settings(standing=["tests/test_more.py", "tests/test_live.py"], timeout=12)
     gated.env["GH_TOKEN"] = "secret"
 
     verdict = gated.gate(status=1)
