@@ -254,6 +254,7 @@ HARMLESS = {
     "fields by keyword": REQUIRED_FIELD.format("dataclass(kw_only=True)"),
     "the same everyday words": "u|a: bool = False" + FILLER + "\n o|b: bool = False",
     "the same everyday line": "u|def f():\n u|  return 1" + FILLER + "\n o|def g():\n o|  return 1",
+    "the same built-in method": "u|''.partition('a')" + FILLER + "\n o|''.partition('b')",
     "undefined upstream": "u|injected()" + FILLER + "\n o|b = 1",
     "redefined on purpose": "u|import os" + FILLER + "\n o|setting_0 = 5",
     "duplicated upstream": "u|setting_8 = 0" + FILLER + "\n o|b = 1",

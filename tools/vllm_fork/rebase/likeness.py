@@ -12,7 +12,8 @@ from vllm_fork.rebase.notes import Note
 _SHARE = 0.5
 _WORD = re.compile(rb"[A-Za-z_][\w-]{3,}")
 _PROSE = re.compile(rb'"""|\w+ \w+ \w+ \w+')
-_PYTHON = {word.encode() for word in (*keyword.kwlist, *dir(builtins))}
+_METHODS = [name for kind in (bytes, dict, list, set, str) for name in dir(kind)]
+_PYTHON = {word.encode() for word in (*keyword.kwlist, *dir(builtins), *_METHODS)}
 
 
 def seems_merged(repository: Repository, old: list[FileDelta], base: str, onto: str) -> list[Note]:
