@@ -11,6 +11,10 @@ from vllm_fork.patchset.config import VLLM
 CONSTRAINTS = "constraints.txt"
 
 
+def constraint(ours: str) -> str:
+    return f"{VLLM}=={ours}\n"
+
+
 def publish(wheel: Path, label: str, write: Callable[[Path], None]) -> None:
     """Have `write` produce the wheel, and only then change what the folder shows."""
     folder, current = wheel.parent, version.in_file_name(wheel.name, label)
@@ -18,7 +22,7 @@ def publish(wheel: Path, label: str, write: Callable[[Path], None]) -> None:
         for abandoned in folder.glob(f".{VLLM}-*.whl.*.partial"):
             storage.remove(abandoned)
         constraints = drafts.enter_context(storage.staged(folder / CONSTRAINTS))
-        constraints.write_text(f"{VLLM}=={current}\n")
+        constraints.write_text(constraint(str(current)))
         write(drafts.enter_context(storage.staged(wheel)))
         with process.uninterrupted():
             drafts.close()

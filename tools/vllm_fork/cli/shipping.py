@@ -32,8 +32,8 @@ def gate(start: Path, path: Path | None, only_list: bool, afresh: bool, as_json:
     fork, patchset = forks.buildable(forks.find(start).root)
     if only_list:
         chosen = operation.prepare(fork, patchset)[1]
-        files = chosen.upstream | dict.fromkeys(chosen.patched, "changed by a patch")
-        for file, reason in (*files.items(), *((file, "the fork's own") for file in chosen.own)):
+        own = [(file, "the fork's own") for file in chosen.own]
+        for file, reason in (*chosen.reasons.items(), *own):
             print(console.printable(f"{file}\t{reason}"))
         return
     dist, machine = fork.dist, platform.machine()

@@ -26,7 +26,7 @@ from vllm_fork.sync import store
 def prepare(fork: Fork, patchset: Patchset) -> tuple[Rig, Selection]:
     pin, rules, gpus = patchset.config.pins[VLLM], settings.load(fork.patchset), launch.hardware()
     applied = stack.apply(store.holding(pin), pin, patchset.series[VLLM])
-    rig = Rig(fork.root, applied, rules, gpus, official.artifact(pin, platform.machine()).sha256)
+    rig = Rig(fork.root, applied, rules, gpus, official.artifact(pin, platform.machine()))
     return rig, selection.choose(applied, rules, fork.root, bool(gpus))
 
 
@@ -44,7 +44,7 @@ def gate(fork: Fork, patchset: Patchset, wheel: Built, afresh: bool) -> tuple[Ve
         every = _run(rig, chosen, wheel, folder / "logs", afresh)
         subject = {
             "wheel": {"name": wheel.path.name, "sha256": sha256},
-            "official_wheel": {"sha256": rig.official_sha256},
+            "official_wheel": {"sha256": rig.official.sha256},
             "hardware": rig.hardware,
         }
         found = verdict.of(every, chosen, rig.settings, subject)
@@ -61,9 +61,8 @@ def _run(rig: Rig, chosen: Selection, wheel: Built, logs: Path, afresh: bool) ->
         baseline = Baseline(rig.conditions(venv), rig.trees)
     stock = {job: kept for job in shared if not afresh and (kept := baseline.get(job)) is not None}
     if missing := [job for job in shared if job not in stock]:
-        base = official.artifact(rig.applied.pin, platform.machine())
         with (
-            rig.installed(base.path(), base.version) as venv,
+            rig.installed(rig.official.path(), rig.official.version) as venv,
             rig.runner(venv, {job.suite for job in missing}, logs / "official") as runner,
         ):
             stock |= _each(runner, missing, "on the official wheel", baseline.keep)

@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from vllm_fork import bundled, machine, storage
@@ -19,6 +20,7 @@ from vllm_fork.run import environment, launch
 from vllm_fork.run.environment import Contents, Environment
 from vllm_fork.series import stack
 from vllm_fork.series.stack import Stack
+from vllm_fork.sync.artifact import Artifact
 
 # Any other variable could change a result, or be a secret.
 _PASSED_ON = re.compile(r"PATH|HOME|VIRTUAL_ENV|PYTHONPATH|LD_LIBRARY_PATH|CC|CXX|(CUDA|NVIDIA)_.*")
@@ -30,10 +32,10 @@ class Rig:
     applied: Stack
     settings: Settings
     gpus: list[str]
-    official_sha256: str
+    official: Artifact
     snapshots: dict[str, Path] | None = None
 
-    @property
+    @cached_property
     def trees(self) -> dict[str, str]:
         """Each suite's source without the package, so that `import vllm` finds the wheel."""
         repository, trees = self.applied.repository, {}
@@ -52,17 +54,16 @@ class Rig:
     @contextmanager
     def installed(self, wheel: Path, version: str) -> Iterator[Environment]:
         wanted = Contents(version, frozenset(self.settings.requirements), storage.sha256_of(wheel))
-        with environment.reserved(
-            launch.family(self.official_sha256), wanted, lambda _: wheel
-        ) as e:
+        family = launch.family(self.official.sha256)
+        with environment.reserved(family, wanted, lambda _: wheel) as venv:
             if self.snapshots is None:
-                self.snapshots = models.fetch(e, self.settings)
-            yield e
+                self.snapshots = models.fetch(venv, self.settings)
+            yield venv
 
     def conditions(self, venv: Environment) -> object:
         installed = sorted(path.name for path in venv.site_packages.glob("*.dist-info"))
         return (
-            self.official_sha256,
+            self.official.sha256,
             sys.version,
             [name for name in installed if not name.startswith("vllm-")],
             self.hardware,

@@ -18,7 +18,7 @@ from vllm_fork.errors import ForkError
 from vllm_fork.gate import isolation
 from vllm_fork.process import Pipes
 
-PASSED, SKIPPED, FAILED, ERROR = "passed", "skipped", "failed", "error"
+PASSED, SKIPPED, FAILED = "passed", "skipped", "failed"
 HUNG, CRASHED, VANISHED = "hung", "crashed", "vanished"
 UPSTREAM, PATCHED, OWN = "upstream", "patched", "own"
 

@@ -1,6 +1,5 @@
 """Choose test files: a standing list, and those that bear on the files that the series touches."""
 
-import ast
 import fnmatch
 import posixpath
 import re
@@ -15,6 +14,7 @@ from vllm_fork.gate.settings import Settings, covers
 from vllm_fork.rebase import delta
 from vllm_fork.rebase.delta import FileDelta
 from vllm_fork.rebase.syntax import identity
+from vllm_fork.rebase.syntax.outline import Definition
 from vllm_fork.rebase.syntax.source import parse
 from vllm_fork.rebase.verify import modules, scopes
 from vllm_fork.series.stack import Stack
@@ -38,6 +38,11 @@ class Selection:
     """The files of each entry in the standing list."""
     users: dict[str, set[str]]
     """For each patched file that is built into the wheel, the test files that import it."""
+
+    @property
+    def reasons(self) -> dict[str, str]:
+        """Each file that runs on both wheels, with why."""
+        return self.upstream | dict.fromkeys(self.patched, "changed by a patch")
 
 
 def choose(applied: Stack, settings: Settings, root: Path, on_gpu: bool) -> Selection:
@@ -119,8 +124,7 @@ def _usage(file: FileDelta, folder: str, stem: str) -> str:
     if not file.old_path.endswith(".py"):
         return rf"\b{re.escape(stem)}\b"
     module, tree = modules.name_of_file(file.old_path), parse(file.before or file.after)
-    defined = (ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
-    names = [node.name for node in (tree.body if tree else []) if isinstance(node, defined)]
+    names = [node.name for node in (tree.body if tree else []) if isinstance(node, Definition)]
     packages = [folder[: at.start()].replace("/", ".") for at in re.finditer("/|$", folder)]
 
     def imported(origins: list[str], wanted: list[str]) -> str:

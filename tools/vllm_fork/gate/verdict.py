@@ -47,7 +47,7 @@ def of(every: list[Case], selection: Selection, settings: Settings, subject: Ver
         "date": datetime.now(UTC).isoformat(timespec="seconds"),
         "passed_on_both": len(comparison.passing_on_both(every)),
         "counts": {s: Counter(c.standing.value for c in every if c.job.suite == s) for s in suites},
-        "files": selection.upstream | dict.fromkeys(selection.patched, "changed by a patch"),
+        "files": selection.reasons,
         "unreached": comparison.unreached(every, selection),
         "excluded": settings.excluded,
         "tests": [describe(c) for c in every if c.standing not in ("passed", "skipped")],

@@ -24,7 +24,7 @@ def attempt(fork: Fork, branch: str) -> Outcome:
     repository, _ = readiness.committed(fork, fork.load())
     pinned = fork.pin(VLLM)
     newest = target.resolve(fork.root, pinned, None)
-    found = Outcome(QUIET, name_of(newest))
+    found = Outcome(QUIET, newest.release)
     if newest != pinned:
         carries, text = _check(fork, newest)
         found = replace(found, state=CONFLICT, report=text)
@@ -37,10 +37,6 @@ def attempt(fork: Fork, branch: str) -> Outcome:
         console.warn(f"there is no early warning tonight. {error.cause}")
         return replace(found, warning=None)
     return replace(found, warning="" if carries else text)
-
-
-def name_of(pin: Pin) -> str:
-    return pin.version or pin.rev or pin.commit[:12]
 
 
 def move(fork: Fork, repository: Repository, newest: Pin) -> None:

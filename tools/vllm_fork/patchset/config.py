@@ -43,7 +43,12 @@ class Pin:
     vendor: Vendoring | None = None
 
     def __str__(self) -> str:
-        return f"{self.name} {self.version or self.rev or self.commit[:12]}"
+        return f"{self.name} {self.release}"
+
+    @property
+    def release(self) -> str:
+        """Its version, or the nearest thing to one that it has."""
+        return self.version or self.rev or self.commit[:12]
 
     def describe(self) -> dict[str, object]:
         return {

@@ -14,6 +14,7 @@ from vllm_fork.rebase.syntax import encoding, identity, merge, outline
 from vllm_fork.rebase.syntax.matching import ALIKE, similarity
 from vllm_fork.rebase.syntax.outline import Container, Item
 from vllm_fork.rebase.syntax.source import Doubt, Source, parse, reindent, tokens
+from vllm_fork.rebase.verify import modules
 
 Name = tuple[str, ...]
 """A definition's name, after those of the classes around it."""
@@ -90,7 +91,7 @@ class Follower:
                 is_same_sort = new_name[-1] == name[-1] and (len(new_name) > 1) == (len(name) > 1)
                 was = earlier.get(new_name)
                 is_new = not was or similarity(was.tokens, new.tokens) < ALIKE
-                is_imported = new_name == name and path.replace("/__init__", "") in homes
+                is_imported = new_name == name and modules.name_of_file(path) in homes
                 least = _ALIKE_IF_IMPORTED if is_imported else ALIKE
                 if is_same_sort and is_new and similarity(old.tokens, new.tokens) >= least:
                     found.append(Move(old_path, name, path, new_name))
@@ -207,14 +208,13 @@ def _definitions(text: bytes) -> dict[Name, Item]:
 
 
 def _imported_from(path: str, text: bytes, name: str) -> set[str]:
-    """The modules, as paths, from which a file takes a name."""
-    module, folders = parse(text), path.split("/")[:-1]
-    homes = set()
-    for node in module.body if module else []:
-        if isinstance(node, ast.ImportFrom) and name in (alias.name for alias in node.names):
-            above = folders[: len(folders) - node.level + 1] if node.level else []
-            homes.add("/".join([*above, *(node.module or "").split(".")]).rstrip("/") + ".py")
-    return homes
+    """The modules from which a file takes a name."""
+    module, package = parse(text), posixpath.dirname(path).replace("/", ".")
+    return {
+        modules.absolute(node, package)
+        for node in (module.body if module else [])
+        if isinstance(node, ast.ImportFrom) and name in (alias.name for alias in node.names)
+    }
 
 
 def _is_import(item: Item) -> bool:

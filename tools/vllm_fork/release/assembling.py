@@ -9,7 +9,6 @@ from vllm_fork import git, process, storage
 from vllm_fork.build import built, dist
 from vllm_fork.errors import CheckFailed, ForkError
 from vllm_fork.gate import reports
-from vllm_fork.patchset.config import VLLM
 from vllm_fork.patchset.fork import Fork, Patchset
 from vllm_fork.release import index, ledger, notes, readiness
 from vllm_fork.release.github import GitHub
@@ -40,7 +39,7 @@ def release(
         base_url = base_url or f"{github.url()}/releases/download"
 
     files = {
-        dist.CONSTRAINTS: f"{VLLM}=={wheel.version}\n",
+        dist.CONSTRAINTS: dist.constraint(wheel.version),
         "NOTES.md": notes.render(patchset, wheel, commit, verdicts),
     }
     for verdict in verdicts:
@@ -49,7 +48,8 @@ def release(
         files[f"gate-{kind}.json"] = json.dumps(verdict, indent=2) + "\n"
     folder = out / ledger.tag(number)
     with storage.locked(out), process.uninterrupted():
-        readiness.unused(number, elsewhere + ledger.assembled(out, base_url), tag)
+        here = ledger.assembled(out, base_url)
+        readiness.unused(number, elsewhere + here, tag)
         with storage.staged(folder) as draft:
             for name, text in files.items():
                 storage.write(draft / name, git.encode(text))
@@ -61,6 +61,5 @@ def release(
             # The index comes first: if the folder never appears, the next run writes it anew.
             url = ledger.address(base_url, number, wheel.path.name)
             ours = ledger.Wheel(wheel.path.name, url, sums[wheel.path.name])
-            earlier = ledger.assembled(out, base_url) + elsewhere
-            index.write(out / "simple", [*earlier, ledger.Release(number, "", (ours,))])
+            index.write(out / "simple", [*here, *elsewhere, ledger.Release(number, "", (ours,))])
     return folder
