@@ -85,6 +85,7 @@ def test_every_way_of_not_passing_is_compared(gated):
     def test_exits(): ours and os._exit(0)
     def test_after_those(): ...
     def test_always_fails(): assert False
+    def test_changes_folder(monkeypatch): monkeypatch.chdir('/') or pytest.fail('there')
     def test_is_fixed(): assert ours
     if not ours:
         def test_vanishes(): ...
@@ -100,8 +101,10 @@ def test_every_way_of_not_passing_is_compared(gated):
         "test_exits": ("regressed", "crashed"),
         "test_vanishes": ("regressed", "vanished"),
         "test_always_fails": ("fails_on_both", "failed"),
+        "test_changes_folder": ("fails_on_both", "failed"),
         "test_is_fixed": ("newly_passing", "passed"),
     }
+    assert all(test["test"].startswith("tests/test_more.py::") for test in verdict["tests"])
     (folder,) = (gated.root / "dist/gate").iterdir()
     junit = ElementTree.parse(folder / "junit.xml")
     assert len(junit.findall(".//failure") + junit.findall(".//error")) == 7 + 1

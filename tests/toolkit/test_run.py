@@ -51,6 +51,14 @@ def test_a_running_command_keeps_its_wheel_and_gets_its_signals(gpu):
     assert running.returncode == 7
 
 
+def test_a_wheel_that_is_given_is_used_whatever_the_patchset_says(gpu):
+    gpu.add_patch("one", prints("one"))
+    wheel = gpu.build()
+    gpu.add_patch("two", prints("second"))
+    assert gpu.run("run", "--wheel", wheel, "vllm").stdout == "one\n"
+    assert gpu.run("run", "vllm").stdout == "second\n"
+
+
 def test_mistakes_do_not_cost_the_environment(gpu):
     assert "Cannot run no-such-command" in gpu.fails("run", "no-such-command")
     assert "no-such-package" in gpu.fails("run", "--with", "no-such-package", "vllm")

@@ -10,9 +10,10 @@ import pytest
 class Recorder:
     def __init__(self, job: dict[str, Any]) -> None:
         self.job = job
+        self.root = str(Path.cwd())  # Taken now, since a test may change it.
 
     def _name(self, nodeid: str) -> str:
-        return nodeid.replace(str(Path.cwd()), "")  # A parameter may hold the scratch folder.
+        return nodeid.replace(self.root, "")  # A parameter may hold the scratch folder.
 
     def _write(self, nodeid: str, outcome: str, seconds: float = 0, message: str = "") -> None:
         with open(self.job["events"], "a") as file:

@@ -1,7 +1,7 @@
 """The first process of a new PID and network namespace. It runs one test file after another.
 
-Each file gets a fork of a process that has imported the suite's conftest, which saves importing
-torch and vLLM again. When stdin closes this process ends, and the kernel ends all the others.
+Each file gets a fork of a process that has imported the modules named as arguments, which saves
+importing torch and vLLM again. When stdin closes this process ends, and the kernel ends the others.
 """
 
 import contextlib
