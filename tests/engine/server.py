@@ -32,7 +32,7 @@ class Server:
 
 
 @contextlib.contextmanager
-def serve(folder, model, *options):
+def serve(folder, model, *options, env=None):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -41,7 +41,7 @@ def serve(folder, model, *options):
     with (folder / "server.log").open("wb") as log:
         process = subprocess.Popen(
             ["vllm", "serve", str(model), "--port", str(port), *host, *options],
-            env=os.environ | {"XDG_CONFIG_HOME": str(folder / "config")},
+            env=os.environ | {"XDG_CONFIG_HOME": str(folder / "config")} | (env or {}),
             stdout=log,
             stderr=subprocess.STDOUT,
             start_new_session=True,

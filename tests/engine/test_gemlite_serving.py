@@ -1,74 +1,111 @@
-"""`vllm serve --linear-backend gemlite` on each checkpoint format, against Transformers."""
+"""The real engine against Transformers: two ranks, fused layers with biases, and a LoRA adapter."""
 
 import re
-from pathlib import Path
 
 import psutil
 import pytest
 import torch
 
-from checkpoints import VOCABULARY, write_llama
+import offline
+from checkpoints import VOCABULARY, assert_logprobs, projections, write_llama, write_lora
+from low_bit import reference
+from schemes import gptq
 from server import SMOL, serve
+from vllm_gemlite.kernels import quantizers
+from vllm_gemlite.kernels.formats import FORMATS
 
 # Prompts of these lengths reach GEMM_SPLITK and GEMM. Generating reaches GEMV_REVSPLITK.
 PROMPT_LENGTHS = (16, 70)
 KERNELS = {"gemm_splitK_INT_kernel", "gemm_INT_kernel", "gemv_INT_revsplitK_kernel"}
-TOLERANCE = {torch.float16: 0.02, torch.bfloat16: 0.12}
-CHECKPOINTS = {
-    "gptq": ("gptq", 64, torch.float16, True),
-    "awq": ("awq", 32, torch.float16, False),
-    "compressed-tensors": ("compressed-tensors", 64, torch.bfloat16, True),
-}
+
+pytestmark = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
 
 
-@pytest.fixture(scope="module", params=CHECKPOINTS.values(), ids=CHECKPOINTS)
-def served(request, tmp_path_factory):
+@pytest.fixture(scope="module")
+def spawned(tmp_path_factory):
     folder = tmp_path_factory.mktemp("gemlite")
-    reference = write_llama(folder / "model", *request.param)
-    options = ["--linear-backend", "gemlite", "--tokenizer", SMOL, "--max-num-seqs", "4"]
-    with serve(folder, folder / "model", *options) as server, server.client as client:
-        replies = [
-            client.completions.create(
-                model=server.model,
-                prompt=torch.randint(3, VOCABULARY, (length,)).tolist(),
-                max_tokens=4,
-                temperature=0,
-                logprobs=0,
-                echo=True,
-                extra_body={"ignore_eos": True, "return_tokens_as_token_ids": True},
-            )
-            for length in PROMPT_LENGTHS
-        ]
-        yield server, reference, replies, TOLERANCE[request.param[2]]
+    models = {"base": write_llama(folder / "model", gptq(4, 32, True, 2), torch.bfloat16)}
+    models["adapter"] = write_lora(folder / "adapter", models["base"])
+    options = ["--linear-backend", "gemlite", "--tokenizer", SMOL, "--served-model-name", "base"]
+    options += ["-tp", "2", "--enable-lora", "--lora-modules", f"adapter={folder / 'adapter'}"]
+    options += ["--max-num-seqs", "4", "--max-num-batched-tokens", "256"]
+    env = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn", "VLLM_CACHE_ROOT": str(folder / "cache")}
+    with serve(folder, folder / "model", *options, env=env) as server:
+        yield server, models, folder / "cache" / "gemlite"
 
 
-def test_logprobs_agree_with_transformers_on_the_dequantized_weights(served):
-    _, reference, replies, tolerance = served
-    for length, reply in zip(PROMPT_LENGTHS, replies, strict=True):
-        reported = reply.choices[0].logprobs
-        tokens = torch.tensor([int(token.removeprefix("token_id:")) for token in reported.tokens])
-        assert len(tokens) == length + 4
-        expected = (
-            reference(tokens[None]).logits[0, :-1].log_softmax(-1).gather(1, tokens[1:, None])
+@pytest.mark.parametrize("length", PROMPT_LENGTHS)
+@pytest.mark.parametrize("name", ["base", "adapter"])
+def test_spawned_workers_agree_with_transformers(spawned, name, length):
+    server, models, _ = spawned
+    with server.client as client:
+        reply = client.completions.create(
+            model=name,
+            prompt=torch.randint(3, VOCABULARY, (length,)).tolist(),
+            max_tokens=3,
+            temperature=0,
+            logprobs=0,
+            echo=True,
+            extra_body={"ignore_eos": True, "return_tokens_as_token_ids": True},
         )
-        actual = torch.tensor(reported.token_logprobs[1:])
-        assert expected.std() > 1, "A flat distribution would hide a wrong kernel."
-        torch.testing.assert_close(actual, expected[:, 0], atol=tolerance, rtol=0)
+    reported = reply.choices[0].logprobs
+    tokens = [int(token.removeprefix("token_id:")) for token in reported.tokens]
+    assert len(tokens) == length + 3
+    assert_logprobs(models[name], tokens, reported.token_logprobs[1:], torch.bfloat16)
 
 
-def test_gemlites_kernels_ran_in_a_spawned_worker_only(served, testbed):
-    server = served[0]
+def test_one_line_says_what_gemlite_took_and_tuning_ends_before_the_server_is_ready(spawned):
+    server, _, cache = spawned
+    assert re.findall("gemlite took.*", server.log) == ["gemlite took 8 of 8 layers (8 uint4.a16)."]
+    steps = (
+        "Preparing gemlite's kernels (autotune fast): 100%",
+        "is ready after",
+        "startup complete",
+    )
+    places = [server.log.rindex(step) for step in steps]
+    assert places == sorted(places)
+    if "shipped" not in server.log:
+        assert len(list(cache.rglob("*.json"))) == 4 * 9
+    assert not list(cache.rglob("*.tmp"))
+
+
+def test_gemlites_kernels_ran_in_both_spawned_workers_and_nowhere_else(spawned, testbed):
+    server = spawned[0]
     launches = re.findall(r"process (\d+) is interpreting (\S+)\.(\w+)", server.log)
-    assert {kernel for _, _, kernel in launches} == KERNELS
     assert all(module.startswith("vllm_gemlite._vendor.gemlite.") for _, module, _ in launches)
+    workers = {int(process) for process, _, _ in launches}
+    assert len(workers) == 2
+    for worker in map(psutil.Process, workers):
+        assert {kernel for pid, _, kernel in launches if int(pid) == worker.pid} == KERNELS
+        assert worker in psutil.Process(server.process.pid).children(recursive=True)
+        assert offline.stack_address(worker.pid) != offline.stack_address(worker.ppid())
 
-    (worker,) = {psutil.Process(int(process)) for process, _, _ in launches}
-    parent = psutil.Process(server.process.pid)
-    assert worker in parent.children(recursive=True)
-    assert re.findall(r"pid=(\d+).*Using gemlite", server.log) == [str(worker.pid)]
-    # A forked child shares the address of its parent's stack. A spawned one has its own.
-    assert stack_address(worker) != stack_address(worker.parent())
 
+def test_forked_workers_quantize_as_they_load_when_the_plugins_variables_say_so(tmp_path):
+    model = write_llama(tmp_path / "model", None, torch.float16)
+    format = FORMATS["int8.a16"]
+    for name, module in projections(model).items():
+        if not name.endswith("o_proj"):
+            # Each rank quantizes its own part, and the parts of down_proj are halves of rows.
+            parts = module.weight.half().chunk(2, dim=name.endswith("down_proj") * 1)
+            parts = [reference.dequantize(format, quantizers.quantize(p, format)) for p in parts]
+            module.weight.copy_(torch.cat(parts, dim=name.endswith("down_proj") * 1))
+    adapted = write_lora(tmp_path / "adapter", model)
+    env = {"VLLM_GEMLITE_ONTHEFLY_QUANT": "A16W8_INT8", "VLLM_GEMLITE_SKIP_MODULES": "o_proj"}
+    options = {"model": str(tmp_path / "model"), "tensor_parallel_size": 2}
+    options |= {"linear_backend": "gemlite", "gemlite_autotune": "off"}
 
-def stack_address(process):
-    return Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()[25]
+    env["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
+    log, result = offline.run(tmp_path, options, tmp_path / "adapter", env)
+
+    for expected, answer in zip((model, adapted), result["answers"], strict=True):
+        assert_logprobs(expected, *answer, torch.float16)
+    (worker,) = re.findall(
+        r"pid=(\d+).*gemlite took 6 of 8 layers \(6 int8.a16\). Left to vLLM: "
+        r"model.layers.0.self_attn.o_proj and 1 more: skipped, so left in 16 bits.",
+        log,
+    )
+    assert int(worker) in result["forked"]
+    assert "and 0 benchmarks" in log
+    assert "Unknown vLLM environment variable" not in log
+    assert not (tmp_path / "cache" / "gemlite").exists()

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
+from typing import Any
 
 from vllm_cpu_testbed.import_hooks import around_import
 
@@ -11,32 +12,33 @@ from vllm_cpu_testbed.import_hooks import around_import
 @functools.cache
 def install() -> None:
     """Nothing heavy is imported until vLLM or a test asks for the module in question."""
-    around_import("vllm.model_executor.kernels.linear", _offering_gemlite)
+    around_import("vllm_gemlite.kernels.cards", _finding_the_pretend_gpu)
     around_import("vllm_gemlite._vendor.gemlite", _with_a_pretend_gpu)
     around_import("gemlite", _with_a_pretend_gpu)
 
 
 @contextmanager
-def _offering_gemlite(linear: ModuleType) -> Iterator[None]:
-    """The wheel offers gemlite on CUDA only."""
-    yield
-    from vllm.platforms import PlatformEnum
+def _finding_the_pretend_gpu(cards: Any) -> Iterator[None]:
+    def current() -> Any:
+        from vllm_cpu_testbed.pretend_gpu import installed as gpu
 
-    for kernel in getattr(linear, "_LINEAR_BACKEND_KERNEL_MAP", {}).get("gemlite", ()):
-        linear.register_linear_kernel(kernel, PlatformEnum.CPU)
+        return cards.Card(gpu.name, gpu.capability, gpu.processors, l2_bytes=0)
+
+    yield
+    cards.current = current
 
 
 @contextmanager
 def _with_a_pretend_gpu(gemlite: ModuleType) -> Iterator[None]:
-    import torch
-    import triton
+    import triton.testing
 
     from vllm_cpu_testbed import interpreter, pretend_gpu
 
     if triton.knobs.runtime.interpret:
         interpreter.adapt()
+    # There is no GPU to time, so all tiles tie and the first is chosen.
+    triton.testing.do_bench_cudagraph = lambda *_, **__: 1.0
     with pretend_gpu.present():
         yield
-    # GEMV looks up a table of doubled FP4 values by the GPU's index, which the CPU lacks.
-    doubled = torch.tensor([0, 1, 2, 3, 4, 6, 8, 12], dtype=torch.int8)
-    gemlite.triton_kernels.gemv_kernels.fp4_mapping = {None: torch.cat([doubled, -doubled])}
+    if triton.knobs.runtime.interpret:
+        gemlite.quant_utils.libdevice = interpreter.libdevice

@@ -1,23 +1,29 @@
 """Make Triton's interpreter a faithful and strict stand-in for a GPU.
 
-It gains bfloat16 arithmetic, loop counters that are tensors as in compiled code, and, for
+It gains bfloat16 and FP8 arithmetic, loop counters that are tensors as in compiled code, and, for
 gemlite's kernels, a check of every memory access and a log line that names the kernel.
 """
 
+import dataclasses
 import functools
 import os
 import sys
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
+import triton.language as tl
 from triton.runtime import autotuner
 from triton.runtime import interpreter as stock
 
-from vllm_cpu_testbed import bfloat16
+from vllm_cpu_testbed import small_floats
 
 Builder = stock.InterpreterBuilder
+
+libdevice = SimpleNamespace(round=lambda x: tl.where(x < 0, tl.ceil(x - 0.5), tl.floor(x + 0.5)))
+"""The one function of CUDA's library that gemlite's quantizers call."""
 
 
 class OutOfBounds(Exception):
@@ -26,10 +32,11 @@ class OutOfBounds(Exception):
 
 @functools.cache
 def adapt() -> None:
-    bfloat16.install()
+    small_floats.install()
     _count_loops_with_tensors()
     _watch_launches()
     _skip_benchmarks()
+    _skip_idle_work()
 
 
 def _count_loops_with_tensors() -> None:
@@ -83,6 +90,25 @@ def _watch_launches() -> None:
 @functools.cache
 def _announce(kernel: str, process: int) -> None:
     print(f"CPU testbed: process {process} is interpreting {kernel}", file=sys.stderr, flush=True)
+
+
+def _skip_idle_work() -> None:
+    """Half of the time would go on checks whose result is unused, and on repeated set-up."""
+    builder = stock.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    patch_language, launch = stock._patch_lang, stock.GridExecutor.__call__
+    scopes: dict[str, Any] = {}
+
+    def patch_once(function: Any) -> Any:
+        if function.__module__ not in scopes:
+            scopes[function.__module__] = patch_language(function)
+        return scopes[function.__module__]
+
+    def launch_afresh(*args: Any, **kwargs: Any) -> Any:
+        scopes.clear()
+        return launch(*args, **kwargs)
+
+    stock._patch_lang, stock.GridExecutor.__call__ = patch_once, launch_afresh
 
 
 def _skip_benchmarks() -> None:

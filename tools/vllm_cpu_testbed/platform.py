@@ -18,6 +18,8 @@ _KV_CACHE_BYTES = 2**30
 
 
 class TestbedPlatform(CpuPlatform):
+    ray_device_key = "GPU"  # Ray can be told that it has some, and then places workers by them.
+
     @classmethod
     def import_kernels(cls) -> None:
         torch.ops.load_library(os.environ["CPU_TESTBED_KERNELS"])  # type: ignore[no-untyped-call]
@@ -49,6 +51,10 @@ class TestbedPlatform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
+        # Upstream always spawns workers on a CPU. On a GPU it forks them unless told otherwise.
+        asked = os.environ.get("VLLM_WORKER_MULTIPROC_METHOD")
         # On x86 upstream insists on triton-cpu, as its own build lacks the ops that ours has.
         with mock.patch("vllm.triton_utils.HAS_TRITON", True):
             super().check_and_update_config(vllm_config)
+        if asked:
+            os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = asked

@@ -1,0 +1,1 @@
+"""Quantization methods for what stock vLLM refuses, or cannot do."""

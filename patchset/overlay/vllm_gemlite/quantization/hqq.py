@@ -1,0 +1,81 @@
+"""Checkpoints written by the hqq package, or by Transformers 4 with it."""
+
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+
+from vllm_gemlite.kernels.formats import MIN_CAPABILITY
+from vllm_gemlite.quantization import hqq_survey, names
+from vllm_gemlite.quantization.packed import GemLitePackedLinearMethod, packed_obstacle
+
+
+class HQQConfig(QuantizationConfig):
+    needs_gemlite = True
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.layers: dict[str, hqq_survey.Layer] = {}
+
+    @classmethod
+    def get_name(cls) -> Any:
+        return names.HQQ
+
+    @classmethod
+    def get_supported_act_dtypes(cls) -> list[torch.dtype]:
+        return [torch.float16, torch.bfloat16]
+
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return MIN_CAPABILITY
+
+    @staticmethod
+    def get_config_filenames() -> list[str]:
+        return []
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "HQQConfig":
+        return cls()
+
+    def maybe_update_config(
+        self, model_name: str, hf_config: Any = None, revision: str | None = None
+    ) -> None:
+        self.layers = hqq_survey.survey(model_name, revision)
+
+    def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
+        self.layers = hf_to_vllm_mapper.apply_dict(self.layers)
+
+    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
+        if isinstance(layer, RoutedExperts):
+            if any(f"{prefix}." in f"{name}." for name in self.layers):
+                raise ValueError("gemlite has no kernels for mixtures of experts.")
+            return None
+        if not isinstance(layer, LinearBase | ParallelLMHead):
+            return None
+        if (stored := self._stored(prefix)) is None:
+            return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
+        group = -1 if stored.group == layer.input_size else stored.group
+        if reason := packed_obstacle(layer, "hqq", stored.bits, group, optional=False):
+            raise ValueError(f"{reason}.")
+        return GemLitePackedLinearMethod("hqq", stored.bits, group)
+
+    def _stored(self, prefix: str) -> hqq_survey.Layer | None:
+        if whole := self._find(prefix):
+            return whole
+        parent, dot, leaf = prefix.rpartition(".")
+        parts = self.packed_modules_mapping.get(leaf, [leaf])
+        found = {part: self._find(parent + dot + part) for part in parts}
+        if len(set(found.values())) > 1:
+            each = (
+                f"{part} has {f'{it.bits} bits in groups of {it.group}' if it else 'no W_q'}"
+                for part, it in found.items()
+            )
+            raise ValueError(f"vLLM fuses these, so they must be alike, but {', '.join(each)}.")
+        return found[parts[0]]
+
+    def _find(self, prefix: str) -> hqq_survey.Layer | None:
+        """vLLM may nest a model one level deeper than the checkpoint does."""
+        return self.layers.get(prefix) or self.layers.get(prefix.partition(".")[2])

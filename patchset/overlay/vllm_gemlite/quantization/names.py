@@ -1,0 +1,30 @@
+"""The methods' names. vLLM lists them early, so their classes are imported late."""
+
+from typing import Any
+
+HQQ = "hqq"
+GPTQ = "gemlite_gptq"
+
+PRESETS = {  # The format, and its group size if it has a choice.
+    "a16w2_int2_hqq": ("uint2.a16", 32),
+    "a16w4_int4_hqq": ("uint4.a16", 64),
+    "a16w8_int8": ("int8.a16", -1),
+    "a16w8_fp8": ("fp8.a16", -1),
+    "a8w8_int8_dynamic": ("int8.int8", -1),
+    "a8w8_fp8_dynamic": ("fp8.fp8", -1),
+    "a8w8_fp8_dynamic_block": ("fp8_block.fp8_block", -1),
+    "mxfp8_dynamic": ("mxfp8.mxfp8", -1),
+    "mxfp4_weightonly": ("mxfp4.a16", -1),
+    "a8w4_mxfp_dynamic": ("mxfp4.fp8", -1),
+    "mxfp4_dynamic": ("mxfp4.mxfp4", -1),
+    "nvfp4_weightonly": ("nvfp4.a16", -1),
+    "nvfp4_dynamic": ("nvfp4.nvfp4", -1),
+}
+
+GEMLITE_METHODS = [HQQ, GPTQ, *PRESETS]
+
+
+def gemlite_configs() -> dict[str, Any]:
+    from vllm_gemlite.quantization import gptq, hqq, load_time
+
+    return {HQQ: hqq.HQQConfig, GPTQ: gptq.GemLiteGPTQConfig, **load_time.CONFIGS}

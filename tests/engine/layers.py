@@ -1,0 +1,102 @@
+"""vLLM's real linear layers, built and loaded as a model does it, but with no engine."""
+
+import contextlib
+import copy
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+from vllm.config import KernelConfig, VllmConfig, set_current_vllm_config
+from vllm.model_executor.layers.linear import QKVParallelLinear, RowParallelLinear
+from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS, get_quantization_config
+from vllm.platforms import PlatformEnum, current_platform
+from vllm.platforms.interface import DeviceCapability
+from vllm.utils.torch_utils import set_default_torch_dtype
+
+from low_bit import DEVICE
+from vllm_gemlite.engine import ledger
+from vllm_gemlite.kernels import cards, tuning
+from vllm_gemlite.quantization.gptq import GemLiteGPTQConfig
+
+# Finding these imports much that would fail while we pretend to be CUDA.
+CONFIGS = {name: get_quantization_config(name) for name in QUANTIZATION_METHODS}
+QKV = "model.layers.0.self_attn.qkv_proj"
+DOWN = "model.layers.0.mlp.down_proj"
+
+
+@contextlib.contextmanager
+def worker(dtype=torch.float16, rank=0, ranks=1, capability=None, **kernel_config):
+    """Select kernels as on CUDA. The testbed's platform has other lists and other branches."""
+    config = VllmConfig(kernel_config=KernelConfig(**{"linear_backend": "gemlite"} | kernel_config))
+    config.model_config = SimpleNamespace(
+        dtype=dtype, quantization_config=None, hf_text_config=SimpleNamespace(model_type="llama")
+    )
+    card = cards.current()
+    card = cards.Card(card.name, capability or card.capability, card.processors, card.l2_bytes)
+    reported = DeviceCapability(*divmod(card.capability, 10))
+    platform = type(current_platform)
+    ledger.drain()
+    with (
+        set_current_vllm_config(config),
+        set_default_torch_dtype(dtype),
+        mock.patch.object(platform, "_enum", PlatformEnum.CUDA),
+        mock.patch.object(platform, "get_device_capability", lambda *_, **__: reported),
+        mock.patch.object(cards, "current", lambda: card),
+        mock.patch(
+            "vllm.distributed.parallel_state._TP", mock.Mock(rank_in_group=rank, world_size=ranks)
+        ),
+        without_warm_up(),
+        contextlib.ExitStack() as stack,
+    ):
+        if DEVICE == "cpu":
+            cutlass = "vllm.model_executor.layers.quantization.fp8.cutlass_fp8_supported"
+            stack.enter_context(mock.patch(cutlass, lambda: card.capability >= 89))
+        yield config
+
+
+def without_warm_up():
+    """The interpreter has nothing to compile, and a warm-up takes it seconds for each layer."""
+    runs = tuning._Trial.runs if DEVICE == "cuda" else lambda *_: True
+    return mock.patch.object(tuning._Trial, "runs", runs)
+
+
+def quantization(stated):
+    """The config object that vLLM makes of a checkpoint's `quantization_config`."""
+    name = GemLiteGPTQConfig.override_quantization_method(stated, None) or stated["quant_method"]
+    return CONFIGS[name].from_config(copy.deepcopy(stated))
+
+
+def qkv(config, inputs=256, head=32, bias=True):
+    """Four query heads, and two each of keys and values."""
+    with torch.device(DEVICE):
+        return QKVParallelLinear(inputs, head, 4, 2, bias, quant_config=config, prefix=QKV)
+
+
+def down(config, inputs=512, outputs=128):
+    with torch.device(DEVICE):
+        return RowParallelLinear(
+            inputs, outputs, False, reduce_results=False, quant_config=config, prefix=DOWN
+        )
+
+
+def load(layer, tensors, *shard):
+    for name, tensor in tensors.items():
+        if name != "g_idx":
+            parameter = getattr(layer, name)
+            parameter.weight_loader(parameter, tensor, *shard)
+
+
+def finish(layer):
+    layer.quant_method.process_weights_after_loading(layer)
+    return layer
+
+
+def taken_as(layer):
+    multiplier = ledger.of(layer).multiplier
+    return multiplier and multiplier.format.name
+
+
+def kernel_of(layer):
+    method = getattr(layer, "scheme", layer.quant_method)
+    kernels = (getattr(method, name, None) for name in ("kernel", "fp8_linear", "linear_kernel"))
+    return type(next(filter(None, kernels), method)).__name__

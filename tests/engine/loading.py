@@ -1,0 +1,54 @@
+"""vLLM's real configuration and model loader, in this process and with no engine."""
+
+import contextlib
+import tempfile
+
+import torch
+from vllm import EngineArgs, distributed
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.model_loader import get_model
+
+from layers import without_warm_up
+from low_bit import DEVICE, reference
+from vllm_gemlite.engine import ledger
+
+FUSED = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
+
+
+def configure(folder, **options):
+    arguments = EngineArgs(str(folder), skip_tokenizer_init=True, max_model_len=128, **options)
+    return arguments.create_engine_config()
+
+
+@contextlib.contextmanager
+def loaded(folder, **options):
+    config = configure(folder, **options)
+    ledger.drain()
+    with set_current_vllm_config(config), without_warm_up():
+        if not distributed.model_parallel_is_initialized():
+            store = f"file://{tempfile.mkdtemp()}/store"
+            distributed.init_distributed_environment(1, 0, store, 0, "gloo")
+            distributed.ensure_model_parallel_initialized(1, 1)
+        yield get_model(vllm_config=config)
+
+
+def gemlite_layers():
+    return {entry.name: layer for layer, entry in ledger.entries.items() if entry.multiplier}
+
+
+def fused(weights, name):
+    """vLLM's matrix of that name, from the checkpoint's."""
+    parent, _, leaf = name.rpartition(".")
+    return torch.cat([weights[f"{parent}.{part}"] for part in FUSED.get(leaf, [leaf])])
+
+
+def weight_of(layer):
+    multiplier = ledger.of(layer).multiplier
+    return reference.dequantize(multiplier.format, multiplier.operands(layer))
+
+
+def multiplies_right(layer, rows=5):
+    x = torch.randn(rows, layer.input_size).to(layer.params_dtype)
+    actual = layer.quant_method.apply(layer, x.to(DEVICE))
+    kind = ledger.of(layer).multiplier.format.activations
+    return reference.error(actual, x, weight_of(layer), kind) < reference.TOLERANCE

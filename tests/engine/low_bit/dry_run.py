@@ -1,0 +1,212 @@
+"""Real compilations for GPUs that are not there. Triton checks each kernel, and launches none.
+
+`python -m low_bit.dry_run JOB ARGUMENT...` prints a job's result as JSON. It takes a process of
+its own, since the interpreter must be off.
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+import triton.testing
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from low_bit import gemlite_alone, reference
+from vllm_cpu_testbed import pretend_gpu
+from vllm_gemlite.kernels import cards, launch, library, op, tables, tiles, tuning
+from vllm_gemlite.kernels.formats import FORMATS, Operands, Problem
+from vllm_gemlite.kernels.results import Results
+
+LLAMA_8B = [(4096, 6144), (4096, 4096), (4096, 28672), (14336, 4096)]
+CARDS = {
+    "h100": ("NVIDIA H100 80GB HBM3", 90, 132),
+    "a100": ("NVIDIA A100-SXM4-80GB", 80, 108),
+    "a40": ("NVIDIA A40", 86, 84),
+    "a6000": ("NVIDIA RTX A6000", 86, 84),
+    "4090": ("NVIDIA GeForce RTX 4090", 89, 128),
+    "6000_ada": ("NVIDIA RTX 6000 Ada Generation", 89, 142),
+    "l4": ("NVIDIA L4", 89, 58),
+    "l40": ("NVIDIA L40", 89, 142),
+    "l40s": ("NVIDIA L40S", 89, 142),
+    "5090": ("NVIDIA GeForce RTX 5090", 120, 170),
+    "b200": ("NVIDIA B200", 100, 148),
+    "small-h100": ("NVIDIA H100 with a gaming card's shared memory", 86, 132),
+}
+
+# Formats, with the batch sizes to compile them for. The brief list reaches every kernel.
+THOROUGH = dict.fromkeys(FORMATS, (1, 16, 256))
+BRIEF = {"uint2.a16": (1, 16, 256), "int8.int8": (1,), "fp8_block.fp8_block": (1,)}
+BRIEF |= {"mxfp4.a16": (256,), "mxfp4.mxfp4": (16,), "mxfp8.mxfp8": (16,), "nvfp4.nvfp4": (16,)}
+
+compiled, launched = [], []
+
+
+def ask(*job):
+    env = {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
+    env["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])
+    command = [sys.executable, "-m", "low_bit.dry_run", *map(str, job)]
+    done = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-6000:]
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def plug_in(card):
+    class Recording(pretend_gpu.Gpu):
+        def launcher_cls(self, _source, metadata):
+            return lambda *_: launched.append(metadata)
+
+    gpu = pretend_gpu.installed = Recording(*CARDS[card])
+    gemlite = library.gemlite()
+    triton.runtime.driver.set_active(gpu)
+    # What gemlite works out as it is imported.
+    gemlite.triton_kernels.utils.GPU_COMPUTE_CAPABILITY = gpu.capability // 10
+    gemlite.set_ptx_fp4_pack(False)
+    gemlite.auto_detect_ptx_fp4_pack()
+    triton.testing.do_bench_cudagraph = lambda call, **_: call() or 1.0
+    return gpu
+
+
+def llama_layer(inputs, outputs, format="uint4.a16", group=128):
+    if format == "int8.int8":
+        return Operands(torch.empty(outputs, inputs, dtype=torch.int8).T, torch.empty(1, outputs))
+    weight = torch.empty(inputs // 8, outputs, dtype=torch.int32)
+    return Operands(weight, *torch.empty(2, inputs // group, outputs, dtype=torch.float16))
+
+
+def every_kernel(extent, *cards_wanted):
+    """The kernels that each architecture compiles, on a shape that needs every mask."""
+    found = {}
+    for card in cards_wanted:
+        capability = plug_in(card).capability
+        compiled.clear()
+        for name, batches in BRIEF.items() if extent == "brief" else THOROUGH.items():
+            format = FORMATS[name]
+            dtypes = [torch.float16, torch.bfloat16][:: 1 if len(found) % 2 else -1]
+            dtypes = [each for each in dtypes if format.min_capability(each) <= capability]
+            for dtype in dtypes[:1] if extent == "brief" else dtypes:
+                _launch_each(format, dtype, batches)
+        found[capability] = sorted({kernel.name for kernel in compiled if kernel.asm["cubin"]})
+    return found
+
+
+def _launch_each(format, dtype, batches):
+    gemlite = library.gemlite()
+    operands = reference.random_layer(format, dtype, 672, 200, 24 if format.bits == 2 else 96)
+    problem = Problem.of(format, dtype, operands)
+    for rows in batches:
+        tile = tiles.guesses(problem, rows, cards.current())[0]
+        launch.multiply(torch.zeros(max(rows - 1, 1), 672, dtype=dtype), operands, problem, tile)
+    if format.name in ("uint2.a16", "mxfp4.a16"):  # Only gemlite's own users run GEMV.
+        config = gemlite_alone.tuner(gemlite, "GEMV", format).configs[0]
+        with gemlite_alone.offering(gemlite, "GEMV", format, config):
+            gemlite_alone.multiply(
+                gemlite, "GEMV", torch.zeros(1, 672, dtype=dtype), format, operands
+            )
+
+
+class Forbidding(TorchDispatchMode):
+    """What reads a value on the host, or copies one from it, cannot be captured in a graph."""
+
+    def __torch_dispatch__(self, function, _types, args=(), kwargs=None):
+        banned = "_local_scalar_dense|nonzero|lift_fresh|equal|masked_select|unique"
+        assert not re.search(banned, function.name()), function
+        return function(*args, **kwargs or {})
+
+
+def start(card, cache, mode="fast", format="uint4.a16", layers="4", group="128"):
+    """Prepare Llama-8B's layers as a worker does, then serve batches of many sizes."""
+    gpu = plug_in(card)
+    tuner = tuning.Tuner(cards.current(), mode, Results(Path(cache), cards.current()))
+    model = [llama_layer(*shape, format, int(group)) for shape in LLAMA_8B[: int(layers)]]
+    for operands in model:
+        op.prepare(Problem.of(FORMATS[format], torch.float16, operands), operands, tuner)
+    at_start = len(compiled)
+    launched.clear()
+    for operands in model:
+        inputs = len(operands.weight) * FORMATS[format].per_word
+        for rows in [*range(1, 300), 511, 512, 1000, 1024, 1025, 2048, 8191, 8192]:
+            x = torch.empty(rows, inputs, dtype=torch.float16)
+            with Forbidding():
+                op.run(x, operands, format)
+    return {
+        "compiles": at_start,
+        "benchmarks": tuner.benchmarks,
+        "compiles while serving": len(compiled) - at_start,
+        "sources": tuner.sources,
+        "too large": sum(each.metadata.shared > gpu.shared_memory for each in compiled),
+        "most shared memory": max(each.shared for each in launched) / gpu.shared_memory,
+    }
+
+
+def serve(card, *formats):
+    """How many kernels each format compiles after its warm-up."""
+    plug_in(card)
+    late = {}
+    for name in formats:
+        format = FORMATS[name]
+        operands = reference.random_layer(format, torch.float16, 128, 16, calibrated=False)
+        op.prepare(
+            Problem.of(format, torch.float16, operands), operands, tuning.Tuner(cards.current())
+        )
+        before = len(compiled)
+        for rows in range(1, 140):
+            # The last is a slice, whose rows are neither aligned nor adjacent.
+            for x in torch.empty(rows, 128).half(), torch.empty(rows, 129).half()[:, 1:]:
+                with Forbidding():
+                    op.run(x, operands, name)
+        late[name] = len(compiled) - before
+    return late
+
+
+def cost_of_fixes(card, layers="4"):
+    """For each Llama-8B layer and batch size: our instructions and released gemlite's."""
+    plug_in(card)
+    format, counts = FORMATS["uint4.a16"], {}
+    both = library.gemlite(), gemlite_alone.released()
+    for inputs, outputs in LLAMA_8B[: int(layers)]:
+        operands = llama_layer(inputs, outputs)
+        problem = Problem.of(format, torch.float16, operands)
+        for rows in 1, 4, 16, 64, 256:
+            tile = tables.measured(problem, rows, cards.current())
+            x, code = torch.empty(rows, inputs, dtype=torch.float16), []
+            for gemlite in both:
+                autotuner = gemlite_alone.tuner(gemlite, tile.kernel, format)
+                autotuner.configs = [launch.config(problem, tile)]
+                launched.clear()
+                gemlite_alone.multiply(gemlite, tile.kernel, x, format, operands)
+                kernel = next(each for each in compiled if each.metadata.hash == launched[0].hash)
+                code.append(_instructions(kernel))
+            counts[f"{inputs}x{outputs} M={rows}"] = [*map(len, code), code[0] == code[1]]
+    return counts
+
+
+def _instructions(kernel):
+    listing = re.findall(r"/\*[0-9a-f]{4}\*/\s+(.*?);", _disassemble(kernel.asm["cubin"]))
+    return [each.strip() for each in listing if not each.startswith("NOP")]
+
+
+def _disassemble(cubin):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(cubin)
+        command = [triton.knobs.nvidia.nvdisasm.path, "--print-code", file.name]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def _count_compilations():
+    compile = triton.runtime.JITFunction._do_compile
+
+    def counted(*args, **kwargs):
+        compiled.append(compile(*args, **kwargs))
+        return compiled[-1]
+
+    triton.runtime.JITFunction._do_compile = counted
+
+
+if __name__ == "__main__":
+    _count_compilations()
+    print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))

@@ -1,0 +1,70 @@
+"""What Triton's real compiler makes of the kernels, for GPUs that are not there.
+
+With GEMLITE_LONG set, each test takes in more cards, formats and layers.
+"""
+
+import os
+
+import pytest
+
+from low_bit.dry_run import CARDS, ask
+
+LONG = bool(os.environ.get("GEMLITE_LONG"))
+ONE_OF_EACH_ARCHITECTURE = ["a100", "a40", "4090", "h100", "b200", "5090"]
+WITH_TABLES = [card for card in CARDS if card not in ("b200", "small-h100")]
+
+MATRIX_KERNELS = {
+    *(
+        f"{kernel}_{kind}_kernel"
+        for kernel in ("gemm", "gemm_splitK", "gemv")
+        for kind in ("INT", "MX")
+    ),
+    *(f"gemv_INT_{split}_kernel" for split in ("revsplitK", "splitK")),
+}
+QUANTIZERS = {"per_token_triton_v3_kernel", "mxfp4_triton_kernel_v5"}
+FP8_QUANTIZERS = {"per_block_triton_v2_kernel", "mxfp8_triton_kernel_v4", "nvfp4_triton_kernel_v5"}
+
+
+@pytest.fixture(autouse=True)
+def empty_triton_cache(testbed, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
+
+
+def test_every_kernel_compiles_for_sm_80_to_sm_120():
+    compiled = ask("every_kernel", "thorough" if LONG else "brief", *ONE_OF_EACH_ARCHITECTURE)
+    assert list(compiled) == ["80", "86", "89", "90", "100", "120"]
+    for capability, kernels in compiled.items():
+        quantizers = QUANTIZERS | (FP8_QUANTIZERS if int(capability) >= 89 else set())
+        assert set(kernels) == MATRIX_KERNELS | {f"scale_activations_{each}" for each in quantizers}
+
+
+@pytest.mark.parametrize("card", WITH_TABLES if LONG else ["h100"])
+def test_a_cold_start_on_llama_8b_does_half_of_gemlites_work_and_leaves_none_for_later(
+    tmp_path, card
+):
+    counts = ask("start", card, tmp_path)
+    print(card, counts)
+    assert 0 < counts["compiles"] <= 168 / 2
+    assert counts["benchmarks"] <= 184 / 2
+    assert counts["compiles while serving"] == 0
+    assert counts["most shared memory"] <= 1
+
+
+def test_a_shipped_tile_that_exceeds_the_cards_shared_memory_is_not_chosen(tmp_path):
+    counts = ask("start", "small-h100", tmp_path, "off", "int8.int8", 1)
+    assert counts["too large"] > 0, "This card should be too small for some of the H100's tiles."
+    assert counts["most shared memory"] <= 1
+    assert counts["compiles while serving"] == 0
+
+
+def test_quantizing_activations_compiles_nothing_while_serving_either():
+    formats = ["fp8.fp8_static", "fp8_block.fp8_block", "mxfp8.mxfp8", "mxfp4.mxfp4"] * LONG
+    late = ask("serve", "4090", "nvfp4.nvfp4", *formats)
+    assert set(late.values()) == {0}, late
+
+
+def test_the_fixes_leave_the_machine_code_for_llama_8b_as_it_was():
+    for card in ["h100", "a100", "4090"] if LONG else ["h100"]:
+        layers = ask("cost_of_fixes", card, 4 if LONG else 1)
+        print(card, layers)
+        assert all(same and length > 100 for length, _, same in layers.values()), layers

@@ -1,0 +1,237 @@
+"""Whole checkpoints through vLLM's real loader: presets, options, and damage."""
+
+import pickle
+import re
+import weakref
+from typing import get_args
+
+import pytest
+import torch
+from vllm.model_executor.layers import quantization
+
+from checkpoints import projections, write_llama
+from loading import configure, fused, gemlite_layers, loaded, multiplies_right, weight_of
+from low_bit import require
+from schemes import SCHEMES, gptq
+from vllm_gemlite.engine import ledger, startup
+from vllm_gemlite.kernels import quantizers
+from vllm_gemlite.quantization import names
+
+DOWN = "model.layers.1.mlp.down_proj"
+KEYS = "model.layers.1.self_attn.k_proj"
+# What each format loses of normally distributed weights. Much less would mean it was not applied.
+LOSS = {"uint2": 0.38, "uint4": 0.088, "int8": 0.007, "fp8": 0.026, "fp8_block": 0.026}
+LOSS |= {"mxfp8": 0.026, "mxfp4": 0.115, "nvfp4": 0.095}
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("plain") / "model"
+    model = write_llama(folder, None, torch.bfloat16)
+    return folder, {name: module.weight for name, module in projections(model).items()}
+
+
+def summary():
+    return startup.summary(list(ledger.entries.values()))
+
+
+@pytest.mark.parametrize("preset", names.PRESETS)
+def test_a_preset_quantizes_each_layer_and_never_holds_two_in_16_bits(plain, preset, monkeypatch):
+    folder, weights = plain
+    format = names.PRESETS[preset][0]
+    require(format)
+    quantize, storages = quantizers.quantize, []
+
+    def watched(weight, *args):
+        assert not any(storage() for storage in storages), "An earlier layer is still in 16 bits."
+        others = [each.weight for each in ledger.entries if each.weight.dtype == weight.dtype]
+        assert sum(not each.is_meta for each in others) == 1
+        storages.append(weakref.ref(weight.untyped_storage()))
+        return quantize(weight, *args)
+
+    monkeypatch.setattr(quantizers, "quantize", watched)
+    dtype = "float16" if len(preset) % 2 else "bfloat16"
+    with loaded(folder, quantization=preset.upper(), dtype=dtype):
+        assert summary() == f"gemlite took 8 of 8 layers (8 {format})."
+        assert len(storages) == 8
+        for name, layer in gemlite_layers().items():
+            original = fused(weights, name)
+            loss = (weight_of(layer) - original).norm() / original.norm()
+            assert loss == pytest.approx(LOSS[format.partition(".")[0]], rel=0.15)
+        assert multiplies_right(gemlite_layers()[DOWN])
+
+
+def test_modules_can_be_skipped_by_pattern(plain):
+    skip = {"ignore": ["*.down_proj", r"re:.*\.0\.self_attn\.[qkv]_proj"]}
+    with loaded(plain[0], quantization="A16W8_INT8", quantization_config=skip) as model:
+        assert summary().startswith("gemlite took 5 of 8 layers")
+        assert torch.equal(model.get_submodule(DOWN).weight.cpu().float(), plain[1][DOWN])
+
+
+def test_a_preset_survives_the_way_to_a_worker_and_takes_no_name_of_upstreams(plain):
+    config = configure(plain[0], quantization="nvfp4_dynamic").quant_config
+    assert pickle.loads(pickle.dumps(config)).get_name() == "nvfp4_dynamic"
+    assert not set(names.GEMLITE_METHODS) & set(get_args(quantization.QuantizationMethods))
+
+
+@pytest.mark.parametrize(
+    "options", [{"quantization": "A16W4_INT4_HQQ"}, {}], ids=["preset", "gptq"]
+)
+def test_dummy_weights_are_not_taken_for_damage(tmp_path, options):
+    write_llama(tmp_path / "model", None if options else gptq(4, 64, False), torch.float16)
+    with loaded(tmp_path / "model", load_format="dummy", **options):
+        assert len(gemlite_layers()) == 8
+
+
+def test_a_gptq_checkpoint_that_stock_refuses_needs_no_flag(tmp_path):
+    scheme = gptq(2, 32, False)
+    model = write_llama(tmp_path / "model", scheme, torch.float16)
+    with pytest.raises(ValueError, match="Unsupported quantization config"):
+        quantization.get_quantization_config("gptq").from_config(scheme.config)
+    weights = {name: module.weight for name, module in projections(model).items()}
+    with loaded(tmp_path / "model"):
+        assert len(gemlite_layers()) == 8
+        for name, layer in gemlite_layers().items():
+            assert torch.equal(weight_of(layer).float(), fused(weights, name))
+
+
+def test_the_plugins_variables_become_settings_and_change_the_compile_cache_key(plain, monkeypatch):
+    from vllm import envs
+
+    def settings(**variables):
+        with monkeypatch.context() as patch:
+            for name, value in variables.items():
+                patch.setenv(f"VLLM_GEMLITE_{name}", value)
+            config = configure(plain[0])
+            kernels = config.kernel_config
+            chosen = (
+                kernels.linear_backend,
+                kernels.gemlite_formats,
+                config.model_config.quantization,
+            )
+            return chosen, repr([kernels.compile_factors(), envs.compile_factors()])
+
+    results = [
+        settings(ENABLE_LIST="A16W8_FP8"),
+        settings(ENABLE="0"),
+        settings(ENABLE="1", ENABLE_LIST="A16W4_INT, A16W8_FP8"),
+        settings(ONTHEFLY_QUANT="MXFP4_DYNAMIC"),
+        settings(ONTHEFLY_QUANT="MXFP4_DYNAMIC", SKIP_MODULES="mlp"),
+    ]
+    assert [chosen for chosen, _ in results] == [
+        *[("auto", None, None)] * 2,
+        ("gemlite", ["A16W4_INT", "A16W8_FP8"], None),
+        *[("auto", None, "mxfp4_dynamic")] * 2,
+    ]
+    assert len({key for _, key in results}) == len(results)
+    with pytest.raises(ValueError, match=r"VLLM_GEMLITE_ENABLE_LIST has A16W3\. It takes A16W2"):
+        settings(ENABLE="1", ENABLE_LIST="A16W3")
+    with pytest.raises(ValueError, match=r"ONTHEFLY_QUANT is 'int3'\. It takes one of A16W2"):
+        settings(ONTHEFLY_QUANT="int3")
+
+
+def test_the_preset_variable_leaves_a_quantized_checkpoint_as_it_is(tmp_path, monkeypatch):
+    write_llama(tmp_path / "model", gptq(4, 64, True), torch.float16)
+    monkeypatch.setenv("VLLM_GEMLITE_ONTHEFLY_QUANT", "A16W8_INT8")
+    assert configure(tmp_path / "model").model_config.quantization == "auto_gptq"
+
+
+def test_the_autotune_option_is_checked_and_leaves_the_compile_cache_key_alone(plain):
+    default, most = configure(plain[0]), configure(plain[0], gemlite_autotune="max")
+    assert [each.kernel_config.gemlite_autotune for each in (default, most)] == ["fast", "max"]
+    assert default.kernel_config.compile_factors() == most.kernel_config.compile_factors()
+    with pytest.raises(ValueError, match="off, fast or max, not 'slow'"):
+        configure(plain[0], gemlite_autotune="slow")
+
+
+def without(*names):
+    return lambda tensors: [tensors.pop(name) for name in names]
+
+
+def changed(name, change):
+    return lambda tensors: tensors.update({name: change(tensors[name].clone())})
+
+
+def poisoned(value):
+    def poison(tensor):
+        bits = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
+        bits[(0,) * tensor.dim()] = value
+        return tensor
+
+    return poison
+
+
+NAN = poisoned(torch.nan)
+DAMAGE = {
+    "no scales": ("awq", without(f"{DOWN}.scales"), "down_proj: the checkpoint has no scales"),
+    "no layer": (
+        "ct-2",
+        without(f"{DOWN}.weight_packed", f"{DOWN}.weight_scale", f"{DOWN}.weight_shape"),
+        "down_proj: the checkpoint has no weight_packed, weight_scale",
+    ),
+    "no shard": ("awq", without(f"{KEYS}.qweight"), "qkv_proj: the checkpoint has no qweight.k"),
+    "NaN scale": ("awq", changed(f"{KEYS}.scales", NAN), "qkv_proj: NaN or infinity in its scales"),
+    "too few groups": (
+        "awq",
+        changed(f"{KEYS}.scales", lambda scales: scales[1:]),
+        "qkv_proj: the checkpoint's scales is torch.float16 [2, 64], which does not fit",
+    ),
+    "too many groups": (
+        "awq",
+        changed(f"{DOWN}.scales", lambda scales: scales.repeat(2, 1)),
+        "down_proj: the checkpoint's scales is torch.float16 [12, 192], which does not fit",
+    ),
+    "floats for bits": (
+        "awq",
+        changed(f"{DOWN}.qweight", torch.Tensor.float),
+        "down_proj: the checkpoint's qweight is torch.float32 [384, 24], where its config implies",
+    ),
+    "NaN in FP8": (
+        "ct-fp8-channel-a16",
+        changed(f"{DOWN}.weight", poisoned(0x7F)),
+        "down_proj: NaN or infinity in its weight",
+    ),
+    "NaN microscale": (
+        "ct-mxfp4",
+        changed(f"{DOWN}.weight_scale", poisoned(0xFF)),
+        "down_proj: NaN or infinity in its scales",
+    ),
+    "16-bit: no layer": (
+        None,
+        without(f"{DOWN}.weight"),
+        "down_proj: the checkpoint has no weight",
+    ),
+    "16-bit: no shard": (
+        None,
+        without(f"{KEYS}.weight"),
+        "qkv_proj: the checkpoint has no weight.k",
+    ),
+    "16-bit: NaN": (
+        None,
+        changed(f"{DOWN}.weight", NAN),
+        "down_proj: NaN or infinity in its weight",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", DAMAGE)
+def test_a_damaged_checkpoint_is_refused_with_the_layer_and_the_cause(tmp_path, case):
+    name, damage, message = DAMAGE[case]
+    require(SCHEMES[name].format if name else "int8.a16")
+    write_llama(tmp_path / "model", SCHEMES.get(name), torch.float16, damage)
+    options = {"linear_backend": "gemlite"} if name else {"quantization": "A16W8_INT8"}
+    with (
+        pytest.raises(
+            ValueError, match=rf"Cannot load model\.layers\.1\.\w+\.{re.escape(message)}"
+        ),
+        loaded(tmp_path / "model", **options),
+    ):
+        pass
+
+
+def test_vllms_own_switch_turns_the_check_for_missing_tensors_off(tmp_path):
+    scheme = SCHEMES["awq"]
+    write_llama(tmp_path / "model", scheme, torch.float16, without(f"{KEYS}.qweight"))
+    unchecked = {"model_loader_extra_config": {"enable_weights_track": False}}
+    with loaded(tmp_path / "model", linear_backend="gemlite", **unchecked):
+        assert len(gemlite_layers()) == 8
