@@ -1,15 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 FORK := $(BIN)/vllm-fork
+PEERS := $(patsubst tests/peers/%.txt,.venv/peers/%,$(wildcard tests/peers/*.txt))
+ENGINE := PYTHONPATH=$(CURDIR)/tests/engine PEERS=$(CURDIR)/.venv/peers $(FORK) run --with pytest --
 
-.PHONY: wheel test test-quick test-toolkit test-wheel test-engine test-long gate test-gate
-.PHONY: lint lint-workflows types benchmark
+.PHONY: wheel test test-quick test-toolkit test-wheel test-engine test-peers test-long gate test-gate
+.PHONY: lint lint-workflows types benchmark benchmark-gpu gpu-bundle
 .NOTPARALLEL:
 
 wheel: .venv/toolkit
 	@$(FORK) build
 
-test: test-toolkit test-wheel gate test-gate
+test: test-toolkit test-wheel gate test-gate test-peers
 
 # The toolkit on a miniature upstream: no network, no torch.
 test-toolkit: .venv/dev
@@ -18,9 +20,12 @@ test-toolkit: .venv/dev
 test-quick: .venv/dev
 	$(BIN)/pytest -n auto -m "not slow" tests/toolkit
 
-# The seeded properties with more seeds, and a kill at every step.
-test-long: .venv/dev
+# More seeds, a kill at every step, every card, and the presets' perplexity.
+test-long: .venv/dev $(PEERS)
 	$(BIN)/pytest -n auto --long tests/toolkit/test_properties.py tests/toolkit/test_rebase_faults.py
+	$(ENGINE) python -m low_bit.sweep 1000 6200
+	GEMLITE_LONG=1 $(ENGINE) pytest -s tests/engine/test_gemlite_compiling.py
+	$(ENGINE) python tests/peers/perplexity.py
 
 # The real wheel, with real installers: no torch.
 test-wheel: .venv/dev
@@ -36,7 +41,11 @@ test-gate: .venv/dev
 
 # tests/engine alone.
 test-engine: .venv/dev
-	$(FORK) run --with pytest -- pytest tests/engine
+	$(ENGINE) pytest tests/engine
+
+# The wheel with other projects' real packages.
+test-peers: .venv/dev $(PEERS)
+	$(ENGINE) pytest tests/peers
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -48,20 +57,34 @@ lint-workflows: .venv/dev
 
 # What runs inside vLLM is checked against the patched vLLM, as `run` installs it.
 types: .venv/dev
-	$(BIN)/mypy tools/vllm_fork tools/rebase.py benchmarks
+	$(BIN)/mypy tools/vllm_fork tools/rebase.py benchmarks/*.py
 	$(FORK) run -- sh -c '$(BIN)/mypy --cache-dir .mypy_cache/engine \
-		--python-executable "$$VIRTUAL_ENV/bin/python" patchset/overlay/vllm_gemlite tools/vllm_cpu_testbed'
+		--python-executable "$$VIRTUAL_ENV/bin/python" \
+		patchset/overlay/vllm_gemlite tools/vllm_cpu_testbed benchmarks/gpu'
 
 benchmark: .venv/dev
 	$(BIN)/python benchmarks/build_speed.py
 	$(BIN)/python benchmarks/rebase_speed.py
 	$(BIN)/python benchmarks/rebase_success.py
 
+benchmark-gpu: .venv/peers/gemlite
+	$(FORK) run -- python benchmarks/gpu/serving_speed.py
+	PYTHONPATH=$(CURDIR)/.venv/peers/gemlite $(FORK) run -- python benchmarks/gpu/layer_speed.py
+
+gpu-bundle: .venv/peers/bundle
+	@$(ENGINE) python benchmarks/gpu/bundle.py dist/gpu-bundle.tar.gz .venv/peers/bundle
+
 .venv/toolkit: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -qq --editable .
 	@$(BIN)/python -m compileall -q tools/vllm_fork
 	@touch $@
+
+# Each goes on PYTHONPATH where it is wanted, so that vLLM's environment stays as users get it.
+.venv/peers/%: tests/peers/%.txt .venv/toolkit
+	rm -rf $@ $@.new
+	DISABLE_CUDA=1 $(BIN)/pip install -qq --no-deps --target $@.new --requirement $<
+	mv $@.new $@
 
 .venv/dev: .venv/toolkit
 	$(BIN)/pip install -qq --editable '.[dev]'

@@ -40,8 +40,8 @@ def worker(dtype=torch.float16, rank=0, ranks=1, capability=None, **kernel_confi
         set_current_vllm_config(config),
         set_default_torch_dtype(dtype),
         mock.patch.object(platform, "_enum", PlatformEnum.CUDA),
-        mock.patch.object(platform, "get_device_capability", lambda *_, **__: reported),
-        mock.patch.object(cards, "current", lambda: card),
+        mock.patch.object(platform, "get_device_capability", return_value=reported),
+        mock.patch.object(cards, "current", return_value=card),
         mock.patch(
             "vllm.distributed.parallel_state._TP", mock.Mock(rank_in_group=rank, world_size=ranks)
         ),
@@ -50,7 +50,7 @@ def worker(dtype=torch.float16, rank=0, ranks=1, capability=None, **kernel_confi
     ):
         if DEVICE == "cpu":
             cutlass = "vllm.model_executor.layers.quantization.fp8.cutlass_fp8_supported"
-            stack.enter_context(mock.patch(cutlass, lambda: card.capability >= 89))
+            stack.enter_context(mock.patch(cutlass, return_value=card.capability >= 89))
         yield config
 
 

@@ -47,3 +47,27 @@ def test_a_layer_equals_dequantize_then_multiply(name, dtype):
         check(layers.finish(qkv), weight, scheme, dtype, rows, bias)
         rows = [(5,) if dtype == torch.float16 else (65,)]
         check(layers.finish(down), down_weight.chunk(2, 1)[1], scheme, dtype, rows)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("gptq-v2-4-sym", "awq", "ct-4", "ct-int8-channel", "fp8-static", "fp8-block"),
+        *("ct-mxfp4", "ct-nvfp4", "a16w4_int4_hqq", "nvfp4_dynamic"),
+    ],
+)
+def test_torch_compile_traces_a_layer_with_no_graph_break(name, monkeypatch):
+    monkeypatch.delenv("TORCHDYNAMO_DISABLE", raising=False)
+    require("fp8.fp8")
+    with layers.worker():
+        if scheme := SCHEMES.get(name):
+            layer = layers.down(layers.quantization(scheme.config), 128, 128)
+            layers.load(layer, scheme.write(128, 128, torch.float16)[0])
+        else:
+            layer = layers.down(layers.CONFIGS[name](), 128, 128)
+            layer.weight = torch.nn.Parameter(torch.randn(128, 128, device=DEVICE), False)
+        x = torch.randn(5, 128, device=DEVICE)
+        expected = layers.finish(layer)(x)[0]
+        torch._dynamo.reset()
+        traced = torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True)
+        torch.testing.assert_close(traced(x)[0], expected, atol=0.05, rtol=0.01)

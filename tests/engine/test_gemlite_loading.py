@@ -7,11 +7,13 @@ from typing import get_args
 
 import pytest
 import torch
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers import quantization
+from vllm.model_executor.model_loader import get_model_loader
 
 from checkpoints import projections, write_llama
 from loading import configure, fused, gemlite_layers, loaded, multiplies_right, weight_of
-from low_bit import require
+from low_bit import reference, require
 from schemes import SCHEMES, gptq
 from vllm_gemlite.engine import ledger, startup
 from vllm_gemlite.kernels import quantizers
@@ -235,3 +237,24 @@ def test_vllms_own_switch_turns_the_check_for_missing_tensors_off(tmp_path):
     unchecked = {"model_loader_extra_config": {"enable_weights_track": False}}
     with loaded(tmp_path / "model", linear_backend="gemlite", **unchecked):
         assert len(gemlite_layers()) == 8
+
+
+@pytest.mark.parametrize(
+    "name", ["gptq-v2-4-sym", "awq", "ct-2", "ct-int8-tensor", "ct-mxfp4", None]
+)
+def test_reloading_weights_fills_the_tensors_that_graphs_have_captured(tmp_path, name):
+    """As after a deep sleep, or in reinforcement learning."""
+    write_llama(tmp_path / "model", SCHEMES.get(name), torch.bfloat16)
+    options = {"linear_backend": "gemlite", "quantization": None if name else "A16W4_INT4_HQQ"}
+    with loaded(tmp_path / "model", **options) as model:
+        layer = gemlite_layers()[DOWN]
+        expected, captured = weight_of(layer), ledger.of(layer).multiplier.operands(layer)
+        for parameter in layer.parameters():
+            parameter.data.zero_()
+        ledger.drain()
+        config = get_current_vllm_config()
+        get_model_loader(config.load_config).reload_model(config, config.model_config, model)
+        assert torch.equal(weight_of(layer), expected)
+        assert torch.equal(
+            reference.dequantize(ledger.of(layer).multiplier.format, captured), expected
+        )

@@ -32,9 +32,8 @@ def cuda_ops(monkeypatch):
     """What the stock kernels ask of their compiled library, which needs a GPU to load."""
     if not torch.cuda.is_available():
         for question in "fp8", "block_fp8", "fp4":
-            monkeypatch.setattr(
-                f"vllm._custom_ops.cutlass_scaled_mm_supports_{question}", lambda _: False
-            )
+            name = f"cutlass_scaled_mm_supports_{question}"
+            monkeypatch.setattr(torch.ops._C, name, lambda _capability: False, raising=False)
         monkeypatch.setenv("VLLM_DISABLED_KERNELS", "MacheteLinearKernel")
 
 
@@ -134,7 +133,7 @@ def test_the_plugins_names_choose_formats_as_they_do_there(name, enabled, format
         (gptq(4, 128, False), {"ranks": 8}, "divides the 64 input features, not 128"),
         (gptq(4, 128, False), {"capability": 75}, "compute capability 8.0"),
         (gptq(4, 128, False), {"dtype": torch.float32}, "float16 or bfloat16 activations"),
-        (compressed_integers(3, 128, True), {"capability": 70}, "compute capability 8.0"),
+        (compressed_integers(3, 96, True), {}, "integers of 1, 2, 4 or 8 bits, not uint3b4"),
         (compressed_integers(4, 96, True), {}, "divides the 512 input features, not 96"),
     ],
 )

@@ -20,4 +20,4 @@ def test_the_series_brings_its_tests_and_a_gpu_adds_more(fork):
 
     assert not start_an_engine(on_cpu.upstream)
     assert start_an_engine(on_gpu.upstream)
-    assert "tests/engine/test_gemlite_kernels.py" in on_gpu.own
+    assert "tests/engine/low_bit/test_sweep.py" in on_gpu.own

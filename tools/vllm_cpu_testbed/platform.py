@@ -22,7 +22,7 @@ class TestbedPlatform(CpuPlatform):
 
     @classmethod
     def import_kernels(cls) -> None:
-        torch.ops.load_library(os.environ["CPU_TESTBED_KERNELS"])  # type: ignore[no-untyped-call]
+        torch.ops.load_library(os.environ["CPU_TESTBED_KERNELS"])
 
     @classmethod
     def uses_standalone_cpu_model_runner(cls) -> bool:
@@ -58,3 +58,6 @@ class TestbedPlatform(CpuPlatform):
             super().check_and_update_config(vllm_config)
         if asked:
             os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = asked
+        if asked == "fork":
+            # With no driver to ask, torch looks for GPUs in a way that counts as starting CUDA.
+            mock.patch("vllm.utils.system_utils.cuda_is_in_bad_fork", return_value=False).start()

@@ -98,7 +98,7 @@ def test_results_are_kept_apart_by_gpu_triton_and_kernel_version(tmp_path):
     assert choose(tmp_path, "fast", replace(NEW, processors=50))[1] == "tuned", "A part of a GPU."
     with mock.patch("triton.__version__", "9.9"):
         assert choose(tmp_path, "fast")[1] == "tuned"
-    with mock.patch.object(library, "version", lambda: "other"):
+    with mock.patch.object(library, "version", return_value="other"):
         assert choose(tmp_path, "fast")[1] == "tuned"
     assert choose(tmp_path, "fast")[1] == "saved"
 

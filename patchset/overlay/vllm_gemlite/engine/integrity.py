@@ -67,17 +67,17 @@ def check_complete(layer: torch.nn.Module, entry: ledger.Entry, unused: tuple[st
 
 def check_finite(tensors: dict[str, torch.Tensor | None], entry: ledger.Entry) -> None:
     for name, tensor in tensors.items():
-        if tensor is None or tensor.is_meta:
-            continue
-        if tensor.dtype == torch.float8_e4m3fn:
-            damaged = (tensor.view(torch.uint8) & 0x7F == 0x7F).any()
-        elif tensor.is_floating_point():
-            damaged = ~tensor.isfinite().all()
-        else:
-            damaged = name == "scales" and (tensor == _E8M0_NAN).any()
-        if damaged and _load_format() != "dummy":
+        if tensor is not None and not _is_finite(name, tensor) and _load_format() != "dummy":
             label = name.replace("_", " ")
             raise entry.failure(f"NaN or infinity in its {label}, read as {tensor.dtype}.")
+
+
+def _is_finite(name: str, tensor: torch.Tensor) -> bool:
+    if tensor.dtype == torch.float8_e4m3fn:
+        return not (tensor.view(torch.uint8) & 0x7F == 0x7F).any()
+    if tensor.is_floating_point():
+        return bool(tensor.isfinite().all())
+    return name != "scales" or not (tensor == _E8M0_NAN).any()
 
 
 def _has_other_loader(layer: torch.nn.Module, name: str, entry: ledger.Entry) -> bool:

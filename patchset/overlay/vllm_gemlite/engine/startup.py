@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections import Counter, defaultdict
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from vllm import envs
@@ -70,7 +70,7 @@ def _prepare(layers: _Layers, config: VllmConfig, device: torch.device, speaks: 
     for layer, entry in layers:
         if entry.multiplier:
             operands = entry.multiplier.operands(layer)
-            dtype = getattr(layer, "params_dtype", config.model_config.dtype)
+            dtype: Any = getattr(layer, "params_dtype", config.model_config.dtype)
             problems[Problem.of(entry.multiplier.format, dtype, operands)] = entry, operands
     with tqdm(
         desc=f"Preparing gemlite's kernels (autotune {mode})",

@@ -80,10 +80,10 @@ def _fake(x: torch.Tensor, weight: torch.Tensor, *_: object) -> torch.Tensor:
 
 
 # `torch.library.custom_op` would add its own checks to every eager call.
-_library = torch.library.Library("vllm_gemlite", "DEF")  # type: ignore[no-untyped-call]
-_library.define(  # type: ignore[no-untyped-call]
+_library = torch.library.Library("vllm_gemlite", "DEF")
+_library.define(
     "linear(Tensor x, Tensor weight, Tensor scales, Tensor? zeros, Tensor? weight_scale, "
     "Tensor? input_scale, str format) -> Tensor"
 )
-_library.impl("linear", _real, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+_library.impl("linear", _real, "CompositeExplicitAutograd")
 torch.library.register_fake("vllm_gemlite::linear", _fake, lib=_library)

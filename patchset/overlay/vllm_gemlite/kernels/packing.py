@@ -17,4 +17,4 @@ def unpack(words: torch.Tensor, bits: int) -> torch.Tensor:
     # A dimension of one counts as contiguous whatever its stride, which `view` would mind.
     packed = words.contiguous().flatten().view(torch.uint8).view(*words.shape[:-1], -1)
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=words.device)
-    return (packed.unsqueeze(-1) >> shifts & 2**bits - 1).flatten(-2)
+    return (packed.unsqueeze(-1) >> shifts & (1 << bits) - 1).flatten(-2)

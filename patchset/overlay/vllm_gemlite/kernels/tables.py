@@ -14,6 +14,8 @@ from vllm_gemlite.kernels.tiles import Tile
 _SAME_CHIP = {"a800": "a100", "gh200": "h100", "h200": "h100", "h800": "h100"}
 _FARTHEST_SHAPE = 8
 """An entry says little about a layer with that many times more, or fewer, inputs or outputs."""
+_LARGE_BATCH = 256
+"""From here on the same tiles win."""
 
 _Entry = tuple[tuple[int, ...], Tile]
 
@@ -33,7 +35,8 @@ def measured(problem: Problem, rows: int, card: Card) -> Tile | None:
     for (m, n, k, group, per_word, type_id), tile in _entries(name(card)):
         if (per_word, type_id) == kind and tile.kernel in kernels:
             shape = _distance(n, problem.outputs), _distance(k, problem.inputs)
-            if max(shape) <= math.log2(_FARTHEST_SHAPE) and _distance(m, rows) <= 2:
+            alike = _distance(m, rows) <= 2 or min(m, rows) >= _LARGE_BATCH
+            if alike and max(shape) <= math.log2(_FARTHEST_SHAPE):
                 distance = 2 * _distance(m, rows) + sum(shape)
                 rank = distance, _distance(group, problem.group), kernels.index(tile.kernel)
                 ranked.append((rank, tile))

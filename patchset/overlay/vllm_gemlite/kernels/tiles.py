@@ -31,9 +31,9 @@ class Tile:
 
     @classmethod
     def from_gemlite(cls, kernel: str, config: Mapping[str, Any]) -> "Tile":
-        sizes = [config[f"BLOCK_SIZE_{axis}"] for axis in "MNK"]
+        m, n, k = (config[f"BLOCK_SIZE_{axis}"] for axis in "MNK")
         rest = [config[key] for key in ("A_load_order", "num_warps", "num_stages")]
-        return cls(kernel, *sizes, config.get("SPLIT_K", 1), *rest)
+        return cls(kernel, m, n, k, config.get("SPLIT_K", 1), *rest)
 
     @property
     def is_gemv(self) -> bool:

@@ -89,7 +89,8 @@ def obstacle(
     if envs.VLLM_BATCH_INVARIANT:
         return "gemlite's results depend on the batch, and VLLM_BATCH_INVARIANT is set"
     if dtype is None:
-        dtype = config.model_config.dtype if config and config.model_config else torch.float16
+        model: Any = config and config.model_config
+        dtype = model.dtype if model else torch.float16
     return formats.obstacle(format, cards.current(), dtype, shape, group)
 
 

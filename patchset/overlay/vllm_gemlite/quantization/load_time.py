@@ -93,7 +93,11 @@ class GemLiteLoadTimeLinearMethod(MultiplierMethod, OnlineLinearBase):
                 replace_parameter(layer, name, tensor)
 
     def operands(self, layer: Any) -> Operands:
-        return Operands._make([*(getattr(layer, name, None) for name in _PARAMETERS), None])
+        return Operands(
+            layer.weight,
+            layer.weight_scale,
+            *[getattr(layer, name, None) for name in _PARAMETERS[2:]],
+        )
 
 
 CONFIGS = {

@@ -96,7 +96,7 @@ _PARAMETERS: dict[tuple[bool, bool], Any] = {
 
 
 def _unpack_awq(words: torch.Tensor) -> torch.Tensor:
-    return packing.unpack(words, 4).unflatten(1, (-1, 8))[..., _AWQ_PLACES].flatten(1)
+    return packing.unpack(words, 4).view(len(words), -1, 8)[..., _AWQ_PLACES].flatten(1)
 
 
 def packed_obstacle(layer: Any, layout: str, bits: int, group: int, optional: bool) -> str | None:
@@ -135,7 +135,7 @@ def instead_of_stock(config: Any, layer: Any, prefix: str) -> GemLitePackedLinea
         return None
     if isinstance(config, AutoGPTQConfig):
         choose: Any = lambda own: gptq_method(own, layer, optional=True)  # noqa: E731
-        method = get_linear_quant_method(config, layer, prefix, choose)  # type: ignore[no-untyped-call]
+        method = get_linear_quant_method(config, layer, prefix, choose)
         return method if isinstance(method, GemLitePackedLinearMethod) else None
     if isinstance(config, AutoAWQConfig) and config.zero_point:
         skipped, fused = config.modules_to_not_convert, config.packed_modules_mapping

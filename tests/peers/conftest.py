@@ -1,0 +1,8 @@
+"""The wheel beside other projects' real packages. `make test-peers` installs each in a folder."""
+
+import os
+
+import pytest
+
+if os.environ.get("VLLM_NO_USAGE_STATS") != "1" or "PEERS" not in os.environ:
+    pytest.exit("Run these with `make test-peers`.", returncode=2)
