@@ -60,12 +60,15 @@ types: .venv/dev
 	$(BIN)/mypy tools/vllm_fork tools/rebase.py benchmarks/*.py
 	$(FORK) run -- sh -c '$(BIN)/mypy --cache-dir .mypy_cache/engine \
 		--python-executable "$$VIRTUAL_ENV/bin/python" \
-		patchset/overlay/vllm_gemlite tools/vllm_cpu_testbed benchmarks/gpu'
+		patchset/overlay/vllm_gemlite tools/vllm_cpu_testbed benchmarks/gpu benchmarks/engine \
+		integrations/lmql/lmql_vllm integrations/text-generation-webui/vllm_server'
 
 benchmark: .venv/dev
 	$(BIN)/python benchmarks/build_speed.py
 	$(BIN)/python benchmarks/rebase_speed.py
 	$(BIN)/python benchmarks/rebase_success.py
+	$(FORK) run -- python benchmarks/engine/timings_cost.py
+	$(FORK) run -- python benchmarks/engine/stream_speed.py
 
 benchmark-gpu: .venv/peers/gemlite
 	$(FORK) run -- python benchmarks/gpu/serving_speed.py
@@ -85,6 +88,8 @@ gpu-bundle: .venv/peers/bundle
 	rm -rf $@ $@.new
 	DISABLE_CUDA=1 $(BIN)/pip install -qq --no-deps --target $@.new --requirement $<
 	mv $@.new $@
+
+.venv/peers/lmql: $(wildcard integrations/lmql/*.toml integrations/lmql/*/*.py)
 
 .venv/dev: .venv/toolkit
 	$(BIN)/pip install -qq --editable '.[dev]'

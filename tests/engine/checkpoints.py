@@ -2,6 +2,7 @@
 
 import json
 
+import tokenizers
 import torch
 import transformers
 from safetensors.torch import save_file
@@ -83,3 +84,30 @@ def assert_logprobs(model, tokens, logprobs, dtype):
     assert expected.std() > 1, "A flat distribution would hide a wrong kernel."
     tolerance = {torch.float16: 0.02, torch.bfloat16: 0.15}[dtype]
     torch.testing.assert_close(torch.tensor(logprobs), expected, atol=tolerance, rtol=0)
+
+
+def write_parrot(folder, vocabulary=2048):
+    """A chat model that repeats its last token, small enough for the interpreted GPU runner."""
+    torch.manual_seed(0)
+    words = ["<end>", "<unknown>", "<think>", "</think>"]
+    words += [f"w{number}" for number in range(len(words), vocabulary)]
+    ids = {word: number for number, word in enumerate(words)}
+    splitter = tokenizers.Tokenizer(tokenizers.models.WordLevel(ids, "<unknown>"))
+    splitter.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=splitter, eos_token="<end>")
+    tokenizer.chat_template = "{% for message in messages %} {{ message.content }}{% endfor %}"
+    tokenizer.save_pretrained(folder)
+    config = transformers.LlamaConfig(
+        vocab_size=vocabulary,
+        hidden_size=64,
+        intermediate_size=64,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        max_position_embeddings=128,
+        tie_word_embeddings=True,
+        eos_token_id=0,
+    )
+    model = transformers.LlamaForCausalLM(config)
+    torch.nn.init.normal_(model.get_input_embeddings().weight, std=0.3)
+    model.save_pretrained(folder)
+    return folder

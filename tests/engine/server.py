@@ -12,6 +12,8 @@ from pathlib import Path
 import openai
 import requests
 
+from replies import metric
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -30,17 +32,33 @@ class Server:
     def log(self):
         return self.log_file.read_text(errors="replace")
 
+    def wait_until_idle(self):
+        for _ in range(60):
+            if metric(self, "num_requests_running") + metric(self, "num_requests_waiting") == 0:
+                return
+            time.sleep(0.5)
+        raise AssertionError("A request is still running.")
 
-@contextlib.contextmanager
-def serve(folder, model, *options, env=None):
+
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+        return probe.getsockname()[1]
+
+
+def serve(folder, model, *options, env=None):
+    port = free_port()
     # The testbed's default host is loopback, and a test checks that. On a GPU we must say so.
     host = [] if "CPU_TESTBED_KERNELS" in os.environ else ["--host", "127.0.0.1"]
+    command = ["vllm", "serve", str(model), "--port", str(port), *host, *options]
+    return started(folder, command, model, port, env)
+
+
+@contextlib.contextmanager
+def started(folder, command, model, port, env=None):
     with (folder / "server.log").open("wb") as log:
         process = subprocess.Popen(
-            ["vllm", "serve", str(model), "--port", str(port), *host, *options],
+            command,
             env=os.environ | {"XDG_CONFIG_HOME": str(folder / "config")} | (env or {}),
             stdout=log,
             stderr=subprocess.STDOUT,

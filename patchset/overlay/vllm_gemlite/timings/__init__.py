@@ -1,5 +1,1 @@
-"""llama.cpp's `timings` object, on vLLM's OpenAI-compatible replies."""
-
-from vllm_gemlite.timings.hooks import timed_batch, timed_reply, timed_stream
-
-__all__ = ["timed_batch", "timed_reply", "timed_stream"]
+"""llama.cpp's `timings` object, on the replies of vLLM's server."""

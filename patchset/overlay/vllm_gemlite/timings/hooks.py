@@ -1,37 +1,32 @@
-"""Decorators for the methods with which vLLM turns engine outputs into replies.
-
-They find their arguments by name, and fail at import if upstream has renamed one.
-"""
+"""Decorators for the methods that turn engine outputs into chat and completion replies."""
 
 from __future__ import annotations
 
 import functools
-import inspect
-import json
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine
 from contextlib import aclosing
 from typing import Any, ParamSpec, TypeVar
 
-from vllm_gemlite.timings.timer import Timer, Timings
+from vllm_gemlite.timings import events
+from vllm_gemlite.timings.binding import binder
+from vllm_gemlite.timings.switch import is_on
+from vllm_gemlite.timings.timer import Counts, Timer, Timings
 
 _P = ParamSpec("_P")
 _Reply = TypeVar("_Reply")
-
-_DATA = "data: "
-_END = "}\n\n"
 
 
 def timed_reply(
     method: Callable[_P, Coroutine[Any, Any, _Reply]],
 ) -> Callable[_P, Coroutine[Any, Any, _Reply]]:
     """For a coroutine that reads `result_generator` to its end and returns a response."""
-    bind = _binder(method, "result_generator")
+    bind = binder(method, "result_generator")
 
     @functools.wraps(method)
     async def timed(*args: _P.args, **kwargs: _P.kwargs) -> _Reply:
         call, timer = bind(*args, **kwargs), Timer()
-        if _is_wanted(args[0]):
-            call["result_generator"] = _Watched(call["result_generator"], timer)
+        if is_on(args[0]):
+            call["result_generator"] = _Watched(call["result_generator"], timer, closely=True)
         return _stamp_reply(await method(**call), timer)  # type: ignore[call-arg]
 
     return timed
@@ -39,13 +34,13 @@ def timed_reply(
 
 def timed_batch(method: Callable[_P, _Reply]) -> Callable[_P, _Reply]:
     """For a function that turns `final_res_batch`, one output per prompt, into a response."""
-    bind = _binder(method, "final_res_batch")
+    bind = binder(method, "final_res_batch")
 
     @functools.wraps(method)
     def timed(*args: _P.args, **kwargs: _P.kwargs) -> _Reply:
         outputs = bind(*args, **kwargs)["final_res_batch"]
         timer = Timer(len(outputs))
-        if _is_wanted(args[0]):
+        if is_on(args[0]):
             for index, output in enumerate(outputs):
                 timer.observe(output, index)
         return _stamp_reply(method(*args, **kwargs), timer)
@@ -54,75 +49,78 @@ def timed_batch(method: Callable[_P, _Reply]) -> Callable[_P, _Reply]:
 
 
 def timed_stream(
-    method: Callable[_P, AsyncGenerator[str, None]],
+    method: Callable[_P, AsyncGenerator[str, None]], like: Callable[..., object] | None = None
 ) -> Callable[_P, AsyncGenerator[str, None]]:
-    """For a generator of server-sent events. The last JSON event gains `timings`."""
-    bind = _binder(method, "result_generator", "request_metadata")
+    """For a generator of server-sent events. `like` names the arguments of a `*args` method."""
+    bind = binder(like or method, "request", "result_generator", "request_metadata")
 
     @functools.wraps(method)
-    async def timed(*args: _P.args, **kwargs: _P.kwargs) -> AsyncGenerator[str, None]:
+    def timed(*args: _P.args, **kwargs: _P.kwargs) -> AsyncGenerator[str, None]:
+        if not is_on(args[0]):
+            return method(*args, **kwargs)
         call = bind(*args, **kwargs)
-        timer = Timer(call.get("num_prompts", 1))
-        if _is_wanted(args[0]):
-            call["result_generator"] = _Watched(call["result_generator"], timer)
-        # Once the engine is done the remaining events follow at once, so holding them back until
-        # we know which is the last delays nothing.
-        tail = []
-        async with aclosing(method(**call)) as events:  # type: ignore[call-arg]
-            async for event in events:
-                if timer.finished:
-                    tail.append(event)
-                else:
-                    yield event
-        if timings := timer.timings(call["request_metadata"].final_usage_info):
-            _stamp_last_event(tail, timings)
-        for event in tail:
-            yield event
+        request, timer = call["request"], Timer(call.get("num_prompts", 1))
+        per_token = request.timings_per_token is True
+        closely = per_token or request.n not in (None, 1)
+        call["result_generator"] = _Watched(call["result_generator"], timer, closely)
+        stream = method(**call)  # type: ignore[call-arg]
+        return _stamp_stream(stream, timer, call["request_metadata"], per_token)
 
     return timed
 
 
-class _Watched:
-    """Shows each engine output to a timer. Not a generator, so it has nothing to close."""
+async def _stamp_stream(
+    stream: AsyncGenerator[str, None], timer: Timer, metadata: Any, per_token: bool
+) -> AsyncGenerator[str, None]:
+    # Once the engine is done the remaining events follow at once, so holding them back until we
+    # know which is the last delays nothing.
+    tail = []
+    async with aclosing(stream):
+        async for event in stream:
+            if timer.finished:
+                tail.append(event)
+            elif per_token and events.has_tokens(event) and (timings := timer.so_far()):
+                yield events.stamped(event, timings)
+            else:
+                yield event
+    timings, last = _final(timer, metadata.final_usage_info), events.last_carrier(tail)
+    for position, event in enumerate(tail):
+        is_carrier = position == last or (per_token and events.has_tokens(event))
+        yield events.stamped(event, timings) if timings and is_carrier else event
 
-    def __init__(self, outputs: AsyncIterator[Any], timer: Timer) -> None:
-        self._outputs = aiter(outputs)
+
+class _Watched:
+    """Shows engine outputs to a timer: all of them, or only the last of each prompt.
+
+    Not a generator, so it has nothing to close.
+    """
+
+    def __init__(self, outputs: AsyncIterator[Any], timer: Timer, closely: bool) -> None:
+        self._next = aiter(outputs).__anext__
         self._timer = timer
+        self._closely = closely
 
     def __aiter__(self) -> _Watched:
         return self
 
     async def __anext__(self) -> Any:
-        item = await anext(self._outputs)
-        index, output = item if isinstance(item, tuple) else (0, item)
-        self._timer.observe(output, index)
+        item = await self._next()
+        if type(item) is tuple:
+            if self._closely or item[1].finished:
+                self._timer.observe(item[1], item[0])
+        elif self._closely or item.finished:
+            self._timer.observe(item)
         return item
-
-
-def _binder(method: Callable[..., object], *needed: str) -> Callable[..., dict[str, Any]]:
-    """A function that gives a call's arguments by name."""
-    names = list(inspect.signature(method).parameters)
-    if missing := [name for name in needed if name not in names]:
-        raise TypeError(f"timings needs {method.__qualname__} to take {', '.join(missing)}")
-    return lambda *args, **kwargs: dict(zip(names, args, strict=False), **kwargs)
-
-
-def _is_wanted(server: object) -> bool:
-    """Given vLLM's `metrics` and `timings` together, llama-swap shows a negative prompt speed."""
-    return not getattr(server, "enable_per_request_metrics", False)
 
 
 def _stamp_reply(reply: _Reply, timer: Timer) -> _Reply:
     """An extra field, unlike a declared one, is never sent as null. Errors have no usage."""
-    if timings := timer.timings(getattr(reply, "usage", None)):
+    if timings := _final(timer, getattr(reply, "usage", None)):
         reply.timings = timings  # type: ignore[attr-defined]
     return reply
 
 
-def _stamp_last_event(events: list[str], timings: Timings) -> None:
-    for position, event in reversed(list(enumerate(events))):
-        if event.endswith(_END):
-            if "error" not in json.loads(event.removeprefix(_DATA)):
-                field = json.dumps(timings, separators=(",", ":"))
-                events[position] = f'{event.removesuffix(_END)},"timings":{field}{_END}'
-            return
+def _final(timer: Timer, usage: Any) -> Timings | None:
+    if usage is None or not timer.finished:
+        return None
+    return timer.timings(Counts(usage.prompt_tokens, usage.completion_tokens or 0))

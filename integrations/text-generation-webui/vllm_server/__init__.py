@@ -1,0 +1,1 @@
+"""Generate with a running `vllm serve`. The web UI loads `script`."""

@@ -1,0 +1,95 @@
+"""Talk to `vllm serve` with the standard library, since the web UI's pins exclude vLLM's."""
+
+import contextlib
+import http.client
+import json
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+from urllib.parse import urlsplit
+
+_CONNECT_SECONDS = 10
+_POLL_SECONDS = 0.05
+
+
+class ServerError(RuntimeError):
+    """vLLM cannot be reached, or has refused a request."""
+
+
+class Server:
+    def __init__(self, url: str, api_key: str, timeout: float) -> None:
+        self._url = url.rstrip("/").removesuffix("/v1")
+        if urlsplit(self._url).scheme not in ("http", "https"):
+            raise ServerError(f"The URL of vLLM must start with http:// or https://, not {url!r}.")
+        self._timeout = timeout
+        self._headers = {"Content-Type": "application/json"}
+        if api_key:
+            self._headers["Authorization"] = f"Bearer {api_key}"
+
+    def model(self, name: str) -> tuple[str, int]:
+        """A model's name and context length. Without a name, the first that is served."""
+        with self._call("/v1/models") as reply:
+            cards = {card["id"]: card for card in json.load(reply)["data"]}
+        name = name or next(iter(cards), "")
+        if name not in cards:
+            raise ServerError(f"{self._url} has no model {name!r}. It has: {', '.join(cards)}.")
+        return name, cards.get(cards[name].get("parent"), cards[name])["max_model_len"]
+
+    def tokenize(self, model: str, text: str, add_bos: bool) -> list[int]:
+        body = {"model": model, "prompt": text, "add_special_tokens": add_bos}
+        with self._call("/tokenize", body) as reply:
+            return list(json.load(reply)["tokens"])
+
+    def complete(self, body: dict[str, Any], is_stopped: Callable[[], bool]) -> Iterator[str]:
+        """Pieces of text. Hanging up aborts the request, whether it runs or waits its turn."""
+        try:
+            with self._call("/v1/completions", body | {"stream": True}, is_stopped) as reply:
+                for line in reply:
+                    if is_stopped() or line.startswith(b"data: [DONE]"):
+                        return
+                    if line.startswith(b"data: "):
+                        event = json.loads(line.removeprefix(b"data: "))
+                        if "error" in event:
+                            raise ServerError(f"vLLM failed: {event['error']['message']}")
+                        yield from (choice["text"] for choice in event["choices"])
+            raise ServerError(f"{self._url} hung up in the middle of a reply.")
+        except ServerError:
+            if not is_stopped():
+                raise
+
+    @contextlib.contextmanager
+    def _call(
+        self, path: str, body: object = None, is_stopped: Callable[[], bool] | None = None
+    ) -> Iterator[http.client.HTTPResponse]:
+        url = urlsplit(self._url + path)
+        kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
+        connection, done = kind(url.netloc, timeout=_CONNECT_SECONDS), threading.Event()
+        try:
+            connection.connect()
+            connection.sock.settimeout(self._timeout)
+            if is_stopped:
+                watched = connection.sock, is_stopped, done
+                threading.Thread(target=_hang_up_on_stop, args=watched, daemon=True).start()
+            method, data = ("GET", None) if body is None else ("POST", json.dumps(body))
+            connection.request(method, url.path, data, self._headers)
+            with connection.getresponse() as reply:
+                if reply.status != 200:
+                    text = reply.read(500).decode(errors="replace")
+                    raise ServerError(f"{url.geturl()} answered {reply.status}: {text}")
+                yield reply
+        except (OSError, http.client.HTTPException, json.JSONDecodeError) as error:
+            raise ServerError(f"No answer from vLLM at {url.geturl()}: {error}") from error
+        finally:
+            done.set()
+            connection.close()
+
+
+def _hang_up_on_stop(
+    line: socket.socket, is_stopped: Callable[[], bool], done: threading.Event
+) -> None:
+    while not done.wait(_POLL_SECONDS):
+        if is_stopped():
+            with contextlib.suppress(OSError):
+                line.shutdown(socket.SHUT_RDWR)
+            return

@@ -1,0 +1,57 @@
+"""The web UI's settings, as the fields of a completion request."""
+
+import ast
+from typing import Any
+
+_SAME_NAME = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+    "skip_special_tokens",
+)
+# vLLM refuses more by default. The web UI looks for all of them itself, and hangs up on one.
+_MOST_STOP_STRINGS = 4
+
+
+def request(
+    tokens: list[int], context_length: int, state: dict[str, Any], stopping_strings: Any
+) -> dict[str, Any]:
+    context = min(state.get("truncation_length") or context_length, context_length)
+    # A reply that could fill the context leaves at least half of it to the prompt.
+    wanted = state["max_new_tokens"]
+    prompt = tokens[-(context - (wanted if wanted < context else context // 2)) :]
+    room = context - len(prompt)
+
+    body = {name: state[name] for name in _SAME_NAME if state.get(name) is not None}
+    body["prompt"] = prompt
+    body["max_tokens"] = room if state.get("auto_max_new_tokens") else min(wanted, room)
+    body["stop"] = _stop_strings(stopping_strings, state.get("custom_stopping_strings"))
+    body["logit_bias"] = (state.get("logit_bias") or {}) | _bans(state.get("custom_token_bans"))
+    if not state.get("do_sample", True):
+        body["temperature"] = 0
+    if (seed := int(state.get("seed", -1))) != -1:
+        body["seed"] = seed
+    if state.get("ban_eos_token"):
+        body["min_tokens"] = body["max_tokens"]
+        body["stop"] = []  # min_tokens would hold these back too.
+    if grammar := (state.get("grammar_string") or "").strip():
+        body["structured_outputs"] = {"grammar": grammar}
+    return body
+
+
+def _stop_strings(*sources: Any) -> list[str]:
+    strings: list[str] = []
+    for source in sources:
+        strings += ast.literal_eval(f"[{source}]") if isinstance(source, str) else source or []
+    return list(dict.fromkeys(filter(None, strings)))[:_MOST_STOP_STRINGS]
+
+
+def _bans(text: str | None) -> dict[str, int]:
+    try:
+        return {str(int(token)): -100 for token in (text or "").split(",") if token.strip()}
+    except ValueError:
+        raise ValueError(f"Token bans must be ids with commas between, not {text!r}.") from None

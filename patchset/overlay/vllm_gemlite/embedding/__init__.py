@@ -1,0 +1,1 @@
+"""What an application needs to run vLLM in its own process."""

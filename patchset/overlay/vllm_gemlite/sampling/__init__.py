@@ -1,0 +1,1 @@
+"""Sampling parameters that would otherwise end the engine."""

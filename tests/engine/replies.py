@@ -1,0 +1,91 @@
+"""One way to ask all four endpoints, through the real clients, and to check their `timings`."""
+
+import json
+from dataclasses import dataclass
+
+import anthropic
+import pytest
+import requests
+
+FIELDS = [
+    "cache_n",
+    "prompt_n",
+    "prompt_ms",
+    "prompt_per_token_ms",
+    "prompt_per_second",
+    "predicted_n",
+    "predicted_ms",
+    "predicted_per_token_ms",
+    "predicted_per_second",
+]
+DRAFT_FIELDS = ["draft_n", "draft_n_accepted"]
+ENDPOINTS = ["chat", "completions", "responses", "messages"]
+every_endpoint = pytest.mark.parametrize("endpoint", ENDPOINTS)
+streamed_and_not = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+
+
+@dataclass
+class Reply:
+    parts: list[dict]
+    """The reply, or each event of it, as the client parsed it."""
+
+    @property
+    def text(self):
+        return json.dumps(self.parts)
+
+    @property
+    def timings(self):
+        """Readers take a null or a second object badly: there must be one, at the very end."""
+        assert self.text.count('"timings"') == 1
+        timings = self.parts[-1]["timings"]
+        assert list(timings) in (FIELDS, FIELDS + DRAFT_FIELDS)
+        return timings
+
+    @property
+    def usage(self):
+        """Tokens in the prompt, and tokens generated."""
+        usages = (part.get("response", part).get("usage") for part in reversed(self.parts))
+        usage = next(filter(None, usages))
+        if "prompt_tokens" in usage:
+            return usage["prompt_tokens"], usage["completion_tokens"]
+        cached = sum(usage.get(f"cache_{kind}_input_tokens") or 0 for kind in ("read", "creation"))
+        return usage["input_tokens"] + cached, usage["output_tokens"]
+
+    def check(self, sequences=1):
+        timings, (prompt, generated) = self.timings, self.usage
+        assert timings["cache_n"] + timings["prompt_n"] == prompt
+        assert timings["predicted_n"] == generated
+        for phase, tokens in ("prompt", timings["prompt_n"]), ("predicted", generated - sequences):
+            ms = timings[f"{phase}_ms"]
+            assert timings[f"{phase}_per_token_ms"] == pytest.approx(tokens and ms / tokens)
+            assert timings[f"{phase}_per_second"] == pytest.approx(1000 * tokens / ms)
+        return timings
+
+
+def ask(server, endpoint, prompt, stream=False, include_usage=True, tokens=6, **options):
+    """Generates exactly `tokens`, unless `options` say otherwise."""
+    messages = [{"role": "user", "content": prompt}]
+    length = {"min_tokens": tokens} if endpoint == "messages" else {"ignore_eos": True}
+    body = {"temperature": 0} | length | options
+    call = {"model": server.model, "stream": stream, "extra_body": body}
+    if stream and endpoint in ("chat", "completions"):
+        call["stream_options"] = {"include_usage": include_usage}
+    client = server.client
+    if endpoint == "messages":
+        client = anthropic.Anthropic(base_url=server.url, api_key="none", max_retries=0)
+    with client:
+        if endpoint == "chat":
+            reply = client.chat.completions.create(messages=messages, max_tokens=tokens, **call)
+        elif endpoint == "completions":
+            reply = client.completions.create(prompt=prompt, max_tokens=tokens, **call)
+        elif endpoint == "responses":
+            reply = client.responses.create(input=prompt, max_output_tokens=tokens, **call)
+        else:
+            reply = client.messages.create(messages=messages, max_tokens=tokens, **call)
+        return Reply([part.to_dict(warnings=False) for part in (reply if stream else [reply])])
+
+
+def metric(server, name):
+    lines = requests.get(f"{server.url}/metrics").text.splitlines()
+    (line,) = (line for line in lines if line.startswith(f"vllm:{name}{{"))
+    return float(line.split()[-1])

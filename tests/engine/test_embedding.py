@@ -1,0 +1,169 @@
+"""vLLM inside another application: its streams, its logging and its command line."""
+
+import asyncio
+import gc
+import logging
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+from vllm import EngineArgs, SamplingParams
+from vllm.exceptions import VLLMValidationError
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from pages import code_block
+from server import SMOL
+
+PROMPTS = ["The capital of France is", "1, 2, 3, 4,", "def add(a, b):", "Once upon a time"]
+
+
+def greedy(tokens=8, **options):
+    return SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, **options)
+
+
+@pytest.fixture(scope="module")
+def host_log(tmp_path_factory):
+    path = tmp_path_factory.mktemp("host") / "host.log"
+    handler = logging.FileHandler(path, mode="w")
+    handler.name = "host"
+    logging.getLogger("host").addHandler(handler)
+    yield path
+    handler.close()
+
+
+@pytest.fixture(scope="module")
+def application(host_log):
+    """The manual's example, run once the host has a log of its own."""
+    line = ["app", "--model", SMOL, "--prompt", PROMPTS[1], "--max_model_len", "4096"]
+    names = {}
+    with mock.patch("sys.argv", [*line, "--dtype=float32"]):
+        exec(code_block("embedding.md", "import argparse"), names)
+    yield SimpleNamespace(**names)
+    names["llm"].llm_engine.engine_core.shutdown()
+
+
+@pytest.fixture(scope="module")
+def llm(application):
+    return application.llm
+
+
+@pytest.fixture(scope="module")
+def expected(llm):
+    return [output.outputs[0].text for output in llm.generate(PROMPTS, greedy(), use_tqdm=False)]
+
+
+def text_of(outputs):
+    return "".join(output.outputs[0].text for output in outputs)
+
+
+def test_the_manuals_example_ran_to_its_end(application):
+    assert application.llm.model_config.max_model_len == 4096
+    assert (application.output.prompt, application.output.finished) == (PROMPTS[1], True)
+
+
+def test_the_hosts_log_goes_on(llm, host_log):
+    logging.getLogger("host").warning("after the engine")
+    assert host_log.read_text() == "after the engine\n"
+    assert logging._handlers["host"] in [reference() for reference in logging._handlerList]
+
+
+def test_a_stream_gives_generates_text_token_by_token_inside_an_event_loop(llm, expected):
+    async def host():
+        return list(llm.stream(PROMPTS[0], params))
+
+    params = greedy()
+    outputs = asyncio.run(host())
+    assert text_of(outputs) == expected[0]
+    assert [len(output.outputs[0].token_ids) for output in outputs] == [1] * 8
+    assert [output.finished for output in outputs] == [False] * 7 + [True]
+    assert params == greedy()
+
+
+def test_streams_in_one_thread_keep_apart_from_each_other_and_from_generate(llm, expected):
+    streams = [llm.stream(prompt, greedy()) for prompt in PROMPTS[:2]]
+    firsts = [next(stream) for stream in streams]
+    llm.enqueue(PROMPTS[2], greedy(2), use_tqdm=False)
+    assert text_of([firsts[1], *streams[1]]) == expected[1]
+    (enqueued,) = llm.wait_for_completion(use_tqdm=False)
+    assert expected[2].startswith(enqueued.outputs[0].text)
+
+    with llm.stream(PROMPTS[1], greedy(4000)) as long:
+        assert text_of(llm.generate(PROMPTS[3], greedy(), use_tqdm=False)) == expected[3]
+        assert text_of(next(long) for _ in range(8)) == expected[1]
+    assert text_of([firsts[0], *streams[0]]) == expected[0]
+
+
+def test_streams_in_many_threads_keep_apart(llm, expected):
+    with ThreadPoolExecutor(12) as pool:
+        texts = pool.map(lambda prompt: text_of(llm.stream(prompt, greedy())), PROMPTS * 6)
+        assert list(texts) == expected * 6
+
+
+@pytest.mark.parametrize("how", ["close", "drop", "close from another thread", "never read"])
+def test_ending_a_stream_aborts_its_request(llm, how):
+    stream = llm.stream("Hello", greedy(4000))
+    if how != "never read":
+        next(stream)
+    if how == "drop":
+        del stream
+        gc.collect()
+    elif how == "close from another thread":
+        with ThreadPoolExecutor(1) as pool:
+            reader = pool.submit(list, stream)
+            stream.close()
+            assert len(reader.result(60)) < 100
+    else:
+        stream.close()
+        assert list(stream) == []
+    assert llm.llm_engine.get_num_unfinished_requests() == 0
+    list(llm.stream("Hello", greedy(4)))
+    (running,) = (m for m in llm.get_metrics() if m.name == "vllm:num_requests_running")
+    assert running.value == 0
+
+
+def test_several_choices_a_stop_string_and_a_length_beyond_32_bits(llm):
+    outputs = list(llm.stream("Hi", SamplingParams(n=2, max_tokens=3, ignore_eos=True)))
+    assert sorted(c.index for output in outputs for c in output.outputs) == [0] * 3 + [1] * 3
+    assert text_of(llm.stream(PROMPTS[1], greedy(sys.maxsize, stop="7"))) == " 5, 6, "
+
+
+def test_a_bad_request_raises_at_once_and_spoils_nothing(llm, expected):
+    with pytest.raises((ValueError, VLLMValidationError), match="out of vocabulary"):
+        llm.stream({"prompt_token_ids": [10**6]})
+    with pytest.raises(TypeError, match="one prompt"):
+        llm.stream(PROMPTS)
+    assert text_of(llm.stream(PROMPTS[0], greedy())) == expected[0]
+
+
+@pytest.fixture(scope="module")
+def parser():
+    return EngineArgs.add_cli_args(FlexibleArgumentParser())
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        ("--max_model_len 512", "--cpu"),
+        ("--max-model-len=512 --enforce_eager", "--lora my_adapter --listen_port 7860"),
+        ("--max_model_len=512 --seed -1 -tp 2", "--max-model 9 -t -tpx notes.txt"),
+        ("--served-model-name a b --no-enable_prefix_caching", "--temperature -0.5"),
+        ("-O3 --compilation_config.cudagraph_mode NONE", "--theme.colour=dark --tag a_b"),
+        ("--model some_model", "--config host.yaml"),
+    ],
+)
+def test_a_shared_command_line_is_split_whatever_the_order(parser, ours, theirs):
+    expected = vars(parser.parse_args(ours.split()))
+    assert expected != vars(parser.parse_args([]))
+    for line in f"{ours} {theirs}", f"{theirs} {ours}":
+        args, rest = parser.parse_known_args(line.split())
+        assert (vars(args), rest) == (expected, theirs.split())
+
+
+def test_parse_args_keeps_its_abbreviations_and_a_bad_value_is_still_an_error(parser, capsys):
+    assert parser.parse_args(["--max-model-l", "7"]).max_model_len == 7
+    assert parser.parse_known_args(["--", "--seed", "1"])[1] == ["--", "--seed", "1"]
+    with pytest.raises(SystemExit):
+        parser.parse_known_args(["--cpu", "--tensor_parallel_size", "many"])
+    assert "--tensor-parallel-size" in capsys.readouterr().err.splitlines()[-1]

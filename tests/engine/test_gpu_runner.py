@@ -1,0 +1,112 @@
+"""The GPU model runner, interpreted if need be: drafts, reasoning and masks of any size."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from checkpoints import write_parrot
+from replies import DRAFT_FIELDS, ask, every_endpoint, metric, streamed_and_not
+from server import serve
+
+VOCABULARY, END = 2048, 0
+PROMPT = "w5 w6 w9 w9 w9 w9 w9 w9"
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runner")
+    options = ["--speculative-config.method", "ngram_gpu"]
+    options += ["--speculative-config.num_speculative_tokens", "3"]
+    options += ["--speculative-config.prompt_lookup_max", "2"]
+    options += ["--reasoning-parser", "deepseek_r1", "--logprobs-mode", "processed_logprobs"]
+    options += ["--max-num-seqs", "4", "--dtype", "float32"]
+    env = {"CUDA_VISIBLE_DEVICES": ""} if "CPU_TESTBED_KERNELS" in os.environ else {}
+    with serve(folder, write_parrot(folder / "model", VOCABULARY), *options, env=env) as running:
+        yield running
+
+
+def drafts_so_far(server):
+    server.wait_until_idle()
+    return [metric(server, f"spec_decode_num_{n}_tokens_total") for n in ("draft", "accepted")]
+
+
+@every_endpoint
+@streamed_and_not
+def test_draft_counts_are_the_engines_own(server, endpoint, stream):
+    before = drafts_so_far(server)
+    reply = ask(server, endpoint, PROMPT, stream, tokens=9)
+    counted = [now - then for now, then in zip(drafts_so_far(server), before, strict=True)]
+    assert [reply.check()[field] for field in DRAFT_FIELDS] == counted
+    assert counted[1] > 0
+    assert "num_draft_tokens" not in reply.text  # That is --per-request-spec-decode-metrics.
+
+
+def test_draft_counts_cover_all_choices_survive_a_stop_string_and_need_a_draft(server):
+    before = drafts_so_far(server)[0]
+    reply = ask(server, "completions", PROMPT, n=2, temperature=0.1, seed=1)
+    assert reply.check(2)["draft_n"] == drafts_so_far(server)[0] - before
+    reply = ask(server, "completions", PROMPT, stop="w9 w9 w9 w9", tokens=30)
+    assert reply.parts[0]["choices"][0]["finish_reason"] == "stop"
+    assert 0 < reply.check()["draft_n_accepted"] <= reply.timings["draft_n"]
+    assert "draft_n" not in ask(server, "completions", PROMPT, tokens=1).timings
+
+
+@pytest.mark.parametrize(
+    ("endpoint", "mark"),
+    [("chat", '"reasoning": "'), ("responses", '"reasoning_text"'), ("messages", '"thinking"')],
+)
+@streamed_and_not
+def test_a_reply_with_reasoning_has_them(server, endpoint, mark, stream):
+    # The parser takes for reasoning whatever comes before `</think>`.
+    reply = ask(server, endpoint, f"<think> {PROMPT}", stream, tokens=3)
+    assert mark in reply.text
+    reply.check()
+
+
+def distribution(server, **options):
+    """The likeliest next tokens, with their log probabilities after the mask."""
+    options |= {"logprobs": 5, "return_tokens_as_token_ids": True}
+    (choice,) = ask(server, "completions", PROMPT, tokens=1, **options).parts[0]["choices"]
+    (top,) = choice["logprobs"]["top_logprobs"]
+    return {int(name.partition(":")[2]): value for name, value in top.items() if value > -50}
+
+
+@pytest.mark.parametrize("size", [1024, 1025, VOCABULARY])
+def test_a_bias_of_any_size_does_what_a_small_one_does(server, size):
+    best = max(plain := distribution(server), key=plain.get)
+    small = {best: -3.0, 1000: 9.0}
+    others = [token for token in range(VOCABULARY) if token not in small]
+    large = small | dict.fromkeys(others[: size - 2], 0.0)
+    expected = distribution(server, logit_bias=small)
+    assert expected != pytest.approx(plain, abs=0.1)
+    assert distribution(server, logit_bias=large) == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize("size", [1025, VOCABULARY - 1])
+def test_a_large_allowed_list_combines_with_a_bias_and_spares_the_next_request(server, size):
+    best, second, third, *_ = sorted(plain := distribution(server), key=plain.get, reverse=True)
+    allowed = [second, third, *(set(range(VOCABULARY)) - {best, second, third})][:size]
+    masked = distribution(server, allowed_token_ids=allowed, logit_bias={best: 50, third: 1})
+    assert set(masked) <= set(allowed)
+    assert masked[third] - masked[second] == pytest.approx(
+        plain[third] - plain[second] + 1, abs=1e-3
+    )
+    assert distribution(server) == pytest.approx(plain, abs=1e-3)
+
+
+def test_requests_in_one_batch_keep_their_own_masks_through_drafts(server):
+    def tokens(allowed):
+        options = {"allowed_token_ids": list(allowed), "return_token_ids": True}
+        reply = ask(server, "completions", PROMPT, tokens=8, temperature=2, **options)
+        return set(reply.parts[0]["choices"][0]["token_ids"]) - set(allowed)
+
+    masks = [range(10, 1040), range(100, 110), range(1000, 2040), range(500, 1600)]
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(tokens, masks)) == [set()] * 4
+
+
+def test_min_tokens_holds_back_the_end_under_a_large_bias(server):
+    bias = dict.fromkeys(range(1, 2000), 0) | {END: 100}
+    reply = ask(server, "completions", PROMPT, logit_bias=bias, min_tokens=3, ignore_eos=False)
+    assert reply.usage[1] == 4

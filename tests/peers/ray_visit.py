@@ -1,0 +1,71 @@
+"""Beside a Ray cluster: deploy a Serve configuration, use it, and write down what happened."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import ray
+import requests
+from ray import serve
+
+from offline import SMALL
+
+URL = "http://127.0.0.1:8000"
+DEPLOYMENT = "LLMServer:smol"
+
+
+def chat(body):
+    reply = requests.post(f"{URL}/v1/chat/completions", json=body, timeout=300)
+    if not body.get("stream"):
+        return {"status": reply.status_code, "parts": [reply.json()]}
+    events = [line.removeprefix("data: ") for line in reply.text.splitlines()]
+    return {"status": reply.status_code, "parts": [json.loads(e) for e in events if e[:1] == "{"]}
+
+
+def wait_until_running():
+    deadline = time.monotonic() + 900
+    while time.monotonic() < deadline:
+        application = serve.status().applications.get("llm")
+        if application and application.status == "RUNNING":
+            return application.deployments[DEPLOYMENT]
+        assert not application or application.status != "DEPLOY_FAILED", application
+        time.sleep(1)
+    raise TimeoutError(serve.status())
+
+
+@ray.remote(num_cpus=0)
+class Generator:
+    def generate(self, model, options):
+        from vllm import LLM, SamplingParams
+
+        llm = LLM(model, **SMALL | options)
+        params = SamplingParams(max_tokens=2, temperature=0)
+        return [list(out.outputs[0].token_ids) for out in llm.stream("w5 w9", params)]
+
+
+def main(folder, command):
+    plan = json.loads((folder / "plan.json").read_text())
+    ray.init()
+    subprocess.run(
+        [sys.executable, "-m", "ray.serve.scripts", *command, "--non-blocking"], check=True
+    )
+    actor = Generator.remote()
+    seen = {"actor": ray.get(actor.generate.remote(*plan["actor"]))}
+    ray.kill(actor)
+    seen["replicas"] = wait_until_running().replica_states["RUNNING"]
+    seen["health"] = requests.get(f"{URL}/-/healthz").status_code
+    seen["chats"] = {name: chat(body) for name, body in plan["chats"].items()}
+
+    replicas = serve.get_deployment_handle(DEPLOYMENT, "llm")
+    seen["asleep"] = []
+    for action in "check_health", "sleep", "wakeup":
+        replicas.broadcast(action).results()
+        seen["asleep"].append(replicas.broadcast("is_sleeping").results())
+    seen["woken"] = [chat(plan["chats"]["system"]) for _ in range(8)]
+    (folder / "seen.json").write_text(json.dumps(seen))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2:])

@@ -1,0 +1,196 @@
+"""The real `ray.serve.llm` with two gemlite replicas, beside `vllm serve` on the same model."""
+
+import base64
+import io
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import requests
+import torch
+import transformers
+import yaml
+from PIL import Image
+
+import isolated
+from checkpoints import write_parrot
+from pages import ROOT, code_block
+from peers import HERE, path_with
+from replies import Reply
+from server import serve
+
+VISION = "HuggingFaceTB/SmolVLM-256M-Instruct"
+TEMPLATE = """{% for tool in tools or [] %}Tool: {{ tool.function | tojson }} {% endfor %}
+{%- for message in messages %}{{ message.role }}:
+{%- for part in message.content %}{{ part.text if part.type == 'text' else '<image>' }}{% endfor %}
+{%- for call in message.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}
+{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"""
+OPTIONS = {
+    "max_model_len": 256,
+    "max_num_seqs": 2,
+    "gemlite_autotune": "off",
+    "enable_auto_tool_choice": True,
+    "tool_call_parser": "hermes",
+    "limit_mm_per_prompt": {"image": 1},
+}
+
+
+def conversations():
+    picture = io.BytesIO()
+    Image.new("RGB", (40, 30), "red").save(picture, "PNG")
+    url = f"data:image/png;base64,{base64.b64encode(picture.getvalue()).decode()}"
+    hello = {"role": "user", "content": "Hello"}
+    call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": "{}"}}
+    tool = {"name": "weather", "description": "Today's", "parameters": {"type": "object"}}
+    bodies = {
+        "system": {"messages": [{"role": "system", "content": "Be brief."}, hello]},
+        "turns": {"messages": [hello, {"role": "assistant", "content": "Hi"}, hello]},
+        "tools": {
+            "messages": [
+                hello,
+                {"role": "assistant", "content": "", "tool_calls": [call]},
+                {"role": "tool", "tool_call_id": "1", "content": "Rain"},
+            ],
+            "tools": [{"type": "function", "function": tool}],
+        },
+        "image": {
+            "messages": [
+                {"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}
+            ]
+        },
+    }
+    shared = {"model": "smol", "max_tokens": 2, "temperature": 0, "return_token_ids": True}
+    return {name: shared | body for name, body in bodies.items()}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """SmolVLM's processor and architecture, with few weights, since kernels are interpreted."""
+    folder = tmp_path_factory.mktemp("vision")
+    processor = transformers.AutoProcessor.from_pretrained(VISION, do_image_splitting=False)
+    processor.chat_template = processor.tokenizer.chat_template = TEMPLATE
+    processor.save_pretrained(folder)
+    config = transformers.AutoConfig.from_pretrained(VISION)
+    small = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
+    config.vision_config.update(small | {"num_attention_heads": 1})
+    config.text_config.update(small | {"num_attention_heads": 1, "num_key_value_heads": 1})
+    torch.manual_seed(0)
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture(scope="module")
+def visit(model, tmp_path_factory):
+    """The page's command and the shipped configuration, on a loopback of their own."""
+    folder = tmp_path_factory.mktemp("ray")
+    _, command, path = code_block("ray.md", "serve run").split()
+    config = yaml.safe_load((ROOT / path).read_text())
+    (llm,) = config["applications"][0]["args"]["llm_configs"]
+    llm["model_loading_config"]["model_source"] = model
+    llm["engine_kwargs"] |= OPTIONS
+    if "CPU_TESTBED_KERNELS" in os.environ:
+        llm["accelerator_config"] = {"kind": "cpu"}
+        del llm["engine_kwargs"]["enable_sleep_mode"]  # It is about GPU memory.
+    (folder / "serve.yaml").write_text(yaml.safe_dump(config))
+
+    chats = conversations()
+    chats["streamed"] = chats["system"] | {
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+    chats["wrong name"] = chats["system"] | {"model": "smoll"}
+    chats["wrong token"] = chats["system"] | {"logit_bias": {"999999": 1}}
+    gemlite = {"quantization": "A16W8_INT8", "gemlite_autotune": "off"}
+    plan = {"chats": chats, "actor": [str(write_parrot(folder / "parrot")), gemlite]}
+    (folder / "plan.json").write_text(json.dumps(plan))
+
+    program = [sys.executable, HERE / "ray_visit.py", folder, command, folder / "serve.yaml"]
+    env = os.environ | path_with("ray") | {"CPUS": "8", "RAY_DEDUP_LOGS": "0"}
+    env["VLLM_CACHE_ROOT"] = str(folder / "cache")
+    with (folder / "log").open("w") as file:
+        command = [*isolated.LAUNCHER, "sh", HERE / "on_ray.sh", *program]
+        status = subprocess.run(command, env=env, stdout=file, stderr=file, timeout=1200).returncode
+    log = (folder / "log").read_text(errors="replace")
+    assert status == 0, log[-8000:]
+    return json.loads((folder / "seen.json").read_text()) | {"log": log}
+
+
+@pytest.fixture(scope="module")
+def direct(model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("direct")
+    options = OPTIONS | {"served_model_name": "smol", "quantization": "A16W4_INT4_HQQ"}
+    (folder / "options.yaml").write_text(yaml.safe_dump(options))
+    with serve(folder, model, "--config", folder / "options.yaml") as server:
+        url = f"{server.url}/v1/chat/completions"
+        return {
+            name: requests.post(url, json=body).json() for name, body in conversations().items()
+        }
+
+
+@pytest.mark.parametrize(
+    ("name", "mark"),
+    [
+        ("system", "Be brief"),
+        ("turns", "assistant:Hi"),
+        ("tools", "Today"),
+        ("image", "<image>" * 64),
+    ],
+    ids=["system", "turns", "tools", "image"],
+)
+def test_the_prompt_and_the_answer_are_those_of_vllm_serve(model, visit, direct, name, mark):
+    (reply,) = visit["chats"][name]["parts"]
+    assert reply["prompt_token_ids"] == direct[name]["prompt_token_ids"]
+    assert mark in transformers.AutoTokenizer.from_pretrained(model).decode(
+        reply["prompt_token_ids"]
+    )
+    assert reply["choices"][0]["token_ids"] == direct[name]["choices"][0]["token_ids"]
+
+
+@pytest.mark.parametrize("name", ["system", "streamed"])
+def test_timings_arrive(visit, name):
+    assert Reply(visit["chats"][name]["parts"]).check()["predicted_n"] == 2
+
+
+def test_two_healthy_replicas_run_gemlites_kernels(visit):
+    assert (visit["replicas"], visit["health"]) == (2, 200)
+    assert len(re.findall(r"gemlite took \d+ of \d+ layers \(\d+ uint4", visit["log"])) == 2
+
+
+def test_both_sleep_and_wake_and_answer_as_before(visit):
+    assert visit["asleep"] == [[False, False], [True, True], [False, False]]
+    before = visit["chats"]["system"]["parts"][0]["choices"]
+    assert [reply["parts"][0]["choices"] for reply in visit["woken"]] == [before] * 8
+
+
+def test_mistakes_are_named(visit):
+    for name, status, cause in ("wrong name", 404, "smoll"), ("wrong token", 400, "999999"):
+        assert visit["chats"][name]["status"] == status
+        assert cause in json.dumps(visit["chats"][name]["parts"])
+
+
+def test_llm_with_gemlite_streams_in_an_actor(visit):
+    assert visit["actor"] == [[9], [9]]
+    assert re.search(r"Generator.*gemlite took 4 of 4 layers \(4 int8", visit["log"])
+
+
+def test_the_install_line_keeps_the_wheel_and_stops_the_extra_that_would_not(tmp_path):
+    constrain, install = code_block("ray.md", "python -c").splitlines()
+    subprocess.run(constrain, shell=True, cwd=tmp_path, check=True)
+    uv = Path(os.environ["PEERS"]).parent / "bin" / "uv"
+
+    def dry_run(line):
+        command = [uv, *shlex.split(line)[1:], "--dry-run", "--python", sys.executable]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+
+    plan = dry_run(install)
+    assert plan.returncode == 0, plan.stderr
+    assert " + ray==" in plan.stderr
+    assert "vllm==" not in plan.stderr
+    refused = dry_run(install.replace("serve,data", "llm"))
+    assert refused.returncode != 0
+    assert "+gemlite" in refused.stderr
