@@ -59,9 +59,10 @@ def upstreams_methods(handler: Any) -> Iterator[None]:
 
 
 async def cost(url: str, stream: bool, has_timings: bool) -> float:
-    body = {"messages": [{"role": "user", "content": "Tell me a story."}], "stream": stream}
+    chat = [{"role": "user", "content": "Tell me a story."}]
+    body: Any = {"messages": chat, "stream": stream, "max_tokens": TOKENS}
     started = time.thread_time()
-    reply = await asyncio.to_thread(requests.post, url, json=body | {"max_tokens": TOKENS})
+    reply = await asyncio.to_thread(requests.post, url, json=body)
     seconds = time.thread_time() - started
     if not reply.ok or ('"timings"' in reply.text) != has_timings:
         sys.exit(f"Unexpected reply: {reply.text[-500:]}")

@@ -159,7 +159,7 @@ def test_stop_ends_a_request_that_runs_and_one_that_waits(script, server):
 
 
 def test_mistakes_are_named(script, monkeypatch):
-    with pytest.raises(script.client.ServerError, match=r"answered 400.*999999"):
+    with pytest.raises(script.client.ServerError, match=r"999999.*out-of-vocab"):
         list(replies(script, custom_token_bans="999999"))
     with pytest.raises(ValueError, match="Token bans must be ids"):
         list(replies(script, custom_token_bans="five"))

@@ -26,7 +26,10 @@ QUERIES = {
     "len": 'argmax "Once upon a time[A]" where len(A) < 10',
     "stops": 'argmax "The capital of France is[A]" where STOPS_AT(A, ".") and len(TOKENS(A)) < 9',
     "beam": 'beam(n=3) "My favourite food is[A]" where len(TOKENS(A)) < 4',
-    "distribution": 'argmax "I loved it. The film was[A]" distribution A in [" good", " not good"]',
+    "distribution": (
+        'argmax "I loved the[B]. It was[A]" where len(TOKENS(B)) < 2 '
+        'distribution A in [" good", " not good"]'
+    ),
 }
 
 

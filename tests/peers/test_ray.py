@@ -27,7 +27,9 @@ from server import serve
 VISION = "HuggingFaceTB/SmolVLM-256M-Instruct"
 TEMPLATE = """{% for tool in tools or [] %}Tool: {{ tool.function | tojson }} {% endfor %}
 {%- for message in messages %}{{ message.role }}:
+{%- if message.content is string %}{{ message.content }}{% else %}
 {%- for part in message.content %}{{ part.text if part.type == 'text' else '<image>' }}{% endfor %}
+{%- endif %}
 {%- for call in message.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}
 {% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"""
 OPTIONS = {
@@ -111,7 +113,8 @@ def visit(model, tmp_path_factory):
 
     program = [sys.executable, HERE / "ray_visit.py", folder, command, folder / "serve.yaml"]
     env = os.environ | path_with("ray") | {"CPUS": "8", "RAY_DEDUP_LOGS": "0"}
-    env["VLLM_CACHE_ROOT"] = str(folder / "cache")
+    # Two cores start a dozen processes at once, and Ray would give up on the slowest.
+    env |= {f"RAY_SERVE_PROXY_{check}_CHECK_TIMEOUT_S": "120" for check in ("READY", "HEALTH")}
     with (folder / "log").open("w") as file:
         command = [*isolated.LAUNCHER, "sh", HERE / "on_ray.sh", *program]
         status = subprocess.run(command, env=env, stdout=file, stderr=file, timeout=1200).returncode
@@ -142,7 +145,7 @@ def direct(model, tmp_path_factory):
     ],
     ids=["system", "turns", "tools", "image"],
 )
-def test_the_prompt_and_the_answer_are_those_of_vllm_serve(model, visit, direct, name, mark):
+def test_the_prompt_and_the_answer_are_those_of_vllm_serve(model, direct, visit, name, mark):
     (reply,) = visit["chats"][name]["parts"]
     assert reply["prompt_token_ids"] == direct[name]["prompt_token_ids"]
     assert mark in transformers.AutoTokenizer.from_pretrained(model).decode(

@@ -18,7 +18,7 @@ _NEUTRAL = {
 }
 
 
-class Backend(LMTPModel):
+class Backend(LMTPModel):  # type: ignore[misc]
     max_batch_size = 32
 
     def __init__(self, engine: Engine, end: int) -> None:

@@ -54,7 +54,7 @@ class Server:
         body = {"model": self._name, "prompt": prompts} | options
         return list(self._call("POST", "completions", body)["choices"])
 
-    def _call(self, method: str, path: str, body: object = None) -> Any:
+    def _call(self, method: str, path: str, body: Any = None) -> Any:
         url, timeout = f"{self._url}/{path}", (_CONNECT_SECONDS, self._timeout)
         try:
             reply = requests.request(method, url, json=body, headers=self._headers, timeout=timeout)
