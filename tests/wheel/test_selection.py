@@ -1,5 +1,6 @@
 """The gate's choice among the real upstream's tests."""
 
+import re
 from dataclasses import replace
 
 from vllm_fork.build import wheel
@@ -12,11 +13,12 @@ def test_the_series_brings_its_tests_and_a_gpu_adds_more(fork):
     on_cpu, on_gpu = (selection.choose(applied, rules, fork.root, gpu) for gpu in (False, True))
     assert on_cpu.upstream["tests/engine/test_arg_utils.py"].startswith("bears on vllm/")
     assert on_cpu.users.keys() == {change.path for change in applied.changes}
-    assert all(not users.isdisjoint(on_cpu.upstream) for users in on_cpu.users.values())
+    unused = {path for path, users in on_cpu.users.items() if users.isdisjoint(on_cpu.upstream)}
+    assert unused == {"vllm/entrypoints/generate/api_router.py"}  # Only live servers import it.
 
     def start_an_engine(files):
         texts = (applied.read(path)[0] for path in files)
-        return any(b"RemoteOpenAIServer(" in text or b"vllm_runner" in text for text in texts)
+        return any(re.search(rb"RemoteOpenAIServer\(|\bvllm_runner", text) for text in texts)
 
     assert not start_an_engine(on_cpu.upstream)
     assert start_an_engine(on_gpu.upstream)
