@@ -5,7 +5,7 @@ import time
 
 from vllm import LLM, SamplingParams
 
-TOKENS, ROUNDS = 48, 20
+TOKENS, ROUNDS = 24, 16
 
 
 def main() -> None:
