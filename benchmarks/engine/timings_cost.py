@@ -5,12 +5,14 @@ engine's outputs are replayed, so that the model's time and noise stay out of th
 """
 
 import asyncio
+import json
 import socket
 import statistics
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import requests
@@ -19,8 +21,13 @@ from vllm.entrypoints.common.cli_args import make_arg_parser
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.api_server.entry import build_async_engine_client
 from vllm.entrypoints.launchers.app import build_app
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionResponse
+from vllm.entrypoints.serve.engine.protocol import UsageInfo
+from vllm.sampling_params import RequestOutputKind, SamplingParams
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1 import engine as messages
+
+from vllm_gemlite.timings.hooks import timed_reply, timed_stream
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = 128
@@ -69,6 +76,43 @@ async def cost(url: str, stream: bool, has_timings: bool) -> float:
     return seconds
 
 
+async def hooks_alone(engine: Any, stream: bool) -> float:
+    """Seconds that the hooks add to a handler that does nothing else, which is far less noisy."""
+    kind = RequestOutputKind.DELTA if stream else RequestOutputKind.FINAL_ONLY
+    params = SamplingParams(max_tokens=TOKENS, output_kind=kind)
+    outputs = [output async for output in engine.generate("Hi", params, f"alone-{stream}")]
+    usage = UsageInfo(prompt_tokens=1, completion_tokens=TOKENS)
+    request = SimpleNamespace(timings_per_token=None, n=1, final_usage_info=usage)
+
+    async def recorded() -> Any:
+        for output in outputs[:1] * (TOKENS - 1) * stream + outputs[-1:]:
+            yield output
+
+    async def events(self: Any, request: Any, result_generator: Any, request_metadata: Any) -> Any:
+        async for _ in result_generator:
+            yield 'data: {"choices":[]}\n\n'
+
+    async def reply(self: Any, result_generator: Any) -> Any:
+        async for _ in result_generator:
+            pass
+        return ChatCompletionResponse(model=MODEL, choices=[], usage=usage)
+
+    async def seconds(method: Any) -> float:
+        started = time.perf_counter()
+        if stream:
+            async for _ in method(None, request, recorded(), request):
+                pass
+        else:
+            json.dumps((await method(None, recorded())).model_dump())
+        return time.perf_counter() - started
+
+    methods: Any = (timed_stream(events), events) if stream else (timed_reply(reply), reply)
+    least = []
+    for method in methods:
+        least.append(min([await seconds(method) for _ in range(500)]))
+    return least[0] - least[1]
+
+
 async def main(rounds: int) -> None:
     args = make_arg_parser(FlexibleArgumentParser()).parse_args(["--model", MODEL])
     async with build_async_engine_client(args) as engine:
@@ -99,9 +143,11 @@ async def main(rounds: int) -> None:
                 f"{'streamed' if stream else 'whole'}: {median:.4f} ± {margin:.4f} times stock's "
                 f"{1000 * statistics.median(stock):.1f} ms, for {TOKENS} tokens"
             )
+            added = await hooks_alone(engine, stream)
+            print(f"  the hooks alone: {1e6 * added:.0f} us, {added / min(stock):.2%} of its least")
         server.should_exit = True
         await serving
 
 
 if __name__ == "__main__":
-    asyncio.run(main(int(sys.argv[1]) if sys.argv[1:] else 250))
+    asyncio.run(main(int(sys.argv[1]) if sys.argv[1:] else 50))
