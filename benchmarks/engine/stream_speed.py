@@ -5,7 +5,7 @@ import time
 
 from vllm import LLM, SamplingParams
 
-TOKENS, ROUNDS = 24, 16
+TOKENS, ROUNDS = 16, 10
 
 
 def main() -> None:
