@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from vllm import envs
 from vllm.config import get_current_vllm_config_or_none
-from vllm.model_executor.kernels.linear.base import LinearKernel
+from vllm.model_executor.kernels.linear.base import MMLinearKernel
 
 from vllm_gemlite.engine import integrity, ledger, switches
 from vllm_gemlite.kernels import cards, formats, op
@@ -47,12 +47,12 @@ class Multiplier(ABC):
         integrity.check_finite(operands._asdict(), entry)
 
     def apply_weights(
-        self, layer: torch.nn.Module, x: torch.Tensor, bias: torch.Tensor | None = None
+        self, layer: torch.nn.Module, x: torch.Tensor, bias: torch.Tensor | None = None, **_: Any
     ) -> torch.Tensor:
         return op.linear(x, self.operands(layer), self.format.name, bias)
 
 
-class FormatKernel(Multiplier, LinearKernel[Any]):
+class FormatKernel(Multiplier, MMLinearKernel[Any, Any]):
     """A kernel for a format that has no group size, and takes every shape."""
 
     def __init__(self, config: Any, layer_param_names: Sequence[str] = ()) -> None:
@@ -72,6 +72,9 @@ class FormatKernel(Multiplier, LinearKernel[Any]):
     @classmethod
     def can_implement(cls, config: Any) -> tuple[bool, str | None]:
         return verdict(obstacle(cls.format))
+
+    def _get_layer_params(self, layer: torch.nn.Module, **_: Any) -> Operands:
+        return self.operands(layer)
 
 
 def obstacle(
