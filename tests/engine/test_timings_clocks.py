@@ -1,32 +1,29 @@
-"""The overlay's timing logic on engine outputs with known clocks. tests/engine has the server."""
+"""The arithmetic of `timings`, on engine outputs with known clocks."""
 
 import asyncio
 import json
 from types import SimpleNamespace
 
 import pytest
+from vllm.v1.metrics.stats import RequestStateStats
 
-from vllm_gemlite.timings import timed_stream
-from vllm_gemlite.timings.timer import Timer
+from vllm_gemlite.timings.hooks import timed_stream
+from vllm_gemlite.timings.timer import Counts, Timer
 
 
 def output(scheduled, first, last, *, cached=0, finished=True):
     return SimpleNamespace(
-        metrics=SimpleNamespace(scheduled_ts=scheduled, first_token_ts=first, last_token_ts=last),
+        metrics=RequestStateStats(scheduled_ts=scheduled, first_token_ts=first, last_token_ts=last),
         num_cached_tokens=cached,
         outputs=[SimpleNamespace(index=0, token_ids=[7])],
         finished=finished,
     )
 
 
-def usage(prompt, completion):
-    return SimpleNamespace(prompt_tokens=prompt, completion_tokens=completion)
-
-
 def test_cached_tokens_and_the_first_token_cost_no_time():
     timer = Timer()
     timer.observe(output(10.0, 10.5, 12.5, cached=30))
-    assert timer.timings(usage(40, 5)) == {
+    assert timer.timings(Counts(40, 5)) == {
         "cache_n": 30,
         "prompt_n": 10,
         "prompt_ms": 500.0,
@@ -43,9 +40,9 @@ def test_several_prompts_divide_the_whole_time_between_the_phases():
     timer = Timer(3)
     timer.observe(output(1.0, 2.0, 5.0, cached=1), 0)
     timer.observe(output(1.5, 3.0, 4.0, cached=2), 1)
-    assert timer.timings(usage(9, 9)) is None
+    assert not timer.finished
     timer.observe(output(5.0, 6.0, 8.0), 2)
-    timings = timer.timings(usage(9, 11))
+    timings = timer.timings(Counts(9, 11))
     assert (timings["cache_n"], timings["prompt_ms"], timings["predicted_ms"]) == (3, 3000, 4000)
     assert timings["predicted_per_second"] == 2.0
 
@@ -55,7 +52,7 @@ def test_nothing_is_made_up_without_statistics(metrics):
     timer, final = Timer(), output(1, 2, 3)
     final.metrics = metrics
     timer.observe(final)
-    assert timer.timings(usage(4, 4)) is None
+    assert timer.timings(Counts(4, 4)) is None
 
 
 class Serving:
@@ -65,11 +62,11 @@ class Serving:
         self.produced = 0
 
     @timed_stream
-    async def stream(self, result_generator, request_metadata):
+    async def stream(self, request, result_generator, request_metadata):
         async for _ in result_generator:
             self.produced += 1
             yield 'data: {"choices":[{"text":"}"}]}\n\n'
-        request_metadata.final_usage_info = usage(4, 2)
+        request_metadata.final_usage_info = SimpleNamespace(prompt_tokens=4, completion_tokens=2)
         yield f"data: {json.dumps(self.last_event)}\n\n"
         yield "data: [DONE]\n\n"
 
@@ -81,7 +78,8 @@ class Serving:
             yield output(1, 2, 3)
 
         async def collect():
-            events = self.stream(outputs(), request_metadata=SimpleNamespace(final_usage_info=None))
+            request = SimpleNamespace(timings_per_token=None, n=1)
+            events = self.stream(request, outputs(), SimpleNamespace(final_usage_info=None))
             return [(self.produced, event) async for event in events]
 
         return asyncio.run(collect())
@@ -106,4 +104,4 @@ def test_no_timings_after_an_error_or_beside_vllms_own_metrics(serving):
 
 def test_a_renamed_argument_upstream_fails_at_import():
     with pytest.raises(TypeError, match="to take result_generator"):
-        timed_stream(lambda self, results, request_metadata: None)
+        timed_stream(lambda self, request, results, request_metadata: None)
