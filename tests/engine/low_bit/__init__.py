@@ -4,6 +4,8 @@ import contextlib
 
 import pytest
 import torch
+import triton
+from packaging.version import Version
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -16,9 +18,15 @@ else:
     gpu_present = contextlib.nullcontext
 
 
-def require(format, dtype=torch.float16):
-    """Skip the test on a GPU that is too old for the format."""
+def can_run(format, dtype=torch.float16):
+    """Triton 3.6 cannot compile NVFP4's product for sm_90. The wheel comes with a later one."""
     from vllm_gemlite.kernels import cards, formats
 
-    if formats.FORMATS[format].min_capability(dtype) > cards.current().capability:
-        pytest.skip(f"this GPU cannot run {format}")
+    if "nvfp4" in format and Version(triton.__version__) < Version("3.7"):
+        return False
+    return formats.FORMATS[format].min_capability(dtype) <= cards.current().capability
+
+
+def require(format, dtype=torch.float16):
+    if not can_run(format, dtype):
+        pytest.skip(f"this GPU or this Triton is too old for {format}")

@@ -11,7 +11,7 @@ from functools import cache
 
 import torch
 
-from low_bit import DEVICE, gemlite_alone, gpu_present, reference
+from low_bit import DEVICE, can_run, gemlite_alone, gpu_present, reference
 from vllm_gemlite.kernels import cards, launch, library, tables, tiles, tuning
 from vllm_gemlite.kernels.formats import FORMATS, Format, Problem
 
@@ -53,11 +53,7 @@ def own_configs(kernel, kind):
 
 def draw(seed):
     rng = random.Random(seed)
-    formats = [
-        each
-        for each in FORMATS.values()
-        if each.min_capability(torch.float16) <= cards.current().capability
-    ]
+    formats = [each for each in FORMATS.values() if can_run(each.name)]
     # Integers have the most to vary, so each width counts three times.
     formats += [each for each in formats if each.packed_integers] * 2
     format = formats[seed % len(formats)]
