@@ -1,4 +1,5 @@
 import shutil
+import signal
 import sys
 from pathlib import Path
 
@@ -12,6 +13,9 @@ import scenarios  # noqa: E402
 from gated_fork import GatedFork  # noqa: E402
 from package_index import PackageIndex  # noqa: E402
 from sandbox import Sandbox  # noqa: E402
+
+# A shell's background job ignores SIGINT, and so would the commands that the tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
