@@ -20,12 +20,15 @@ test-toolkit: .venv/dev
 test-quick: .venv/dev
 	$(BIN)/pytest -n auto -m "not slow" tests/toolkit
 
-# More seeds, a kill at every step, every card, and the presets' perplexity.
+# More seeds, a kill at every step, every card, the presets' perplexity, and the GPU benchmarks' code.
 test-long: .venv/dev $(PEERS)
 	$(BIN)/pytest -n auto --long tests/toolkit/test_properties.py tests/toolkit/test_rebase_faults.py
 	$(ENGINE) python -m low_bit.sweep 1000 6200
 	GEMLITE_LONG=1 $(ENGINE) pytest -s tests/engine/test_gemlite_compiling.py
 	$(ENGINE) python tests/peers/perplexity.py
+	$(ENGINE) python benchmarks/gpu/layer_speed.py --check --shapes 256x64
+	$(ENGINE) python benchmarks/gpu/serving_speed.py --backends gemlite --tokens 2 --autotune off \
+		--config '{"vocab_size": 256, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}'
 
 # The real wheel, with real installers: no torch.
 test-wheel: .venv/dev

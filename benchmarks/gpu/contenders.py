@@ -110,12 +110,13 @@ def in_vllm(matrix: Matrix, backend: Any) -> Layer:
         layer.qweight.data.copy_(matrix.operands().weight)
         layer.scales.data.copy_(matrix.scales)
         # vLLM falls back on another kernel where it has none of the backend's.
-        if (
-            backend
-            not in (
-                chosen := type(getattr(layer.quant_method, "kernel", layer.quant_method)).__name__
-            ).lower()
-        ):
+        if backend not in (chosen := kernel_name(layer.quant_method)).lower():
             raise RuntimeError(f"vLLM chose {chosen}")
         layer.quant_method.process_weights_after_loading(layer)
     return lambda x: layer.quant_method.apply(layer, x)
+
+
+def kernel_name(method: object) -> str:
+    """For a quantization method or scheme, which keeps its kernel under one of these names."""
+    kernels = (getattr(method, name, None) for name in ("kernel", "fp8_linear", "linear_kernel"))
+    return type(next(filter(None, kernels), method)).__name__

@@ -4,6 +4,7 @@ import argparse
 import json
 import multiprocessing
 import statistics
+import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -27,9 +28,12 @@ LLAMA_8B = {
 }
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", help="default: a 4-bit Llama-8B with random weights")
+    parser.add_argument(
+        "--config", type=json.loads, default={}, help="JSON that changes the default model"
+    )
     parser.add_argument(
         "--backends", nargs="+", default=["gemlite", "marlin", "machete", "humming"]
     )
@@ -38,7 +42,7 @@ def main() -> None:
     args = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(LLAMA_8B))
+        Path(folder, "config.json").write_text(json.dumps(LLAMA_8B | args.config))
         options = {"model": args.model} if args.model else {"model": folder, "load_format": "dummy"}
         options["gemlite_autotune"] = args.autotune
         speeds = {}
@@ -52,15 +56,36 @@ def main() -> None:
                     speeds[backend] = job.result()
     for batch in BATCHES:
         for backend, speed in speeds.items():
-            ratio = speeds.get("gemlite", speed)[batch] / speed[batch]
-            print(f"batch {batch:2} {backend:8} {speed[batch]:9.1f} tokens/s, gemlite {ratio:.2f}x")
+            line = f"batch {batch:2} {backend:8} {speed[batch]:9.1f} tokens/s"
+            if backend != "gemlite" and "gemlite" in speeds:
+                line += f"; gemlite is {speeds['gemlite'][batch] / speed[batch]:.2f}x as fast"
+            print(line)
+    return 0 if speeds and ("gemlite" in speeds or "gemlite" not in args.backends) else 1
+
+
+class KernelNames:
+    """An extension of vLLM's worker."""
+
+    def kernel_names(self: Any) -> list[str]:
+        from vllm.model_executor.layers.linear import LinearBase
+
+        import contenders
+
+        layers = (each for each in self.get_model().modules() if isinstance(each, LinearBase))
+        methods = (getattr(layer, "scheme", layer.quant_method) for layer in layers)
+        return sorted({contenders.kernel_name(method) for method in methods})
 
 
 def measure(options: dict[str, Any], tokens: int) -> dict[int, float]:
     from vllm import LLM, SamplingParams
 
     limits: dict[str, Any] = {"max_model_len": PROMPT_TOKENS + tokens, "max_num_seqs": max(BATCHES)}
-    llm = LLM(**options, **limits, skip_tokenizer_init=True, enable_prefix_caching=False)
+    limits |= {"skip_tokenizer_init": True, "enable_prefix_caching": False}
+    llm = LLM(**options, **limits, worker_extension_cls="serving_speed.KernelNames")
+    # vLLM falls back on another kernel where it has none of the backend's.
+    kernels = ", ".join(llm.collective_rpc("kernel_names")[0])
+    if (backend := options["linear_backend"]) != "auto" and backend not in kernels.lower():
+        raise RuntimeError(f"vLLM chose {kernels}")
     wanted = SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True, detokenize=False)
     speeds = {}
     for batch in BATCHES:
@@ -75,4 +100,4 @@ def measure(options: dict[str, Any], tokens: int) -> dict[int, float]:
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
