@@ -11,7 +11,9 @@ ENGINE := PYTHONPATH=$(CURDIR)/tests/engine PEERS=$(CURDIR)/.venv/peers $(FORK) 
 wheel: .venv/toolkit
 	@$(FORK) build
 
-test: test-toolkit test-wheel gate test-gate test-peers
+# `test-gate` and `test-wheel` each keep one core busy, so here they run side by side.
+test: test-toolkit gate test-peers
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder tests/gate tests/wheel
 
 # The toolkit on a miniature upstream: no network, no torch.
 test-toolkit: .venv/dev
@@ -48,7 +50,7 @@ test-engine: .venv/dev
 
 # The wheel with other projects' real packages.
 test-peers: .venv/dev $(PEERS)
-	$(ENGINE) pytest tests/peers
+	$(ENGINE) sh -c 'PYTHONPATH=$$PYTHONPATH:$$PEERS/xdist pytest -n 2 --dist loadfile tests/peers'
 
 lint: .venv/dev
 	$(BIN)/ruff check .
