@@ -5,7 +5,7 @@ import time
 
 from vllm import LLM, SamplingParams
 
-TOKENS, ROUNDS = 16, 10
+TOKENS, ROUNDS = 16, 40
 
 
 def main() -> None:

@@ -150,4 +150,4 @@ async def main(rounds: int) -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(main(int(sys.argv[1]) if sys.argv[1:] else 50))
+    asyncio.run(main(int(sys.argv[1]) if sys.argv[1:] else 1000))
