@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 from vllm.v1.metrics.stats import RequestStateStats
 
-from vllm_gemlite.timings.hooks import timed_stream
+from vllm_gemlite.timings.hooks import _final, timed_stream
 from vllm_gemlite.timings.timer import Counts, Timer
 
 
@@ -41,6 +41,7 @@ def test_several_prompts_divide_the_whole_time_between_the_phases():
     timer.observe(output(1.0, 2.0, 5.0, cached=1), 0)
     timer.observe(output(1.5, 3.0, 4.0, cached=2), 1)
     assert not timer.finished
+    assert _final(timer, SimpleNamespace(prompt_tokens=9, completion_tokens=9)) is None
     timer.observe(output(5.0, 6.0, 8.0), 2)
     timings = timer.timings(Counts(9, 11))
     assert (timings["cache_n"], timings["prompt_ms"], timings["predicted_ms"]) == (3, 3000, 4000)
