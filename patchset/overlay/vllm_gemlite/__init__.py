@@ -2,3 +2,7 @@
 
 `python -m vllm_gemlite` shows what the installed wheel holds.
 """
+
+from vllm_gemlite import _renamed
+
+_renamed.install()

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-from vllm_gemlite.embedding.switchboard import Switchboard
+from vllm_gemlite.host.switchboard import Switchboard
 
 if TYPE_CHECKING:
     from vllm.inputs import PromptType
