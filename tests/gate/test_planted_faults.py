@@ -42,22 +42,35 @@ def toolkit(folder, *args, status=0):
     return done.stdout
 
 
-@pytest.mark.parametrize("area", FAULTS)
-def test_a_bad_patch_fails_the_gate(area, tmp_path):
-    path, right, wrong, tests = FAULTS[area]
-    pin, fork = Fork.find(ROOT).pin("vllm"), tmp_path / "fork"
-    source = store.holding(pin).read(pin.commit, path).decode()
-    sides = (text.splitlines(keepends=True) for text in (source, source.replace(right, wrong, 1)))
-    (tmp_path / "bad.diff").write_text("".join(difflib.unified_diff(*sides, path, path)))
+@pytest.fixture(scope="module")
+def verdict(tmp_path_factory):
+    """The verdict on one fork that has every fault."""
+    folder = tmp_path_factory.mktemp("faults")
+    pin, fork, diff = Fork.find(ROOT).pin("vllm"), folder / "fork", []
+    for path, right, wrong, _ in FAULTS.values():
+        source = store.holding(pin).read(pin.commit, path).decode()
+        assert right in source
+        sides = (text.splitlines(True) for text in (source, source.replace(right, wrong, 1)))
+        diff += difflib.unified_diff(*sides, path, path)
+    (folder / "bad.diff").write_text("".join(diff))
     toolkit(ROOT, "init", fork)
-    toolkit(fork, "add", tmp_path / "bad.diff")
-    assert f"{tests}\t" in toolkit(fork, "gate", "--list")
+    toolkit(fork, "add", folder / "bad.diff")
+    files = [tests for *_, tests in FAULTS.values()]
+    chosen = {line.partition("\t")[0] for line in toolkit(fork, "gate", "--list").splitlines()}
+    assert chosen >= set(files)
     settings = tomlkit.parse((fork / "patchset/gate.toml").read_text())
-    settings.update(standing=[tests], gpu=[], minimum=1, related=0, retries=0)
+    settings.update(standing=files, gpu=[], minimum=1, related=0, retries=0)
     (fork / "patchset/gate.toml").write_text(tomlkit.dumps(settings))
+    return json.loads(toolkit(fork, "gate", "--quick", "--jobs", "1", "--json", status=1))
 
-    verdict = json.loads(toolkit(fork, "gate", "--json", status=1))
 
+@pytest.mark.parametrize("area", FAULTS)
+def test_each_bad_patch_makes_a_test_regress(area, verdict):
+    regressed = [test["test"] for test in verdict["tests"] if test["standing"] == "regressed"]
+    assert any(name.startswith(f"{FAULTS[area][-1]}::") for name in regressed), regressed
+
+
+def test_the_other_tests_pass(verdict):
     assert list(verdict["counts"]) == ["upstream"]
-    assert verdict["counts"]["upstream"]["regressed"] >= 1
-    assert verdict["passed_on_both"] > verdict["counts"]["upstream"]["regressed"]
+    counts = verdict["counts"]["upstream"]
+    assert counts.get("passed", 0) + counts.get("passed_on_ours", 0) > counts["regressed"]

@@ -10,6 +10,7 @@ pytest.register_assert_rewrite("sandbox")
 sys.path.append(str(Path(__file__).parents[2] / "patchset" / "overlay"))
 
 import scenarios  # noqa: E402
+from fork_server import ForkServer  # noqa: E402
 from gated_fork import GatedFork  # noqa: E402
 from package_index import PackageIndex  # noqa: E402
 from sandbox import Sandbox  # noqa: E402
@@ -34,17 +35,24 @@ def bytecode(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def warm_cache(tmp_path_factory, bytecode):
-    first = Sandbox(tmp_path_factory.mktemp("first"), PackageIndex(), bytecode)
+def server(bytecode):
+    started = ForkServer(bytecode)
+    yield started
+    started.stop()
+
+
+@pytest.fixture(scope="session")
+def warm_cache(tmp_path_factory, bytecode, server):
+    first = Sandbox(tmp_path_factory.mktemp("first"), PackageIndex(), bytecode, server)
     first.build()
     first.index.stop()
     return first.cache
 
 
 @pytest.fixture
-def cold(tmp_path, bytecode):
+def cold(tmp_path, bytecode, server):
     """A fork on a machine that has downloaded nothing."""
-    sandbox = Sandbox(tmp_path, PackageIndex(), bytecode)
+    sandbox = Sandbox(tmp_path, PackageIndex(), bytecode, server)
     yield sandbox
     sandbox.index.stop()
 

@@ -60,8 +60,8 @@ def engine_with(**lines):
 
 
 class Sandbox:
-    def __init__(self, folder, index, bytecode):
-        self.folder, self.index = folder, index
+    def __init__(self, folder, index, bytecode, server):
+        self.folder, self.index, self.server = folder, index, server
         self.root = folder / "fork"
         self.patchset = self.root / "patchset"
         self.work = self.root / "work" / "vllm"
@@ -100,12 +100,17 @@ class Sandbox:
             **options,
         )
 
-    def run(self, *args, status=0, **options):
-        with self.start(*args, **options) as child:
-            stdout, stderr = child.communicate(timeout=120)
-        assert "Traceback" not in stderr, stderr
-        assert child.returncode == status, stderr
-        return subprocess.CompletedProcess(args, status, stdout, stderr)
+    def run(self, *args, status=0, cwd=None, **options):
+        """With `env` or any other option, the command gets an interpreter of its own."""
+        if options:
+            with self.start(*args, cwd=cwd, **options) as child:
+                outputs = child.communicate(timeout=120)
+            done = subprocess.CompletedProcess(args, child.returncode, *outputs)
+        else:
+            done = self.server.run(list(map(str, args)), cwd or self.root, self.env)
+        assert "Traceback" not in done.stderr, done.stderr
+        assert done.returncode == status, done.stderr
+        return done
 
     def fails(self, *args, status=2, **options):
         """The one error message of a command that must fail."""

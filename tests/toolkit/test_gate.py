@@ -71,7 +71,8 @@ def test_a_pass_is_bound_to_the_wheel_and_the_official_results_are_kept(gated):
     assert "3 upstream tests passed on both wheels" in gated.gate(status=1)["objections"][0]
 
 
-def test_every_way_of_not_passing_is_compared(gated):
+@pytest.mark.parametrize("flags", [(), ("--quick",)], ids=["whole", "quick"])
+def test_every_way_of_not_passing_is_compared(gated, flags):
     body = """
     @pytest.fixture
     def server():
@@ -91,7 +92,8 @@ def test_every_way_of_not_passing_is_compared(gated):
         def test_vanishes(): ...
     """
     with_tests(gated, body)
-    verdict = gated.gate(status=1)
+    verdict = gated.gate(*flags, status=1)
+    fixed = {} if flags else {"test_is_fixed": ("newly_passing", "passed")}
     assert {name: (t["standing"], t["ours"]) for name, t in verdict["by_name"].items()} == {
         "test_fails": ("regressed", "failed"),
         "test_errors": ("regressed", "error"),
@@ -102,7 +104,7 @@ def test_every_way_of_not_passing_is_compared(gated):
         "test_vanishes": ("regressed", "vanished"),
         "test_always_fails": ("fails_on_both", "failed"),
         "test_changes_folder": ("fails_on_both", "failed"),
-        "test_is_fixed": ("newly_passing", "passed"),
+        **fixed,
     }
     assert all(test["test"].startswith("tests/test_more.py::") for test in verdict["tests"])
     (folder,) = (gated.root / "dist/gate").iterdir()
@@ -111,6 +113,89 @@ def test_every_way_of_not_passing_is_compared(gated):
     summary = (folder / "summary.md").read_text()
     assert "test_always_fails" in summary
     assert not any(live in summary for live in ("\x1b", "<b>"))
+
+
+def test_a_quick_run_gives_the_official_wheel_only_what_did_not_pass_on_ours(gated):
+    body = f"""
+    @pytest.mark.parametrize("name", ["good", "bad"])
+    def test(name):
+        with open("{gated.folder}/ran", "a") as file:
+            print(name, "ours" if ours else "official", file=file)
+        assert name == "good"
+    """
+    with_tests(gated, body, minimum=4, own=["tests/own"])
+    write(gated.root, {"tests/own/test_ours.py": "def test_own(): assert False\n"})
+
+    verdict = gated.gate("--quick", "--no-own")
+
+    assert (gated.folder / "ran").read_text() == "good ours\nbad ours\nbad official\n"
+    assert verdict["partial"] == ["--quick", "--no-own"]
+    assert verdict["counts"] == {"upstream": {"passed_on_ours": 4, "fails_on_both": 1}}
+    assert verdict["passed_on_both"] == 0
+    (summary,) = gated.root.glob("dist/gate/*-partial/summary.md")
+    assert "This was a partial run (--quick --no-own)" in summary.read_text()
+
+    # What the quick run saw is no baseline, but a whole run's results spare it the official wheel.
+    assert gated.gate("--no-own")["passed_on_both"] == 4
+    gated.settings(standing=["tests/test_*.py"], minimum=5)
+    again = gated.run("gate", "--quick", status=1).stderr
+    assert "on the official wheel" not in again
+    assert "4 upstream tests passed on our wheel, of 5 needed" in again
+
+
+def test_jobs_is_how_many_files_run_at_once(gated):
+    meet = """
+    def test_meets_the_other():
+        folder = pathlib.Path("%s")
+        (folder / f"{ours}-{__name__}").touch()
+        while len(list(folder.glob(f"{ours}-*"))) < 2:
+            time.sleep(0.05)
+    """
+    gated.start_on({f"tests/test_{name}.py": PRELUDE + meet % gated.folder for name in "ab"})
+    gated.add_patch("ours", OURS)
+    gated.settings(standing=["tests/test_a.py", "tests/test_b.py"], related=0, timeout=60)
+    assert gated.gate("--jobs", 2)["passed_on_both"] == 2
+
+
+def test_the_forks_own_tests_have_retries_of_their_own(gated):
+    fails_once = f"""def test_races():
+    with open("{gated.folder}/tries", "a") as file:
+        assert file.write("x") and file.tell() > 1
+"""
+    gated.start_on()
+    write(gated.root, {"tests/own/test_ours.py": fails_once + "def test_holds(): ...\n"})
+    gated.settings(own=["tests/own"], retries=2, own_retries=0)
+    assert gated.gate(status=1)["standings"] == {"test_races": "broken"}
+    assert (gated.folder / "tries").read_text() == "x"
+
+    (gated.folder / "tries").unlink()
+    gated.settings(own=["tests/own"], retries=2)
+    assert gated.gate()["standings"] == {"test_races": "flaky"}
+
+
+def test_run_and_the_gate_share_one_installation_unless_it_was_edited(gated):
+    gated.start_on()
+    gated.add_patch("ours", OURS)
+    where = ("run", "sh", "-c", "echo $VIRTUAL_ENV")
+    environment = gated.run(*where).stdout
+    with gated.start("run", "sh", "-c", "echo ready; exec sleep 99") as running:
+        try:
+            assert running.stdout.readline() == "ready\n"
+            prepared = gated.run("gate", "--prepare")
+        finally:
+            running.terminate()
+    assert prepared.stdout == environment
+    assert not any(word in prepared.stderr for word in ("Swapping", "Installing"))
+
+    (engine,) = Path(environment.strip()).rglob("vllm/engine.py")
+    engine.unlink()  # It may be a link into uv's cache.
+    engine.write_text("line_1 = 'edited while debugging'\n")
+    assert gated.gate()["passed_on_both"] == 3
+
+    after = gated.run(*where)
+    assert after.stdout == environment
+    assert "Swapping" not in after.stderr
+    assert gated.run(*where).stderr == ""
 
 
 def test_a_flaky_test_is_retried_a_bounded_number_of_times_and_named(gated):

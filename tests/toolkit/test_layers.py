@@ -18,7 +18,7 @@ STAGES = [
     "release",
     "nightly",
 ]
-ORDER = [*FOUNDATION, *STAGES, "status", "cli", "__main__"]
+ORDER = [*FOUNDATION, *STAGES, "status", "doctor", "cli", "__main__"]
 
 
 def imports(path):

@@ -1,4 +1,5 @@
 import functools
+import json
 import subprocess
 import sys
 import threading
@@ -119,6 +120,16 @@ def test_refusals(ready):
     ready.settings(retries=1)
     ready.save()
     assert "has changed since the gate ran" in ready.fails("release", status=1)
+
+
+def test_only_the_whole_gate_is_enough(ready):
+    for flag in ("--quick", "--no-own"):
+        ready.gate(flag)
+        assert f"only a verdict from `gate {flag}`" in ready.fails("release", status=1)
+    ready.gate()
+    ready.gate("--quick")
+    folder = Path(ready.run("release").stdout.strip())
+    assert json.loads((folder / "gate-gpu.json").read_text())["partial"] == []
 
 
 def test_releases_on_github_stay_in_the_index(ready):

@@ -104,4 +104,5 @@ def test_the_whole_wheel_through_upstreams_setuptools(patched, run, wheel, tmp_p
     (manifest,) = (tmp_path / "site").glob("*/fork-manifest.json")
     assert json.loads(manifest.read_text())["official_wheel"] is None
     if shutil.which("ccache"):
-        assert "cache_miss\t0" not in run("ccache", "--print-stats", env=env).splitlines()
+        counters = dict(map(str.split, run("ccache", "--print-stats", env=env).splitlines()))
+        assert int(counters["cache_miss"]) > 0

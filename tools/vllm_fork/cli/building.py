@@ -8,6 +8,7 @@ import click
 
 from vllm_fork import console
 from vllm_fork.cli import forks
+from vllm_fork.errors import CheckFailed
 
 
 @click.command()
@@ -34,6 +35,16 @@ def status(start: Path, as_json: bool) -> None:
 
     state = collect(forks.find(start))
     print(json.dumps(state, indent=2) if as_json else render(state))
+
+
+@click.command()
+def doctor() -> None:
+    """Check that this machine can rebase, run and gate; exit 1 if it cannot."""
+    from vllm_fork.doctor import problems
+
+    if found := list(problems()):
+        raise CheckFailed("This machine is not ready.\n\n" + "\n\n".join(found))
+    console.say("This machine can rebase, run and gate.")
 
 
 @click.command()

@@ -22,16 +22,46 @@ _wheel = click.argument(
 @_wheel
 @click.option("--list", "only_list", is_flag=True, help="Print the chosen test files, and stop.")
 @click.option("--afresh", is_flag=True, help="Run the official wheel again, despite the cache.")
+@click.option(
+    "--quick", is_flag=True, help="Run on the official wheel only what does not pass on ours."
+)
+@click.option("--no-own", is_flag=True, help="Leave out the fork's own tests.")
+@click.option(
+    "--jobs",
+    metavar="N",
+    type=click.IntRange(1),
+    help="Test files to run at once.  [default: by cores and memory; 1 with a GPU]",
+)
+@click.option(
+    "--prepare", is_flag=True, help="Install the wheel, fetch the models, and run no test."
+)
 @click.option("--json", "as_json", is_flag=True, help="Print the verdict.")
 @click.pass_obj
-def gate(start: Path, path: Path | None, only_list: bool, afresh: bool, as_json: bool) -> None:
-    """Run upstream's tests and the fork's against a wheel, and record a verdict."""
+def gate(
+    start: Path,
+    path: Path | None,
+    only_list: bool,
+    afresh: bool,
+    quick: bool,
+    no_own: bool,
+    jobs: int | None,
+    prepare: bool,
+    as_json: bool,
+) -> None:
+    """Run upstream's tests and the fork's against a wheel, and record a verdict.
+
+    `release` does not accept a verdict from --quick or --no-own.
+    """
     from vllm_fork.build import built, wheel
     from vllm_fork.gate import operation, reports
+    from vllm_fork.gate.options import Options
 
+    if prepare and (only_list or as_json):
+        raise click.UsageError("--prepare goes with neither --list nor --json.")
+    options = Options(afresh, quick, no_own, jobs)
     fork, patchset = forks.buildable(forks.find(start).root)
     if only_list:
-        chosen = operation.prepare(fork, patchset)[1]
+        chosen = operation.prepare(fork, patchset, options)[1]
         own = [(file, "the fork's own") for file in chosen.own]
         for file, reason in (*chosen.reasons.items(), *own):
             print(console.printable(f"{file}\t{reason}"))
@@ -39,7 +69,10 @@ def gate(start: Path, path: Path | None, only_list: bool, afresh: bool, as_json:
     dist, machine = fork.dist, platform.machine()
     subject = built.read(path) if path else built.current(patchset, dist, machine)
     subject = subject or built.read(wheel.build(patchset, dist, machine))
-    verdict, folder = operation.gate(fork, patchset, subject, afresh)
+    if prepare:
+        print(operation.install(fork, patchset, subject))
+        return
+    verdict, folder = operation.gate(fork, patchset, subject, options)
     print(json.dumps(verdict, indent=2) if as_json else folder)
     console.say(reports.headline(verdict))
     for words, names in (

@@ -13,7 +13,12 @@ class Baseline:
     """All that a result depends on: the wheel, its environment, the hardware and the models."""
     trees: dict[str, str]
 
-    def get(self, job: Job) -> Results | None:
+    def cached(self, jobs: list[Job]) -> dict[Job, Results]:
+        """Return the results of those of `jobs` that have been kept."""
+        found = {job: self._read(job) for job in jobs}
+        return {job: results for job, results in found.items() if results is not None}
+
+    def _read(self, job: Job) -> Results | None:
         try:
             stored = json.loads((storage.cache("baselines") / self._name(job)).read_bytes())
             return {name: Result(*fields) for name, fields in stored.items()}

@@ -8,6 +8,7 @@ from vllm_fork import console
 from vllm_fork.gate.runner import (
     CRASHED,
     HUNG,
+    NOT_RUN,
     OWN,
     PASSED,
     PATCHED,
@@ -26,6 +27,8 @@ Run = Mapping[Job, Results]
 
 class Standing(enum.StrEnum):
     PASSED = "passed"
+    PASSED_ON_OURS = "passed_on_ours"
+    """In a quick run: it passed on our wheel, so the official wheel did not run it."""
     FLAKY = "flaky"
     SKIPPED = "skipped"
     FAILS_ON_BOTH = "fails_on_both"
@@ -70,6 +73,8 @@ def cases(
 def _standing(suite: str, stock: Result | None, ours: Result, original: Result | None) -> Standing:
     """`original` is stock's result for upstream's version of a test in a file that is patched."""
     if ours.outcome == PASSED:
+        if stock and stock.outcome == NOT_RUN:
+            return Standing.PASSED_ON_OURS
         is_same = suite == OWN or (stock and stock.outcome == PASSED)
         return Standing.PASSED if is_same else Standing.NEWLY_PASSING
     if stock and stock.outcome == PASSED:
@@ -90,7 +95,9 @@ def passing_on_both(every: list[Case]) -> list[Case]:
     return [c for c in upstream if c.standing in passing and c.stock and c.stock.outcome == PASSED]
 
 
-def objections(every: list[Case], selection: Selection, settings: Settings) -> Iterator[str]:
+def objections(
+    every: list[Case], selection: Selection, settings: Settings, quick: bool
+) -> Iterator[str]:
     """Why the gate fails. With none, it passes."""
     for standing, text in (
         (Standing.REGRESSED, "passed on the official wheel but not on ours"),
@@ -98,10 +105,13 @@ def objections(every: list[Case], selection: Selection, settings: Settings) -> I
     ):
         if number := sum(case.standing is standing for case in every):
             yield f"{console.count(number, 'test')} {text}."
-    passing = passing_on_both(every)
-    if len(passing) < settings.minimum:
-        yield f"{len(passing)} upstream tests passed on both wheels, of {settings.minimum} needed."
+    uncompared = [case for case in every if case.standing is Standing.PASSED_ON_OURS]
+    passing = len(passing_on_both(every)) + sum(c.job.suite == UPSTREAM for c in uncompared)
+    if passing < settings.minimum:
+        where = "our wheel" if quick else "both wheels"
+        yield f"{passing} upstream tests passed on {where}, of {settings.minimum} needed."
     proven = {c.job.file for c in every if c.stock and c.stock.outcome == PASSED}
+    proven |= {case.job.file for case in uncompared}
     for entry, files in selection.standing.items():
         if proven.isdisjoint(files):
             yield f"No test of {entry} passed on the official wheel, so it checks nothing here."

@@ -1,6 +1,7 @@
 """Namespaces in which a test can reach only loopback, and can leave no process behind."""
 
 import functools
+import shutil
 import sys
 from pathlib import Path
 
@@ -17,6 +18,10 @@ _UNSHARE = ("unshare", "--net", "--pid", "--mount-proc", "--fork", "--kill-child
 @functools.cache
 def command() -> tuple[str, ...]:
     """What to put before the worker. Anyone but root needs a user namespace as well."""
+    if not shutil.which(_UNSHARE[0]):
+        raise ForkError(
+            "The gate needs `unshare` to keep tests from the network.", "Install util-linux."
+        )
     for prefix in (_UNSHARE, (*_UNSHARE, "--map-root-user")):
         try:
             process.run([*prefix, sys.executable, WORKER])

@@ -1,20 +1,35 @@
 """The gate from start to end: choose, run on both wheels, retry, and record."""
 
+import itertools
 import json
 import platform
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
-from vllm_fork import console, git, storage
+from vllm_fork import console, git, machine, storage
 from vllm_fork.build import official
 from vllm_fork.build.built import Built
 from vllm_fork.gate import comparison, isolation, reports, selection, settings, verdict
 from vllm_fork.gate.baseline import Baseline
 from vllm_fork.gate.comparison import Case
+from vllm_fork.gate.options import Options
 from vllm_fork.gate.rig import Rig
-from vllm_fork.gate.runner import OWN, PASSED, PATCHED, UPSTREAM, Job, Results, Runner
+from vllm_fork.gate.runner import (
+    NOT_RUN,
+    OWN,
+    PASSED,
+    PATCHED,
+    UPSTREAM,
+    Job,
+    Result,
+    Results,
+    Runner,
+)
 from vllm_fork.gate.selection import Selection
+from vllm_fork.gate.settings import Settings
 from vllm_fork.gate.verdict import Verdict
 from vllm_fork.patchset.config import VLLM
 from vllm_fork.patchset.fork import Fork, Patchset
@@ -23,68 +38,137 @@ from vllm_fork.series import stack
 from vllm_fork.sync import store
 
 
-def prepare(fork: Fork, patchset: Patchset) -> tuple[Rig, Selection]:
+def prepare(fork: Fork, patchset: Patchset, options: Options) -> tuple[Rig, Selection]:
     pin, rules, gpus = patchset.config.pins[VLLM], settings.load(fork.patchset), launch.hardware()
+    if options.no_own:
+        rules = replace(rules, own=())
+    workers = options.workers or (1 if gpus else machine.jobs(gibibytes_each=7))
     applied = stack.apply(store.holding(pin), pin, patchset.series[VLLM])
-    rig = Rig(fork.root, applied, rules, gpus, official.artifact(pin, platform.machine()))
+    rig = Rig(fork.root, applied, rules, gpus, official.artifact(pin, platform.machine()), workers)
     return rig, selection.choose(applied, rules, fork.root, bool(gpus))
 
 
-def gate(fork: Fork, patchset: Patchset, wheel: Built, afresh: bool) -> tuple[Verdict, Path]:
-    """Returns the verdict and its folder. A run that does not end leaves no verdict."""
+def install(fork: Fork, patchset: Patchset, wheel: Built) -> Path:
+    """Install and fetch all that the gate needs to test `wheel`, and return the environment."""
     wheel.require_from(patchset)
-    rig, chosen = prepare(fork, patchset)
+    rig, _ = prepare(fork, patchset, Options(no_own=True))
+    with rig.installed(wheel.path, wheel.version) as venv:
+        launch.variables(venv, rig.applied.pin, bool(rig.gpus), {})  # Compiles for the testbed.
+        return venv.path
+
+
+def gate(fork: Fork, patchset: Patchset, wheel: Built, options: Options) -> tuple[Verdict, Path]:
+    """Run the gate, and return the verdict and its folder. An unfinished run leaves no verdict."""
+    wheel.require_from(patchset)
+    rig, chosen = prepare(fork, patchset, options)
     isolation.command()
     if not rig.gpus:
         console.say(testbed.BANNER)
     sha256 = storage.sha256_of(wheel.path)
-    folder = verdict.folder(wheel.path.parent, sha256, bool(rig.gpus))
-    with storage.locked(folder):
+    whole = verdict.folder(wheel.path.parent, sha256, bool(rig.gpus), partial=False)
+    partial = verdict.folder(wheel.path.parent, sha256, bool(rig.gpus), partial=True)
+    folder = partial if options.partial else whole
+    with storage.locked(whole):
+        storage.remove(partial)  # Any new run supersedes it.
         storage.remove(folder)
-        every = _run(rig, chosen, wheel, folder / "logs", afresh)
+        every = _run(rig, chosen, wheel, folder / "logs", options)
         subject = {
             "wheel": {"name": wheel.path.name, "sha256": sha256},
             "official_wheel": {"sha256": rig.official.sha256},
             "hardware": rig.hardware,
         }
-        found = verdict.of(every, chosen, rig.settings, subject)
+        found = verdict.of(every, chosen, rig.settings, options, subject)
         storage.write(folder / verdict.JUNIT, reports.junit(every, found))
         storage.write(folder / verdict.SUMMARY, git.encode(reports.summary(found)))
         storage.write(folder / verdict.VERDICT, json.dumps(found, indent=2).encode())
     return found, folder
 
 
-def _run(rig: Rig, chosen: Selection, wheel: Built, logs: Path, afresh: bool) -> list[Case]:
+def _run(rig: Rig, chosen: Selection, wheel: Built, logs: Path, options: Options) -> list[Case]:
     shared = [Job(UPSTREAM, file) for file in chosen.upstream]
     shared += [Job(PATCHED, file) for file in chosen.patched]
+    jobs = [Job(OWN, file) for file in chosen.own] + shared
+
+    @contextmanager
+    def on_ours(jobs: Iterable[Job]) -> Iterator[Runner]:
+        with (
+            rig.installed(wheel.path, wheel.version) as venv,
+            rig.runner(venv, {job.suite for job in jobs}, logs / "ours") as runner,
+        ):
+            yield runner
+
     with rig.installed(wheel.path, wheel.version) as venv:
         baseline = Baseline(rig.conditions(venv), rig.trees)
-    stock = {job: kept for job in shared if not afresh and (kept := baseline.get(job)) is not None}
-    if missing := [job for job in shared if job not in stock]:
-        with (
-            rig.installed(rig.official.path(), rig.official.version) as venv,
-            rig.runner(venv, {job.suite for job in missing}, logs / "official") as runner,
-        ):
-            stock |= _each(runner, missing, "on the official wheel", baseline.keep)
+    stock = {} if options.afresh else baseline.cached(shared)
+    missing = [job for job in shared if job not in stock]
+    if not options.quick:
+        stock |= _run_official(rig, missing, logs, baseline.keep)
+    with on_ours(jobs) as runner:
+        ours = _each(runner, jobs, "on our wheel")
+    if options.quick:
+        stock |= _run_official_on_the_rest(rig, missing, ours, logs)
 
-    jobs = [Job(OWN, file) for file in chosen.own] + shared
-    with (
-        rig.installed(wheel.path, wheel.version) as venv,
-        rig.runner(venv, {job.suite for job in jobs}, logs / "ours") as runner,
-    ):
-        ours, flaky = _each(runner, jobs, "on our wheel"), set[tuple[Job, str]]()
-        for attempt in range(rig.settings.retries):
-            failing = defaultdict(list)
-            for case in comparison.cases(stock, ours, flaky, rig.settings.differences):
-                if case.standing.fails:
-                    failing[case.job].append(case.name)
-            again = {
-                Job(job.suite, job.file, None if job.file in names else tuple(names)): job
-                for job, names in failing.items()
-            }
-            for retry, results in _each(runner, list(again), f"again ({attempt + 1})").items():
+    flaky = set[tuple[Job, str]]()
+    for attempt in itertools.count(1):
+        cases = list(comparison.cases(stock, ours, flaky, rig.settings.differences))
+        failing = _to_retry(cases, rig.settings, attempt)
+        if not failing:
+            break
+        again = {
+            Job(job.suite, job.file, None if job.file in names else tuple(names)): job
+            for job, names in failing.items()
+        }
+        with on_ours(again) as runner:
+            for retry, results in _each(runner, list(again), f"again ({attempt})").items():
                 _take_passes(again[retry], failing[again[retry]], results, ours, flaky)
-    return list(comparison.cases(stock, ours, flaky, rig.settings.differences))
+    return cases
+
+
+def _run_official(
+    rig: Rig, jobs: Sequence[Job], logs: Path, keep: Callable[[Job, Results], None] | None = None
+) -> dict[Job, Results]:
+    if not jobs:
+        return {}
+    with (
+        rig.installed(rig.official.path(), rig.official.version) as venv,
+        rig.runner(venv, {job.suite for job in jobs}, logs / "official") as runner,
+    ):
+        return _each(runner, jobs, "on the official wheel", keep)
+
+
+def _run_official_on_the_rest(
+    rig: Rig, jobs: Sequence[Job], ours: dict[Job, Results], logs: Path
+) -> dict[Job, Results]:
+    """Run each file on the official wheel without the tests that passed on ours.
+
+    Every file is still collected there, so a test that our wheel made vanish is run and noticed.
+    """
+    # Upstream's version of a test can excuse the patched one, so neither is left out alone.
+    doubtful = {
+        name
+        for job, results in ours.items()
+        for name, result in results.items()
+        if job.suite != OWN and result.outcome != PASSED
+    }
+    reduced = {
+        job: replace(job, without=tuple(name for name in ours[job] if name not in doubtful))
+        for job in jobs
+    }
+    found = _run_official(rig, list(reduced.values()), logs)
+    return {
+        job: dict.fromkeys(rest.without, Result(NOT_RUN)) | found[rest]
+        for job, rest in reduced.items()
+    }
+
+
+def _to_retry(cases: list[Case], rules: Settings, attempt: int) -> dict[Job, list[str]]:
+    """Return the tests that fail the gate and have a retry left, by file."""
+    failing = defaultdict(list)
+    for case in cases:
+        retries = rules.own_retries if case.job.suite == OWN else rules.retries
+        if case.standing.fails and attempt <= retries:
+            failing[case.job].append(case.name)
+    return failing
 
 
 def _take_passes(
@@ -105,7 +189,7 @@ def _each(
     runner: Runner,
     jobs: Sequence[Job],
     title: str,
-    keep: Callable[[Job, Results], None] = lambda job, results: None,
+    keep: Callable[[Job, Results], None] | None = None,
 ) -> dict[Job, Results]:
     found: dict[Job, Results] = {job: {} for job in jobs}
     if jobs:
@@ -114,7 +198,8 @@ def _each(
 
             def report(job: Job, results: Results) -> None:
                 found[job] = results
-                keep(job, results)
+                if keep:
+                    keep(job, results)
                 advance(1)
 
             runner.run(jobs, report)

@@ -5,11 +5,13 @@ from xml.etree import ElementTree
 
 from vllm_fork import console, markup
 from vllm_fork.gate.comparison import Case, Standing
-from vllm_fork.gate.runner import FAILED
+from vllm_fork.gate.options import QUICK
+from vllm_fork.gate.runner import FAILED, UPSTREAM
 from vllm_fork.gate.verdict import Verdict
 
 _TITLES = {
     Standing.PASSED: "Passed",
+    Standing.PASSED_ON_OURS: "Passed, not compared",
     Standing.REGRESSED: "Regressed",
     Standing.BROKEN: "Broken",
     Standing.FLAKY: "Flaky",
@@ -24,10 +26,14 @@ def headline(verdict: Verdict) -> str:
     hardware = verdict["hardware"]
     where = ", ".join(hardware["gpus"]) or f"the CPU testbed ({hardware['cpu']}), with no GPU"
     result = "passed" if verdict["passed"] else "FAILED"
-    return (
-        f"The gate {result} on {where}. "
-        f"{verdict['passed_on_both']} of upstream's tests passed on both wheels."
-    )
+    tally = f"{verdict['passed_on_both']} of upstream's tests passed on both wheels"
+    if QUICK in verdict["partial"]:
+        uncompared = verdict["counts"].get(UPSTREAM, {}).get(Standing.PASSED_ON_OURS, 0)
+        tally += f", and {uncompared} that passed on ours did not run on the official one"
+    text = f"The gate {result} on {where}. {tally}."
+    if verdict["partial"]:
+        text += f" This was a partial run ({' '.join(verdict['partial'])}), not fit for a release."
+    return text
 
 
 def summary(verdict: Verdict, limit: int | None = None) -> str:
@@ -36,8 +42,11 @@ def summary(verdict: Verdict, limit: int | None = None) -> str:
     lines = ["## The gate", "", markup.text(headline(verdict)), ""]
     lines += [f"- **{markup.text(objection)}**" for objection in verdict["objections"]]
     lines += [f"- Wheel: {markup.text(wheel['name'])}, sha256 {markup.text(wheel['sha256'])}", ""]
-    counts = ([suite, *(n.get(s, 0) for s in _TITLES)] for suite, n in verdict["counts"].items())
-    lines += markup.table(["Tests", *_TITLES.values()], counts)
+    columns = dict(_TITLES)
+    if QUICK not in verdict["partial"]:
+        del columns[Standing.PASSED_ON_OURS]
+    counts = ([suite, *(n.get(s, 0) for s in columns)] for suite, n in verdict["counts"].items())
+    lines += markup.table(["Tests", *columns.values()], counts)
 
     def section(title: str, headings: list[str], rows: list[list[str]], fold: bool) -> None:
         if rows:

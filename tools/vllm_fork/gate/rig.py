@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from vllm_fork import bundled, machine, storage
+from vllm_fork import bundled, storage
 from vllm_fork.build import reach
 from vllm_fork.gate import isolation, models
 from vllm_fork.gate.runner import OWN, PATCHED, UPSTREAM, Runner
@@ -33,6 +33,7 @@ class Rig:
     settings: Settings
     gpus: list[str]
     official: Artifact
+    workers: int
     snapshots: dict[str, Path] | None = None
 
     @cached_property
@@ -55,7 +56,7 @@ class Rig:
     def installed(self, wheel: Path, version: str) -> Iterator[Environment]:
         wanted = Contents(version, frozenset(self.settings.requirements), storage.sha256_of(wheel))
         family = launch.family(self.official.sha256)
-        with environment.reserved(family, wanted, lambda _: wheel) as venv:
+        with environment.reserved(family, wanted, lambda _: wheel, verify=True) as venv:
             if self.snapshots is None:
                 self.snapshots = models.fetch(venv, self.settings)
             yield venv
@@ -95,7 +96,7 @@ class Rig:
                 roots=roots,
                 logs=logs,
                 timeout=self.settings.timeout,
-                workers=1 if self.gpus else machine.jobs(gibibytes_each=7),
+                workers=self.workers,
                 excluded=list(self.settings.excluded),
                 on_cpu=not self.gpus,
             )

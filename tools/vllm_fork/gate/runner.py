@@ -20,6 +20,7 @@ from vllm_fork.process import Pipes
 
 PASSED, SKIPPED, FAILED = "passed", "skipped", "failed"
 HUNG, CRASHED, VANISHED = "hung", "crashed", "vanished"
+NOT_RUN = "not run"
 UPSTREAM, PATCHED, OWN = "upstream", "patched", "own"
 
 _LEAST_FREE_BYTES = 2**28
@@ -42,6 +43,8 @@ class Job:
     suite: str
     file: str
     only: tuple[str, ...] | None = None
+    """The tests to run, or None for all that the file has."""
+    without: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -103,7 +106,7 @@ class _Worker(ExitStack):
         results: Results = {}
         log = self.runner.logs / f"{job.suite}-{job.file.replace('/', '.')}.log"
         for _ in range(_MOST_RESTARTS + 1):
-            events, status = self._attempt(job, list(results), log)
+            events, status = self._attempt(job, [*job.without, *results], log)
             running = None
             for name, outcome, seconds, message in events:
                 if outcome in ("started", "finished"):

@@ -22,6 +22,7 @@ class Settings:
     digest: str
     minimum: int
     retries: int
+    own_retries: int
     timeout: int
     related: int
     requirements: tuple[str, ...]
@@ -42,10 +43,12 @@ def load(patchset: Path) -> Settings:
         )
     raw = (patchset / GATE).read_bytes()
     with tables.reading(raw, f"patchset/{GATE}", FORMAT) as top:
+        retries = top.number("retries", 2, least=0)
         return Settings(
             digest=sha256(raw).hexdigest(),
             minimum=top.number("minimum"),
-            retries=top.number("retries", 2, least=0),
+            retries=retries,
+            own_retries=top.number("own_retries", retries, least=0),
             timeout=top.number("timeout", 600),
             related=top.number("related", 3, least=0),
             requirements=top.texts("requirements", _REQUIREMENT),

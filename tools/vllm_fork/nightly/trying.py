@@ -8,6 +8,7 @@ from vllm_fork.build import built, version, wheel
 from vllm_fork.errors import ForkError
 from vllm_fork.gate import operation as gating
 from vllm_fork.gate import reports
+from vllm_fork.gate.options import Options
 from vllm_fork.git import Repository
 from vllm_fork.nightly.outcome import CONFLICT, FAILED, QUIET, READY, Outcome
 from vllm_fork.patchset import pinning
@@ -61,7 +62,7 @@ def _gated(fork: Fork, found: Outcome) -> Outcome:
     patchset = fork.load()
     try:
         made = built.read(wheel.build(patchset, fork.dist, platform.machine()))
-        verdict, _ = gating.gate(fork, patchset, made, afresh=False)
+        verdict, _ = gating.gate(fork, patchset, made, Options())
     except ForkError as error:
         lines = markup.block(console.redact(f"{error.cause}\n{error.remedy}").splitlines())
         text = "\n".join(["## The wheel could not be built and tested", "", *lines, ""])

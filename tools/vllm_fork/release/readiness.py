@@ -45,9 +45,16 @@ def verdicts(fork: Fork, wheel: Built) -> list[Verdict]:
         where = "with a GPU" if each["hardware"]["gpus"] else "on the CPU testbed"
         if not each["passed"]:
             raise CheckFailed(f"{wheel.path.name} failed the gate {where}.", "Fix that first.")
-        if each["settings"] != settings.load(fork.patchset).digest:
+        if not each["partial"] and each["settings"] != settings.load(fork.patchset).digest:
             raise CheckFailed(f"patchset/{GATE} has changed since the gate ran {where}.", remedy)
-    return found
+    whole = [each for each in found if not each["partial"]]
+    if not whole:
+        raise CheckFailed(
+            f"{wheel.path.name} has only a verdict from `gate {' '.join(found[0]['partial'])}`, "
+            "and a release needs the whole gate.",
+            remedy,
+        )
+    return whole
 
 
 def unused(number: int, earlier: list[Release], tag: str | None) -> None:

@@ -18,6 +18,7 @@ from vllm_fork.run.environment import Environment
 from vllm_fork.sync import store
 
 _LIBRARY = "kernels.so"
+_HEADERS = Path(sysconfig.get_path("include"))
 _CMAKE = "cmake/cpu_extension.cmake"
 _GENERATOR = "csrc/cpu/generate_cpu_attn_dispatch.py"
 _WITHOUT_ONEDNN = Path(__file__).with_name("without_onednn.cpp")
@@ -42,19 +43,24 @@ def library(environment: Environment, pin: Pin) -> Path:
     return folder / _LIBRARY
 
 
-def _build(folder: Path, environment: Environment, pin: Pin) -> None:
+def find_compiler() -> list[str]:
+    """Return the C++ compiler's command. Raise if it or Python's headers are missing."""
     compiler = shlex.split(os.environ.get("CXX") or "g++")
-    headers = Path(sysconfig.get_path("include"))
     if not shutil.which(compiler[0]):
         raise ForkError(f"The CPU testbed needs {compiler[0]}.", "Install g++ 12 or newer.")
-    if not (headers / "Python.h").exists():
+    if not (_HEADERS / "Python.h").exists():
         raise ForkError(
-            f"The CPU testbed needs Python's headers, and {headers} has none.",
+            f"The CPU testbed needs Python's headers, and {_HEADERS} has none.",
             "Install them (python3-dev on Debian and Ubuntu).",
         )
+    return compiler
+
+
+def _build(folder: Path, environment: Environment, pin: Pin) -> None:
+    compiler = find_compiler()
     work, torch = folder / "work", environment.site_packages / "torch"
     sources = [*_extract(store.holding(pin), pin, work), str(_WITHOUT_ONEDNN)]
-    includes = [headers, torch / "include", torch / "include/torch/csrc/api/include"]
+    includes = [_HEADERS, torch / "include", torch / "include/torch/csrc/api/include"]
     compile_ = [*compiler, *_FLAGS, "-Icsrc", *(f"-isystem{path}" for path in includes)]
     objects = {source: f"{number}.o" for number, source in enumerate(sources)}
 

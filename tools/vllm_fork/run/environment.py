@@ -12,9 +12,11 @@ import os
 import sys
 import sysconfig
 import tempfile
+import zipfile
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from vllm_fork import console, storage
@@ -28,10 +30,14 @@ class Contents:
     version: str
     extras: frozenset[str]
     sha256: str | None = None
-    """Of a wheel that was given as a file, and so may differ from others of its version."""
+    """Of the wheel. A request without one asks for the regular wheel of its version."""
+    is_regular: bool = False
+    """Whether the wheel is known to be the official one, or what `build` makes of its version."""
 
     def has_wheel_of(self, wanted: "Contents") -> bool:
-        return (self.version, self.sha256) == (wanted.version, wanted.sha256)
+        if wanted.sha256:
+            return self.sha256 == wanted.sha256
+        return self.is_regular and self.version == wanted.version
 
     def satisfies(self, wanted: "Contents") -> bool:
         return self.has_wheel_of(wanted) and self.extras >= wanted.extras
@@ -54,13 +60,30 @@ class Environment:
         """None unless the last installation ran to its end."""
         try:
             record = json.loads((self.path / _CONTENTS).read_bytes())
-            return Contents(record["version"], frozenset(record["extras"]), record.get("sha256"))
+            return Contents(
+                record["version"],
+                frozenset(record["extras"]),
+                record.get("sha256"),
+                record.get("is_regular", False),
+            )
         except (OSError, ValueError, KeyError):
             return None
 
     def record(self, contents: Contents) -> None:
         record = vars(contents) | {"extras": sorted(contents.extras)}
         storage.write(self.path / _CONTENTS, json.dumps(record).encode())
+
+    def has_files_of(self, wheel: Path) -> bool:
+        """Return whether every file of the wheel's packages is installed and unedited."""
+        with zipfile.ZipFile(wheel) as archive:
+            members = archive.infolist()
+        for member in members:
+            if member.is_dir() or member.filename.split("/")[0].endswith((".dist-info", ".data")):
+                continue
+            file = self.site_packages / member.filename
+            if not file.is_file() or zlib.crc32(file.read_bytes()) != member.CRC:
+                return False
+        return True
 
     def variables(self) -> dict[str, str]:
         env = dict(os.environ)
@@ -71,39 +94,80 @@ class Environment:
 
 
 @contextmanager
-def reserved(family: str, wanted: Contents, wheel: Callable[[Path], Path]) -> Iterator[Environment]:
-    """An environment with `wanted`. A command that takes over this process keeps the reservation.
+def reserved(
+    family: str, wanted: Contents, wheel: Callable[[Path], Path], verify: bool = False
+) -> Iterator[Environment]:
+    """Yield an environment that has `wanted`. A command that replaces this process keeps it.
 
     Environments of one `family` can stand in for each other. `wheel` is given a scratch folder
-    and returns the file to install.
+    and returns the file to install. With `verify`, an installed wheel counts only if none of its
+    files has been edited.
     """
-    environment, lock = _acquire(family, wanted, wheel)
+    folder = storage.cache("environments", storage.key(family, sys.base_prefix, sys.version))
+    with storage.locked(folder):
+        environment = None if verify else _find(folder, wanted)
+        if environment is None:
+            with tempfile.TemporaryDirectory(prefix="wheel-", dir=folder) as scratch:
+                environment = _provide(folder, wanted, wheel(Path(scratch)), verify)
+        lock = _lock_file(environment)
+        fcntl.flock(lock, fcntl.LOCK_SH)
     try:
         yield environment
     finally:
         os.close(lock)
 
 
-def _acquire(
-    family: str, wanted: Contents, wheel: Callable[[Path], Path]
-) -> tuple[Environment, int]:
-    folder = storage.cache("environments", storage.key(family, sys.base_prefix, sys.version))
-    with storage.locked(folder):
-        for existing in map(Environment, sorted(folder.glob("[0-9]*/"))):
-            if existing.contents and existing.contents.satisfies(wanted):
-                fcntl.flock(lock := _lock_file(existing), fcntl.LOCK_SH)
-                return existing, lock
-        for number in itertools.count():
-            environment = Environment(folder / str(number))
-            lock = _lock_file(environment)
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except BlockingIOError:
-                os.close(lock)
+def _provide(folder: Path, wanted: Contents, wheel: Path, verify: bool) -> Environment:
+    """Return an environment that has the bytes of `wheel`, installing them if none does."""
+    if wanted.sha256 is None:
+        wanted = replace(wanted, sha256=storage.sha256_of(wheel), is_regular=True)
+    for each in _existing(folder):
+        contents = each.contents
+        if contents is None or not contents.has_wheel_of(wanted):
+            continue
+        if verify and not each.has_files_of(wheel):
+            each.record(replace(contents, sha256=None, is_regular=False))
+        elif wanted.is_regular:
+            each.record(replace(contents, is_regular=True))
+    if found := _find(folder, wanted):
+        return found
+    environment, lock = _lock_idle(folder, wanted)
+    try:
         _install(environment, wanted, wheel)
-        fcntl.flock(lock, fcntl.LOCK_SH)
-        return environment, lock
+    finally:
+        os.close(lock)
+    return environment
+
+
+def _existing(folder: Path) -> list[Environment]:
+    return [Environment(path) for path in sorted(folder.glob("[0-9]*/"))]
+
+
+def _find(folder: Path, wanted: Contents) -> Environment | None:
+    for each in _existing(folder):
+        if each.contents and each.contents.satisfies(wanted):
+            return each
+    return None
+
+
+def _lock_idle(folder: Path, wanted: Contents) -> tuple[Environment, int]:
+    """Lock an environment that nothing is using, or a new one.
+
+    One that has the wheel and lacks only extras is best. After it comes the last, so that
+    short-lived wheels take turns in one environment and leave the first as it is.
+    """
+    existing = _existing(folder)
+    same_wheel = [e for e in existing if e.contents and e.contents.has_wheel_of(wanted)]
+    numbered = (Environment(folder / str(number)) for number in itertools.count())
+    candidates = itertools.chain(same_wheel, reversed(existing), numbered)
+    while True:
+        environment = next(candidates)
+        lock = _lock_file(environment)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return environment, lock
+        except BlockingIOError:
+            os.close(lock)
 
 
 def _lock_file(environment: Environment) -> int:
@@ -112,28 +176,29 @@ def _lock_file(environment: Environment) -> int:
     return descriptor
 
 
-def _install(environment: Environment, wanted: Contents, wheel: Callable[[Path], Path]) -> None:
+def _install(environment: Environment, wanted: Contents, wheel: Path) -> None:
     before = environment.contents
-    requirements, options = [f"vllm=={wanted.version}"], []
-    with tempfile.TemporaryDirectory(prefix="wheel-", dir=environment.path.parent) as scratch:
-        if not before or not before.has_wheel_of(wanted):
-            requirements = [str(wheel(Path(scratch)))]
-        if not before:
-            title = f"Installing vllm {wanted.version} and its dependencies (several GB, once)"
-            storage.remove(environment.path)
-            installer.run("venv", "--no-project", "--python", sys.executable, str(environment.path))
-        elif not before.has_wheel_of(wanted):
-            title = f"Swapping in vllm {wanted.version}"
-            options = ["--reinstall-package=vllm"]
-            if before.extras >= wanted.extras:
-                options.append("--no-cache")  # uv would keep half a gigabyte for each wheel.
-        else:
-            title = f"Installing {', '.join(sorted(wanted.extras - before.extras))}"
-        install = ["pip", "install", "--python", str(environment.python), *options]
-        requirements += sorted(wanted.extras)
-        with console.progress(title):
-            if before and wanted.extras - before.extras:  # A typo must not cost the environment.
-                installer.run(*install, "--dry-run", "--", *requirements)
-            (environment.path / _CONTENTS).unlink(missing_ok=True)
-            installer.run(*install, "--", *requirements)
+    requirements, options = [str(wheel)], []
+    if not before:
+        title = f"Installing vllm {wanted.version} and its dependencies (several GB, once)"
+        storage.remove(environment.path)
+        installer.run("venv", "--no-project", "--python", sys.executable, str(environment.path))
+    elif not before.has_wheel_of(wanted):
+        title = f"Swapping in vllm {wanted.version}"
+        options = ["--reinstall-package=vllm"]
+        if before.extras >= wanted.extras:
+            options.append("--no-cache")  # uv would keep half a gigabyte for each wheel.
+    else:
+        title = f"Installing {', '.join(sorted(wanted.extras - before.extras))}"
+        requirements = [f"vllm=={wanted.version}"]
+        wanted = replace(wanted, is_regular=before.is_regular)
+    install = ["pip", "install", "--python", str(environment.python), *options]
+    requirements += sorted(wanted.extras)
+    with console.progress(title):
+        if before and wanted.extras - before.extras:  # A typo must not cost the environment.
+            installer.run(*install, "--dry-run", "--", *requirements)
+        (environment.path / _CONTENTS).unlink(missing_ok=True)
+        installer.run(*install, "--", *requirements)
+    if before and before.extras >= wanted.extras:
+        wanted = replace(wanted, extras=before.extras)  # They are still installed.
     environment.record(wanted)

@@ -1,0 +1,21 @@
+"""How much of the gate to run, as the command line chooses it."""
+
+from dataclasses import dataclass
+
+QUICK, NO_OWN = "--quick", "--no-own"
+
+
+@dataclass(frozen=True)
+class Options:
+    afresh: bool = False
+    """Ignore the official wheel's cached results."""
+    quick: bool = False
+    """Run on the official wheel only what did not pass on ours."""
+    no_own: bool = False
+    workers: int | None = None
+
+    @property
+    def partial(self) -> list[str]:
+        """The flags that make this less than the whole gate."""
+        flags = {QUICK: self.quick, NO_OWN: self.no_own}
+        return [flag for flag, is_given in flags.items() if is_given]
