@@ -12,6 +12,7 @@ sys.path.append(str(Path(__file__).parents[2] / "patchset" / "overlay"))
 import scenarios  # noqa: E402
 from fork_server import ForkServer  # noqa: E402
 from gated_fork import GatedFork  # noqa: E402
+from old_files import RELEASES, STORED  # noqa: E402
 from package_index import PackageIndex  # noqa: E402
 from sandbox import Sandbox  # noqa: E402
 
@@ -66,6 +67,17 @@ def fork(cold, warm_cache):
 @pytest.fixture
 def gated(fork):
     return GatedFork(fork)
+
+
+@pytest.fixture
+def old(gated):
+    """A committed fork with the stored patchset, which pins the first of the stored releases."""
+    for version, files in RELEASES.items():
+        gated.upstream(version, files)
+    shutil.rmtree(gated.patchset)
+    shutil.copytree(STORED / "patchset", gated.patchset)
+    gated.save()
+    return gated
 
 
 @pytest.fixture(scope="session")

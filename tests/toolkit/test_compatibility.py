@@ -1,37 +1,15 @@
-"""What commit d80f3b6 stored still opens whole. stored/write_d80f3b6.py wrote the examples."""
+"""What commit d80f3b6 stored still opens whole."""
 
 import json
 import shutil
-import tarfile
 from pathlib import Path
 
 import pytest
 
+from old_files import STORED, VERDICT, unpack
 from sandbox import engine_with, members, snapshot, write
 
 pytestmark = pytest.mark.slow
-
-STORED = Path(__file__).with_name("stored") / "d80f3b6"
-RELEASES = json.loads((STORED / "releases.json").read_text())
-VERDICT = json.loads((STORED / "verdict.json").read_text())
-
-
-@pytest.fixture
-def old(gated):
-    """A committed fork with the stored patchset, which pins the first of the stored releases."""
-    for version, files in RELEASES.items():
-        gated.upstream(version, files)
-    shutil.rmtree(gated.patchset)
-    shutil.copytree(STORED / "patchset", gated.patchset)
-    gated.save()
-    return gated
-
-
-def unpack(name, fork):
-    shutil.rmtree(fork.root)
-    with tarfile.open(STORED / f"{name}.tar.xz") as archive:
-        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # Since Python 3.11.4.
-        archive.extractall(fork.folder)
 
 
 def test_the_patchset_gives_the_same_wheel_and_manifest_and_exports_unchanged(old):

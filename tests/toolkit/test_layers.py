@@ -5,7 +5,17 @@ from pathlib import Path
 
 import vllm_fork
 
-FOUNDATION = ["errors", "console", "markup", "machine", "bundled", "process", "storage", "git"]
+FOUNDATION = [
+    "errors",
+    "console",
+    "markup",
+    "machine",
+    "bundled",
+    "process",
+    "storage",
+    "records",
+    "git",
+]
 STAGES = [
     "patchset",
     "sync",

@@ -1,10 +1,10 @@
 """A wheel that this toolkit has built."""
 
-import json
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from vllm_fork import records
 from vllm_fork.build import manifest, version
 from vllm_fork.errors import ForkError
 from vllm_fork.patchset.fork import Patchset
@@ -29,10 +29,12 @@ def read(path: Path) -> Built:
     try:
         with zipfile.ZipFile(path) as archive:
             (name,) = (n for n in archive.namelist() if n.endswith(f"-info/{manifest.MANIFEST}"))
-            record = json.loads(archive.read(name))
-        return Built(path, record["version"], record["digest"], record["build"]["mode"])
-    except (zipfile.BadZipFile, ValueError, KeyError, TypeError):
+            raw = archive.read(name)
+    except (zipfile.BadZipFile, ValueError):
         raise ForkError(f"{path} is not a wheel that `vllm-fork build` made.") from None
+    remedy = "Upgrade vllm-fork, or build the wheel again."
+    record = records.decode(raw, manifest.Manifest, f"{manifest.MANIFEST} in {path}", remedy)
+    return Built(path, record.version, record.digest, record.build.mode)
 
 
 def current(patchset: Patchset, folder: Path, architecture: str) -> Built | None:

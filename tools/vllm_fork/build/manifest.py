@@ -1,19 +1,58 @@
 """What the wheel says about itself: a manifest for programs, and a notice for people."""
 
-import json
+from dataclasses import dataclass
+from typing import Literal, TypedDict
 
-from vllm_fork import git
+from vllm_fork import git, records
 from vllm_fork.build import version
 from vllm_fork.build.official import OfficialWheel
+from vllm_fork.patchset.config import PinSummary
 from vllm_fork.patchset.fork import Patchset
 from vllm_fork.patchset.patch import Patch
 
 MANIFEST = "fork-manifest.json"
 NOTICE = "NOTICE"
-FORMAT = 1
 
 
-def describe_patch(patch: Patch) -> dict[str, object]:
+class PatchSummary(TypedDict):
+    """A patch as `status` and the manifest show it."""
+
+    name: str
+    sha256: str
+    subject: str
+    upstream_status: str | None
+    files: list[str]
+    added: int
+    removed: int
+
+
+@dataclass(frozen=True)
+class Build:
+    mode: str
+    format: int
+
+
+@dataclass(frozen=True)
+class WheelId:
+    name: str
+    sha256: str
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """`fork-manifest.json`. The order of its fields is part of the wheel's bytes."""
+
+    format: Literal[1]
+    version: str
+    digest: str
+    build: Build
+    official_wheel: WheelId | None
+    pins: dict[str, PinSummary]
+    series: dict[str, list[PatchSummary]]
+    overlay: list[str]
+
+
+def describe_patch(patch: Patch) -> PatchSummary:
     return {
         "name": patch.name,
         "sha256": patch.sha256,
@@ -26,20 +65,20 @@ def describe_patch(patch: Patch) -> dict[str, object]:
 
 
 def manifest(patchset: Patchset, ours: str, mode: str, wheel: OfficialWheel) -> bytes:
-    document = {
-        "format": FORMAT,
-        "version": ours,
-        "digest": version.digest(patchset, mode),
-        "build": {"mode": mode, "format": version.FORMAT},
-        "official_wheel": wheel.sha256 and {"name": wheel.path.name, "sha256": wheel.sha256},
-        "pins": {name: pin.describe() for name, pin in patchset.config.pins.items()},
-        "series": {
+    record = Manifest(
+        format=1,
+        version=ours,
+        digest=version.digest(patchset, mode),
+        build=Build(mode, version.FORMAT),
+        official_wheel=WheelId(wheel.path.name, wheel.sha256) if wheel.sha256 else None,
+        pins={name: pin.describe() for name, pin in patchset.config.pins.items()},
+        series={
             name: [describe_patch(patch) for patch in series.patches]
             for name, series in patchset.series.items()
         },
-        "overlay": list(patchset.overlay),
-    }
-    return json.dumps(document, indent=2).encode() + b"\n"
+        overlay=list(patchset.overlay),
+    )
+    return records.encode(record, indent=2) + b"\n"
 
 
 def notice(patchset: Patchset, ours: str) -> bytes:

@@ -1,6 +1,5 @@
 """Commands that take a wheel from its tests to its users."""
 
-import json
 import platform
 from pathlib import Path
 
@@ -54,6 +53,7 @@ def gate(
     """
     from vllm_fork.build import built, wheel
     from vllm_fork.gate import operation, reports
+    from vllm_fork.gate.comparison import Standing
     from vllm_fork.gate.options import Options
 
     if prepare and (only_list or as_json):
@@ -73,18 +73,16 @@ def gate(
         print(operation.install(fork, patchset, subject))
         return
     verdict, folder = operation.gate(fork, patchset, subject, options)
-    print(json.dumps(verdict, indent=2) if as_json else folder)
+    print(verdict.to_json() if as_json else folder)
     console.say(reports.headline(verdict))
-    for words, names in (
-        ("no chosen test reaches", verdict["unreached"]),
-        ("flaky", [test["test"] for test in verdict["tests"] if test["standing"] == "flaky"]),
-    ):
-        if names:
-            console.warn(f"{words}:{itemize(names)}")
-    if not verdict["passed"]:
-        culprits = [t["test"] for t in verdict["tests"] if t["standing"] in ("regressed", "broken")]
+    if verdict.unreached:
+        console.warn(f"no chosen test reaches:{itemize(verdict.unreached)}")
+    if flaky := verdict.tests_with(Standing.FLAKY):
+        console.warn(f"flaky:{itemize([test.test for test in flaky])}")
+    if not verdict.passed:
+        culprits = [test.test for test in verdict.tests if test.standing.fails]
         raise CheckFailed(
-            " ".join(verdict["objections"]) + itemize(culprits),
+            " ".join(verdict.objections) + itemize(culprits),
             f"See summary.md and logs/ in {folder}.",
         )
 

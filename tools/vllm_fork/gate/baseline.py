@@ -1,10 +1,9 @@
 """The official wheel's results, kept for each test file."""
 
-import json
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
-from vllm_fork import storage
-from vllm_fork.gate.runner import CRASHED, HUNG, PASSED, SKIPPED, Job, Result, Results
+from vllm_fork import records, storage
+from vllm_fork.gate.runner import CRASHED, HUNG, PASSED, SKIPPED, Job, Results
 
 
 @dataclass(frozen=True)
@@ -19,21 +18,16 @@ class Baseline:
         return {job: results for job, results in found.items() if results is not None}
 
     def _read(self, job: Job) -> Results | None:
-        try:
-            stored = json.loads((storage.cache("baselines") / self._name(job)).read_bytes())
-            return {name: Result(*fields) for name, fields in stored.items()}
-        except (OSError, ValueError, TypeError, AttributeError):
-            return None
+        return records.read_cached(storage.cache("baselines") / self._name(job), Results)
 
     def keep(self, job: Job, results: Results) -> None:
         """Not after a fault that may be the machine's, or one bad run would excuse later ones."""
         outcomes = {result.outcome for result in results.values()}
         is_plausible = PASSED in outcomes or outcomes <= {SKIPPED} or results.keys() == {job.file}
         if is_plausible and not outcomes & {HUNG, CRASHED}:
-            stored = {name: astuple(result) for name, result in results.items()}
             file = storage.cache("baselines") / self._name(job)
             with storage.locked(file):
-                storage.write(file, json.dumps(stored).encode())
+                records.write(file, results)
 
     def _name(self, job: Job) -> str:
         return f"{storage.key(self.conditions, self.trees[job.suite], job.file)}.json"

@@ -42,6 +42,10 @@ class Standing(enum.StrEnum):
     def fails(self) -> bool:
         return self in (Standing.REGRESSED, Standing.BROKEN)
 
+    @property
+    def is_notable(self) -> bool:
+        return self not in (Standing.PASSED, Standing.PASSED_ON_OURS, Standing.SKIPPED)
+
 
 @dataclass(frozen=True)
 class Case:

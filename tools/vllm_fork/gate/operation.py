@@ -1,20 +1,21 @@
 """The gate from start to end: choose, run on both wheels, retry, and record."""
 
 import itertools
-import json
 import platform
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from datetime import UTC, datetime
 from pathlib import Path
 
-from vllm_fork import console, git, machine, storage
+from vllm_fork import console, git, machine, records, storage
 from vllm_fork.build import official
 from vllm_fork.build.built import Built
+from vllm_fork.build.manifest import WheelId
 from vllm_fork.gate import comparison, isolation, reports, selection, settings, verdict
 from vllm_fork.gate.baseline import Baseline
-from vllm_fork.gate.comparison import Case
+from vllm_fork.gate.comparison import Case, Standing
 from vllm_fork.gate.options import Options
 from vllm_fork.gate.rig import Rig
 from vllm_fork.gate.runner import (
@@ -30,7 +31,7 @@ from vllm_fork.gate.runner import (
 )
 from vllm_fork.gate.selection import Selection
 from vllm_fork.gate.settings import Settings
-from vllm_fork.gate.verdict import Verdict
+from vllm_fork.gate.verdict import NotableTest, Verdict
 from vllm_fork.patchset.config import VLLM
 from vllm_fork.patchset.fork import Fork, Patchset
 from vllm_fork.run import launch, testbed
@@ -72,16 +73,46 @@ def gate(fork: Fork, patchset: Patchset, wheel: Built, options: Options) -> tupl
         storage.remove(partial)  # Any new run supersedes it.
         storage.remove(folder)
         every = _run(rig, chosen, wheel, folder / "logs", options)
-        subject = {
-            "wheel": {"name": wheel.path.name, "sha256": sha256},
-            "official_wheel": {"sha256": rig.official.sha256},
-            "hardware": rig.hardware,
-        }
-        found = verdict.of(every, chosen, rig.settings, options, subject)
+        found = _judge(every, chosen, rig, WheelId(wheel.path.name, sha256), options)
         storage.write(folder / verdict.JUNIT, reports.junit(every, found))
         storage.write(folder / verdict.SUMMARY, git.encode(reports.summary(found)))
-        storage.write(folder / verdict.VERDICT, json.dumps(found, indent=2).encode())
+        records.write(folder / verdict.VERDICT, found, indent=2)
     return found, folder
+
+
+def _judge(
+    every: list[Case], chosen: Selection, rig: Rig, wheel: WheelId, options: Options
+) -> Verdict:
+    objections = list(comparison.objections(every, chosen, rig.settings, options.quick))
+    return Verdict(
+        format=1,
+        passed=not objections,
+        objections=objections,
+        wheel=wheel,
+        official_wheel=verdict.Checksum(rig.official.sha256),
+        hardware=rig.hardware,
+        settings=rig.settings.digest,
+        date=datetime.now(UTC).isoformat(timespec="seconds"),
+        passed_on_both=len(comparison.passing_on_both(every)),
+        counts={
+            suite: dict(Counter(case.standing for case in every if case.job.suite == suite))
+            for suite in sorted({case.job.suite for case in every})
+        },
+        files=chosen.reasons,
+        unreached=comparison.unreached(every, chosen),
+        excluded=rig.settings.excluded,
+        tests=[_describe(case, rig.settings) for case in every if case.standing.is_notable],
+        partial=options.partial,
+    )
+
+
+def _describe(case: Case, rules: Settings) -> NotableTest:
+    message = case.ours.message
+    if case.standing is Standing.INTENDED:
+        reasons = rules.differences.items()
+        message = next(why for entry, why in reasons if settings.covers(entry, case.name))
+    stock = case.stock.outcome if case.stock else None
+    return NotableTest(case.job.suite, case.name, case.standing, stock, case.ours.outcome, message)
 
 
 def _run(rig: Rig, chosen: Selection, wheel: Built, logs: Path, options: Options) -> list[Case]:

@@ -23,52 +23,59 @@ _TITLES = {
 
 
 def headline(verdict: Verdict) -> str:
-    hardware = verdict["hardware"]
-    where = ", ".join(hardware["gpus"]) or f"the CPU testbed ({hardware['cpu']}), with no GPU"
-    result = "passed" if verdict["passed"] else "FAILED"
-    tally = f"{verdict['passed_on_both']} of upstream's tests passed on both wheels"
-    if QUICK in verdict["partial"]:
-        uncompared = verdict["counts"].get(UPSTREAM, {}).get(Standing.PASSED_ON_OURS, 0)
+    hardware = verdict.hardware
+    where = ", ".join(hardware.gpus) or f"the CPU testbed ({hardware.cpu}), with no GPU"
+    result = "passed" if verdict.passed else "FAILED"
+    tally = f"{verdict.passed_on_both} of upstream's tests passed on both wheels"
+    if QUICK in verdict.partial:
+        uncompared = verdict.counts.get(UPSTREAM, {}).get(Standing.PASSED_ON_OURS, 0)
         tally += f", and {uncompared} that passed on ours did not run on the official one"
     text = f"The gate {result} on {where}. {tally}."
-    if verdict["partial"]:
-        text += f" This was a partial run ({' '.join(verdict['partial'])}), not fit for a release."
+    if verdict.partial:
+        text += f" This was a partial run ({' '.join(verdict.partial)}), not fit for a release."
     return text
 
 
 def summary(verdict: Verdict, limit: int | None = None) -> str:
     """`limit` is the most tests to list under each heading."""
-    wheel = verdict["wheel"]
+    wheel = verdict.wheel
     lines = ["## The gate", "", markup.text(headline(verdict)), ""]
-    lines += [f"- **{markup.text(objection)}**" for objection in verdict["objections"]]
-    lines += [f"- Wheel: {markup.text(wheel['name'])}, sha256 {markup.text(wheel['sha256'])}", ""]
+    lines += [f"- **{markup.text(objection)}**" for objection in verdict.objections]
+    lines += [f"- Wheel: {markup.text(wheel.name)}, sha256 {markup.text(wheel.sha256)}", ""]
     columns = dict(_TITLES)
-    if QUICK not in verdict["partial"]:
+    if QUICK not in verdict.partial:
         del columns[Standing.PASSED_ON_OURS]
-    counts = ([suite, *(n.get(s, 0) for s in columns)] for suite, n in verdict["counts"].items())
+    counts = ([suite, *(n.get(s, 0) for s in columns)] for suite, n in verdict.counts.items())
     lines += markup.table(["Tests", *columns.values()], counts)
 
-    def section(title: str, headings: list[str], rows: list[list[str]], fold: bool) -> None:
-        if rows:
-            shown = rows[:limit]
-            more = ["", f"And {len(rows) - len(shown)} more."] * (shown != rows)
-            body = [*markup.table(headings, shown), *more]
-            opening = f"<details><summary>{title}</summary>" if fold else f"### {title}"
-            lines.extend(["", opening, "", *body, *["", "</details>"] * fold])
-
-    unreached = [[path] for path in verdict["unreached"]]
-    section("Patched files that no chosen test reaches", ["File"], unreached, fold=False)
-    for standing, title in _TITLES.items():
+    unreached = [[path] for path in verdict.unreached]
+    lines += _section("Patched files that no chosen test reaches", ["File"], unreached, limit)
+    for status, title in _TITLES.items():
         rows = [
-            [test["test"], test["stock"] or "not run", test["ours"], _gist(test["message"])]
-            for test in verdict["tests"]
-            if test["standing"] == standing
+            [test.test, test.stock or "not run", test.ours, _gist(test.message)]
+            for test in verdict.tests_with(status)
         ]
-        is_minor = standing in (Standing.FAILS_ON_BOTH, Standing.NEWLY_PASSING)
-        section(title, ["Test", "Official wheel", "Ours", "Reason"], rows, fold=is_minor)
-    for title, key in ("Left out", "excluded"), ("Chosen files", "files"):
-        section(title, ["Tests", "Reason"], [list(row) for row in verdict[key].items()], fold=True)
+        is_minor = status in (Standing.FAILS_ON_BOTH, Standing.NEWLY_PASSING)
+        headings = ["Test", "Official wheel", "Ours", "Reason"]
+        lines += _section(title, headings, rows, limit, fold=is_minor)
+    for title, reasons in ("Left out", verdict.excluded), ("Chosen files", verdict.files):
+        rows = [list(row) for row in reasons.items()]
+        lines += _section(title, ["Tests", "Reason"], rows, limit, fold=True)
     return "\n".join(lines) + "\n"
+
+
+def _section(
+    title: str, headings: list[str], rows: list[list[str]], limit: int | None, fold: bool = False
+) -> list[str]:
+    if not rows:
+        return []
+    shown = rows[:limit]
+    body = markup.table(headings, shown)
+    if len(shown) < len(rows):
+        body += ["", f"And {len(rows) - len(shown)} more."]
+    if fold:
+        return ["", f"<details><summary>{title}</summary>", "", *body, "", "</details>"]
+    return ["", f"### {title}", "", *body]
 
 
 def _gist(message: str) -> str:
@@ -79,7 +86,7 @@ def _gist(message: str) -> str:
 
 def junit(every: list[Case], verdict: Verdict) -> bytes:
     """Only what fails the gate is a failure. A test that fails on both wheels shows as skipped."""
-    root = ElementTree.Element("testsuites", name=verdict["wheel"]["name"])
+    root = ElementTree.Element("testsuites", name=verdict.wheel.name)
 
     def add(parent: ElementTree.Element, tag: str, **facts: object) -> ElementTree.Element:
         text = {name: console.printable(str(fact)) for name, fact in facts.items()}
@@ -100,8 +107,8 @@ def junit(every: list[Case], verdict: Verdict) -> bytes:
             elif case.ours.outcome != "passed":
                 add(test, "skipped", message=message)
     overall = add(add(root, "testsuite", name="gate"), "testcase", classname="gate", name="verdict")
-    if verdict["objections"]:
-        add(overall, "failure", message=" ".join(verdict["objections"]))
+    if verdict.objections:
+        add(overall, "failure", message=" ".join(verdict.objections))
     for suite in root:
         suite.set("tests", str(len(suite)))
         for total, tag in ("failures", "failure"), ("errors", "error"), ("skipped", "skipped"):

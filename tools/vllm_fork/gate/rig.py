@@ -15,6 +15,7 @@ from vllm_fork.build import reach
 from vllm_fork.gate import isolation, models
 from vllm_fork.gate.runner import OWN, PATCHED, UPSTREAM, Runner
 from vllm_fork.gate.settings import Settings
+from vllm_fork.gate.verdict import Hardware
 from vllm_fork.patchset import overlay
 from vllm_fork.run import environment, launch
 from vllm_fork.run.environment import Contents, Environment
@@ -48,9 +49,9 @@ class Rig:
         return trees
 
     @property
-    def hardware(self) -> dict[str, object]:
+    def hardware(self) -> Hardware:
         found = re.search(r"(?m)^model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-        return {"gpus": self.gpus, "cpu": found[1] if found else platform.machine()}
+        return Hardware(self.gpus, found[1] if found else platform.machine())
 
     @contextmanager
     def installed(self, wheel: Path, version: str) -> Iterator[Environment]:

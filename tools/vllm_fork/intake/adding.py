@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from vllm_fork import git
 from vllm_fork.build import official
 from vllm_fork.errors import ForkError
 from vllm_fork.git import Repository
@@ -57,9 +56,7 @@ def add(
 def _names_blobs_of(repository: Repository, tip: str, pin: Pin, arrivals: list[Arrival]) -> bool:
     """Whether the `index` lines show that the patches were made on our patched files."""
     patched = [change.new.id for change in repository.changes(pin.commit, tip) if change.new]
-    named = {
-        git.decode(n) for a in arrivals for n in re.findall(rb"(?m)^index (\w+)\.", a.patch.diff)
-    }
+    named = {file.blobs[0] for each in arrivals for file in each.patch.files if file.blobs}
     return any(blob.startswith(prefix) for blob in patched for prefix in named)
 
 

@@ -60,10 +60,8 @@ def locate(found: Patch, tree: Tree) -> Patch:
 
 def old_lines(file: FileDiff) -> Iterator[tuple[int, bytes]]:
     """For each hunk, the line at which it says it starts, and the text that it expects."""
-    hunks = re.split(rb"(?m)^@@ .*\n", b"\n".join(file.body) + b"\n")[1:]
-    for hunk, body in zip(file.hunks, hunks, strict=False):
-        lines = (line[1:] for line in body.split(b"\n")[:-1] if line[:1] in (b"", b" ", b"-"))
-        yield hunk.start, b"".join(line.removesuffix(b"\r") + b"\n" for line in lines)
+    for hunk in file.hunks:
+        yield hunk.old_start, b"".join(line.removesuffix(b"\r") + b"\n" for line in hunk.old_lines)
 
 
 def _is_renamed(file: FileDiff) -> bool:

@@ -1,24 +1,28 @@
 """What a night found, as the job that runs upstream's code hands it to the one that writes."""
 
-import json
-import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated, Final, Literal
 
-from vllm_fork import storage
+from msgspec import Meta
+
+from vllm_fork import records
 from vllm_fork.errors import ForkError
 
-FORMAT = 1
-QUIET, READY, CONFLICT, FAILED = "quiet", "ready", "conflict", "failed"
+QUIET: Final = "quiet"
+READY: Final = "ready"
+CONFLICT: Final = "conflict"
+FAILED: Final = "failed"
 
 _FILE = "outcome.json"
 
 
 @dataclass(frozen=True)
 class Outcome:
-    state: str
-    release: str
-    """The newest release of upstream."""
+    format: Literal[1]
+    state: Literal["quiet", "ready", "conflict", "failed"]
+    release: Annotated[str, Meta(pattern=r"\A\w[\w./+-]{0,60}\Z")]
+    """The newest release of upstream. It becomes an argument of git, so it cannot be an option."""
     report: str = ""
     digest: str = ""
     """Of the patchset that passed the gate."""
@@ -27,20 +31,11 @@ class Outcome:
 
 
 def save(folder: Path, found: Outcome) -> None:
-    storage.write(folder / _FILE, json.dumps({"format": FORMAT, **vars(found)}, indent=2).encode())
+    records.write(folder / _FILE, found, indent=2)
 
 
 def load(folder: Path) -> Outcome:
-    try:
-        record = json.loads((folder / _FILE).read_bytes())
-        if record.pop("format") == FORMAT:
-            found = Outcome(**record)
-            is_text = all(isinstance(text, str) for text in (found.report, found.warning or ""))
-            is_known = found.state in (QUIET, READY, CONFLICT, FAILED)
-            if is_text and is_known and re.fullmatch(r"\w[\w./+-]{0,60}", found.release):
-                return found
-    except FileNotFoundError:
-        raise ForkError(f"{folder} has no {_FILE}.", "Run `vllm-fork nightly try` first.") from None
-    except (ValueError, KeyError, TypeError, AttributeError):
-        pass
-    raise ForkError(f"{folder / _FILE} is damaged, or was written by a newer vllm-fork.")
+    remedy = "Run `vllm-fork nightly try` first."
+    if not (folder / _FILE).exists():
+        raise ForkError(f"{folder} has no {_FILE}.", remedy)
+    return records.read(folder / _FILE, Outcome, remedy)

@@ -87,10 +87,11 @@ def _commit(fork: Fork, repository: Repository, head: str, found: Outcome, title
 
 
 def _issue(site: GitHub, found: Outcome) -> Iterator[str]:
-    title = {
+    titles: dict[str, str] = {
         CONFLICT: f"The series does not carry to vLLM {found.release}",
         FAILED: f"The series fails the gate on vLLM {found.release}",
-    }.get(found.state)
+    }
+    title = titles.get(found.state)
     parts = [found.report] if title else []
     if found.warning:
         title = title or _EARLY_WARNING

@@ -25,7 +25,7 @@ def attempt(fork: Fork, branch: str) -> Outcome:
     repository, _ = readiness.committed(fork, fork.load())
     pinned = fork.pin(VLLM)
     newest = target.resolve(fork.root, pinned, None)
-    found = Outcome(QUIET, newest.release)
+    found = Outcome(format=1, state=QUIET, release=newest.release)
     if newest != pinned:
         carries, text = _check(fork, newest)
         found = replace(found, state=CONFLICT, report=text)
@@ -68,5 +68,5 @@ def _gated(fork: Fork, found: Outcome) -> Outcome:
         text = "\n".join(["## The wheel could not be built and tested", "", *lines, ""])
         return replace(found, state=FAILED, report=f"{text}\n{found.report}")
     text = f"{found.report}\n{reports.summary(verdict, _TESTS_LISTED)}"
-    state = READY if verdict["passed"] else FAILED
-    return replace(found, state=state, report=text, digest=version.digest(patchset))
+    found = replace(found, report=text, digest=version.digest(patchset))
+    return replace(found, state=READY if verdict.passed else FAILED)

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from typing import TypedDict
 
 from packaging.version import InvalidVersion, Version
 
@@ -29,6 +30,16 @@ class Vendoring:
     exclude: tuple[str, ...] = ()
 
 
+class PinSummary(TypedDict):
+    """A pin as `status`, reports and the manifest show it, with no credentials."""
+
+    version: str | None
+    commit: str
+    sha256: str | None
+    git: str | None
+    rev: str | None
+
+
 @dataclass(frozen=True)
 class Pin:
     """One upstream project at one commit, from a source archive or from a git remote."""
@@ -50,7 +61,7 @@ class Pin:
         """Its version, or the nearest thing to one that it has."""
         return self.version or self.rev or self.commit[:12]
 
-    def describe(self) -> dict[str, object]:
+    def describe(self) -> PinSummary:
         return {
             "version": self.version,
             "commit": self.commit,

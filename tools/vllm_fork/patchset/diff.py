@@ -1,18 +1,20 @@
-"""A strict reading of a unified diff: which files and hunks it has, and that nothing is left over.
+"""The one parser of unified diffs: stored patches, other people's diffs, and git's own output.
 
-Git applies the diff. It skips lines that it does not understand, though, so a hunk with a wrong
-count can lose its last lines without a word.
+It is strict, because `git apply` skips lines that it does not understand, so a hunk with a wrong
+count could lose its last lines without a word.
 """
 
 import codecs
+import enum
 import re
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from vllm_fork.git import decode
 
 NO_FILE = "/dev/null"
 
-_HUNK = re.compile(rb"@@ -(\d+)(?:,(\d+))? \+\d+(?:,(\d+))? @@")
+_HUNK = re.compile(rb"@@ -(\d+)(?:,(\d+))? \+(\d+)(?:,(\d+))? @@")
 _EXTENDED_HEADER = re.compile(
     rb"(old|new|deleted file|new file) mode |(dis)?similarity index |index "
     rb"|(rename|copy) (from|to) "
@@ -30,11 +32,42 @@ class MalformedDiff(Exception):
         self.problem = problem
 
 
+class Dialect(enum.Enum):
+    PATCH = enum.auto()
+    """A stored patch, which must be complete and stay inside the source tree."""
+    FOREIGN = enum.auto()
+    """The output of any diff program. Its paths are left for the caller to locate."""
+    GIT_OUTPUT = enum.auto()
+    """What git has just printed. It may leave out the content of a binary file."""
+
+
 @dataclass(frozen=True)
 class Hunk:
     header: str
-    start: int
-    """The first line that it covers in the old file."""
+    old_start: int
+    new_start: int
+    lines: list[bytes]
+    """Each with its sign, and without its newline."""
+
+    @cached_property
+    def removed(self) -> list[bytes]:
+        return [line[1:] for line in self.lines if line.startswith(b"-")]
+
+    @cached_property
+    def added(self) -> list[bytes]:
+        return [line[1:] for line in self.lines if line.startswith(b"+")]
+
+    @cached_property
+    def old_lines(self) -> list[bytes]:
+        """The lines that it expects in the old file: its context and what it removes."""
+        return [line[1:] for line in self.lines if not line.startswith((b"+", b"\\"))]
+
+    @property
+    def old_range(self) -> tuple[int, int]:
+        """The start and stop of `old_lines` in the old file, counted from 0."""
+        if not self.old_lines:
+            return self.old_start, self.old_start  # The header names the line above an insertion.
+        return self.old_start - 1, self.old_start - 1 + len(self.old_lines)
 
 
 @dataclass
@@ -42,8 +75,6 @@ class FileDiff:
     paths: list[str] = field(default_factory=list)
     """The file's name; for a rename or a copy, the old name and then the new."""
     hunks: list[Hunk] = field(default_factory=list)
-    added: int = 0
-    removed: int = 0
     names: list[str] = field(default_factory=list)
     """Both sides as they are written, with any prefix and timestamp."""
     is_git: bool = False
@@ -51,12 +82,29 @@ class FileDiff:
     """Git's lines about modes, renames and blobs."""
     body: list[bytes] = field(default_factory=list)
 
+    @property
+    def added(self) -> int:
+        return sum(len(hunk.added) for hunk in self.hunks)
 
-def parse(diff: bytes, foreign: bool = False) -> list[FileDiff]:
+    @property
+    def removed(self) -> int:
+        return sum(len(hunk.removed) for hunk in self.hunks)
+
+    @property
+    def blobs(self) -> tuple[str, str] | None:
+        """The ids of the old and the new blob, if an `index` line gives them."""
+        for header in self.headers:
+            if found := re.match(rb"index (\w+)\.\.(\w+)", header):
+                return decode(found[1]), decode(found[2])
+        return None
+
+
+def parse(diff: bytes, dialect: Dialect) -> list[FileDiff]:
+    """Return the files of a diff, or raise `MalformedDiff` if any line is left unexplained."""
     if second := re.search(rb"(?m)^From [0-9a-f]{40} ", diff):
         problem = "a second patch starts here; each needs a file of its own"
         raise MalformedDiff(diff.count(b"\n", 0, second.start()), problem)
-    reader = _Reader(diff.removesuffix(b"\n").split(b"\n"), foreign)
+    reader = _Reader(diff.removesuffix(b"\n").split(b"\n"), dialect)
     files = []
     while reader.skip_blank_lines() and not reader.at_signature():
         files.append(reader.file())
@@ -68,9 +116,10 @@ def is_inside_tree(path: str) -> bool:
 
 
 class _Reader:
-    def __init__(self, lines: list[bytes], foreign: bool) -> None:
+    def __init__(self, lines: list[bytes], dialect: Dialect) -> None:
         self.lines = lines
-        self.foreign = foreign
+        self.foreign = dialect is Dialect.FOREIGN
+        self.from_git = dialect is Dialect.GIT_OUTPUT
         self.index = 0
 
     def peek(self) -> bytes:
@@ -127,7 +176,8 @@ class _Reader:
                 found.paths.append(name.removeprefix(prefix))
         found.paths = list(dict.fromkeys(found.paths))
         for path in found.paths or [""]:
-            if not (is_inside_tree(path) or (self.foreign and path and not found.is_git)):
+            is_located_later = self.foreign and path and not found.is_git
+            if not (is_inside_tree(path) or is_located_later or self.from_git):
                 raise MalformedDiff(first, f"the path {path} reaches outside the source tree")
         start = self.index
         self._body(found)
@@ -136,6 +186,9 @@ class _Reader:
 
     def _body(self, found: FileDiff) -> None:
         if self.peek().startswith(b"Binary files "):
+            if self.from_git:
+                self.index += 1
+                return
             problem = f"the content of {found.paths[-1]} is missing (it needs git diff --binary)"
             raise MalformedDiff(self.index, problem)
         if self.peek() == b"GIT binary patch":
@@ -143,8 +196,8 @@ class _Reader:
             while _BINARY_LINE.fullmatch(self.peek()):
                 self.index += 1
         while header := _HUNK.match(self.peek()):
-            found.hunks.append(Hunk(decode(header[0]), int(header[1])))
-            self._hunk(found, old=int(header[2] or 1), new=int(header[3] or 1))
+            found.hunks.append(Hunk(decode(header[0]), int(header[1]), int(header[3]), []))
+            self._hunk(found, old=int(header[2] or 1), new=int(header[4] or 1))
 
     def _hunk(self, found: FileDiff, old: int, new: int) -> None:
         first = self.index
@@ -155,9 +208,7 @@ class _Reader:
                 break
             old -= sign in b" -"
             new -= sign in b" +"
-            found.added += sign == b"+"
-            found.removed += sign == b"-"
-            self.index += 1
+            found.hunks[-1].lines.append(self.take())
         following = self.peek()
         runs_on = following.strip() and following[:1] in b" +-" and following[:4] != b"--- "
         if old or new or (runs_on and not self.at_signature()):

@@ -13,7 +13,7 @@ from hashlib import sha256
 from vllm_fork import git
 from vllm_fork.errors import ForkError
 from vllm_fork.patchset import diff
-from vllm_fork.patchset.diff import FileDiff
+from vllm_fork.patchset.diff import Dialect, FileDiff
 from vllm_fork.patchset.text import as_utf8
 
 _MAIL_START = re.compile(rb"From \S+ +\w{3} \w{3} |From [0-9a-f]{40} |(From|Date|Subject): ")
@@ -105,7 +105,7 @@ def parse(name: str, raw: bytes, foreign: bool = False) -> Patch:
     else:
         raise ForkError(f"{name} holds no diff.", "A patch is the output of `git format-patch`.")
     try:
-        files = diff.parse(text[start:], foreign)
+        files = diff.parse(text[start:], Dialect.FOREIGN if foreign else Dialect.PATCH)
     except diff.MalformedDiff as error:
         line = first_line + text.count(b"\n", 0, start) + error.line
         raise ForkError(

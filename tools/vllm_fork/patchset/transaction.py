@@ -4,13 +4,11 @@ The new contents are staged in `.pending/`. Writing the plan there is the point 
 before it, recovery discards the folder, and after it, recovery finishes the job.
 """
 
-import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from vllm_fork import process, storage
-from vllm_fork.errors import ForkError
+from vllm_fork import process, records, storage
 from vllm_fork.patchset.diff import is_inside_tree
 
 _PENDING = ".pending"
@@ -28,7 +26,7 @@ def commit(folder: Path, changes: Mapping[str, bytes | None]) -> None:
                     _write_durably(pending / str(number), content)
             plan = [[path, content is not None] for path, content in changes.items()]
             with storage.staged(pending / _PLAN) as draft:
-                _write_durably(draft, json.dumps(plan).encode())
+                _write_durably(draft, records.encode(plan))
         finally:
             recover(folder)
 
@@ -38,9 +36,11 @@ def recover(folder: Path) -> None:
     if not pending.exists():
         return
     if (pending / _PLAN).exists():
-        for number, (path, is_written) in enumerate(json.loads((pending / _PLAN).read_bytes())):
-            if not is_inside_tree(path):
-                raise ForkError(f"{pending} is damaged: it names {path}.", "Delete that folder.")
+        remedy = f"Delete {pending}, and check the patchset with `git status`."
+        plan = records.read(pending / _PLAN, list[tuple[str, bool]], remedy)
+        if outside := [path for path, _ in plan if not is_inside_tree(path)]:
+            raise records.UnreadableRecord(pending / _PLAN, f"it names {outside[0]}", remedy)
+        for number, (path, is_written) in enumerate(plan):
             if not is_written:
                 (folder / path).unlink(missing_ok=True)
             elif (pending / str(number)).exists():

@@ -1,28 +1,12 @@
 """What a patch does, as the lines that it removes and adds, without context."""
 
-import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 from vllm_fork import git
 from vllm_fork.git import Entry, Repository
-
-_HUNK = re.compile(rb"@@ -(\d+)(?:,\d+)? \+(\d+)(?:,\d+)? @@")
-
-
-@dataclass(frozen=True)
-class Hunk:
-    old_start: int
-    new_start: int
-    removed: list[bytes]
-    added: list[bytes]
-
-    @property
-    def reach(self) -> tuple[int, int]:
-        """The old lines that it replaces, counted from 0. An insertion has none."""
-        start = self.old_start - bool(self.removed)
-        return start, start + len(self.removed)
+from vllm_fork.patchset import diff
+from vllm_fork.patchset.diff import Dialect, Hunk
 
 
 @dataclass(frozen=True)
@@ -58,10 +42,7 @@ def is_python(path: str, entry: Entry | None) -> bool:
 def between(repository: Repository, old: str, new: str) -> list[FileDelta]:
     output = repository.run("diff-tree", "-z", "--raw", "-p", "-U0", "--full-index", "-M", old, new)
     listing, _, text = output.partition(b"\0\0")
-    by_blobs = {}
-    for section in re.split(rb"(?m)^diff --git ", text):
-        if found := re.search(rb"(?m)^index (\w+)\.\.(\w+)", section):
-            by_blobs[found[1].decode(), found[2].decode()] = list(hunks(section))
+    by_blobs = {file.blobs: file.hunks for file in diff.parse(text, Dialect.GIT_OUTPUT)}
     files, fields = [], iter(git.decode(listing).split("\0") if listing else [])
     for facts in fields:
         old_mode, new_mode, old_id, new_id, kind = facts.removeprefix(":").split()
@@ -74,14 +55,11 @@ def between(repository: Repository, old: str, new: str) -> list[FileDelta]:
     return files
 
 
-def hunks(diff: bytes) -> Iterator[Hunk]:
-    for text in re.split(rb"(?m)^(?=@@ )", diff)[1:]:
-        header, *lines = text.split(b"\n")
-        numbers = _HUNK.match(header)
-        assert numbers is not None
-        removed, added = ([line[1:] for line in lines if line[:1] == s] for s in (b"-", b"+"))
-        yield Hunk(int(numbers[1]), int(numbers[2]), removed, added)
+def hunks(git_output: bytes) -> list[Hunk]:
+    """Return the hunks of every file in a diff that git has printed."""
+    return [hunk for file in diff.parse(git_output, Dialect.GIT_OUTPUT) for hunk in file.hunks]
 
 
 def of_blobs(repository: Repository, old: Entry, new: Entry) -> list[Hunk]:
-    return list(hunks(repository.run("diff", "--no-ext-diff", "-U0", old.id, new.id)))
+    """Return the hunks, without context, that turn one blob into another."""
+    return hunks(repository.run("diff", "--no-ext-diff", "-U0", old.id, new.id))

@@ -1,11 +1,11 @@
 """Hand a stopped patch to a person in `work/`, and take back what they made of it."""
 
-import re
 from pathlib import Path
 
 from vllm_fork import console, git
 from vllm_fork.errors import CheckFailed, ForkError, itemize
 from vllm_fork.git import Entry, Repository
+from vllm_fork.patchset import diff
 from vllm_fork.patchset.fork import Fork
 from vllm_fork.patchset.series import Series
 from vllm_fork.rebase import merging
@@ -16,7 +16,7 @@ from vllm_fork.series import stack, workspace, writing
 from vllm_fork.series.stack import Stack
 from vllm_fork.series.workspace import Workspace
 
-_MARKER = re.compile(rb"(?m)^\+(<{7}|>{7}) ")
+_MARKERS = (b"<<<<<<< ", b">>>>>>> ")
 
 
 def notes_file(fork: Fork, series: str) -> Path:
@@ -70,18 +70,20 @@ def collect(opened: Workspace, stop: Stop, store: Repository) -> Decision:
 
     result = merging.commit_on(repository, repository.text("write-tree"), stop.head)
     store.copy_from(repository, result)
-    diff = writing.diff(store, stop.head, result)
-    sections = re.split(rb"(?m)^diff --git ", diff)
-    if marked := [
-        git.decode(s).partition("\n")[0].rpartition(" b/")[2] for s in sections if _MARKER.search(s)
-    ]:
+    changes = writing.diff(store, stop.head, result)
+    marked = [
+        file.paths[-1]
+        for file in diff.parse(changes, diff.Dialect.GIT_OUTPUT)
+        if any(line.startswith(_MARKERS) for hunk in file.hunks for line in hunk.added)
+    ]
+    if marked:
         raise CheckFailed(f"These files still have conflict markers:{itemize(marked)}", remedy)
-    if diff and stop.patch is None:
+    if changes and stop.patch is None:
         raise ForkError(
             f"{opened} has changes, but the rebase stopped for the overlay, not for a patch.",
             "Put them aside with `git stash` there, and bring them back after the rebase.",
         )
-    return Decision(store.tree_of(stop.head), diff)
+    return Decision(store.tree_of(stop.head), changes)
 
 
 def _names(repository: Repository, *command: str) -> list[str]:

@@ -7,6 +7,7 @@ from vllm_fork import console, git
 from vllm_fork.console import redact
 from vllm_fork.git import Repository
 from vllm_fork.patchset.config import Pin
+from vllm_fork.patchset.diff import Hunk
 from vllm_fork.process import CommandFailed
 from vllm_fork.rebase import delta
 from vllm_fork.rebase.resolution import Conflict
@@ -26,9 +27,12 @@ def explain(repository: Repository, conflict: Conflict, old: Pin, new: Pin) -> B
     base, upstream, ours = conflict.clash.stages
     background, telling = Background(), None
     if base and upstream and ours and conflict.clash.marked:
-        mine = [hunk.reach for hunk in delta.of_blobs(repository, base, ours)]
-        theirs = delta.of_blobs(repository, base, upstream)
-        touching = [h for h in theirs if any(a <= h.reach[1] and h.reach[0] <= b for a, b in mine)]
+        mine = [hunk.old_range for hunk in delta.of_blobs(repository, base, ours)]
+        touching = []
+        for hunk in delta.of_blobs(repository, base, upstream):
+            start, stop = hunk.old_range
+            if any(our_start <= stop and start <= our_stop for our_start, our_stop in mine):
+                touching.append(hunk)
         lines = repository.content(base).split(b"\n")
         background.diff = "".join(_with_context(hunk, lines) for hunk in touching)
         changed = {line for hunk in touching for line in (*hunk.removed, *hunk.added)}
@@ -42,8 +46,8 @@ def explain(repository: Repository, conflict: Conflict, old: Pin, new: Pin) -> B
     return background
 
 
-def _with_context(hunk: delta.Hunk, lines: list[bytes]) -> str:
-    start, stop = hunk.reach
+def _with_context(hunk: Hunk, lines: list[bytes]) -> str:
+    start, stop = hunk.old_range
     parts = (
         (" ", lines[max(0, start - _CONTEXT) : start]),
         ("-", hunk.removed),

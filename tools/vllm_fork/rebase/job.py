@@ -1,19 +1,14 @@
 """A rebase as it was asked for, and the record that lets a later command go on with it."""
 
-import base64
-import json
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Literal
 
-from vllm_fork import storage
-from vllm_fork.errors import ForkError
+from vllm_fork import records, storage
 from vllm_fork.patchset import patch
-from vllm_fork.patchset.config import Pin, Vendoring
+from vllm_fork.patchset.config import Pin
 from vllm_fork.patchset.fork import Fork
 from vllm_fork.patchset.patch import Patch
 from vllm_fork.rebase.carry import Decision
-
-FORMAT = 1
 
 
 @dataclass(frozen=True)
@@ -54,46 +49,63 @@ def origin(fork: Fork, series: str) -> str:
     return storage.key(asdict(fork.pin(series)), fork.series(series).fingerprint)
 
 
+@dataclass(frozen=True)
+class _StoredJob:
+    """`rebase.json`: a job, with each patch as its bytes and each decision as a pair."""
+
+    format: Literal[1]
+    command: str
+    source: Pin
+    target: Pin
+    origin: str
+    incoming: dict[str, bytes]
+    on_series: bool
+    auto: bool
+    verify: bool
+    fix_imports: bool
+    decisions: dict[str, tuple[str | None, bytes]]
+    owns_workspace: bool
+    stop: Stop | None
+
+
 def save(fork: Fork, job: Job) -> None:
-    record = vars(job) | {
-        "format": FORMAT,
-        "source": asdict(job.source),
-        "target": asdict(job.target),
-        "incoming": {each.name: _packed(each.raw) for each in job.incoming},
-        "decisions": {name: [d.parent, _packed(d.diff)] for name, d in job.decisions.items()},
-        "stop": job.stop and asdict(job.stop),
-    }
-    storage.write(fork.rebase_record, json.dumps(record).encode())
+    stored = _StoredJob(
+        format=1,
+        command=job.command,
+        source=job.source,
+        target=job.target,
+        origin=job.origin,
+        incoming={each.name: each.raw for each in job.incoming},
+        on_series=job.on_series,
+        auto=job.auto,
+        verify=job.verify,
+        fix_imports=job.fix_imports,
+        decisions={name: (each.parent, each.diff) for name, each in job.decisions.items()},
+        owns_workspace=job.owns_workspace,
+        stop=job.stop,
+    )
+    records.write(fork.rebase_record, stored)
 
 
 def load(fork: Fork) -> Job | None:
     if not fork.rebase_record.exists():
         return None
-    try:
-        record = json.loads(fork.rebase_record.read_bytes())
-        if record.pop("format") == FORMAT:
-            incoming, decisions = record["incoming"].items(), record["decisions"].items()
-            record |= {
-                "source": _pin(record["source"]),
-                "target": _pin(record["target"]),
-                "incoming": [patch.parse(name, base64.b64decode(raw)) for name, raw in incoming],
-                "decisions": {n: Decision(p, base64.b64decode(d)) for n, (p, d) in decisions},
-                "stop": record["stop"] and Stop(**record["stop"]),
-            }
-            return Job(**record)
-    except (ValueError, KeyError, TypeError, AttributeError):
-        pass
-    raise ForkError(
-        f"{fork.rebase_record} is damaged, or was written by a newer vllm-fork.",
+    stored = records.read(
+        fork.rebase_record,
+        _StoredJob,
         "Upgrade vllm-fork, or delete that file to give up the rebase. The patchset is intact.",
     )
-
-
-def _packed(content: bytes) -> str:
-    return base64.b64encode(content).decode()
-
-
-def _pin(record: dict[str, Any]) -> Pin:
-    if vendor := record["vendor"]:
-        record["vendor"] = Vendoring(vendor["package"], vendor["into"], tuple(vendor["exclude"]))
-    return Pin(**record)
+    return Job(
+        command=stored.command,
+        source=stored.source,
+        target=stored.target,
+        origin=stored.origin,
+        incoming=[patch.parse(name, raw) for name, raw in stored.incoming.items()],
+        on_series=stored.on_series,
+        auto=stored.auto,
+        verify=stored.verify,
+        fix_imports=stored.fix_imports,
+        decisions={name: Decision(*pair) for name, pair in stored.decisions.items()},
+        owns_workspace=stored.owns_workspace,
+        stop=stored.stop,
+    )

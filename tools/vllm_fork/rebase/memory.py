@@ -1,20 +1,26 @@
 """Resolutions that were made by hand, kept for the next time that the same conflict comes up."""
 
-import base64
-import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
-from vllm_fork import console, storage
+from vllm_fork import console, records, storage
 from vllm_fork.git import Entry
 from vllm_fork.patchset.diff import is_inside_tree
 from vllm_fork.rebase import merging, resolution
 from vllm_fork.series.stack import Index
 
-FORMAT = 1
+_File = tuple[str, bytes]
+"""A file's mode and content."""
 
-_Files = dict[str, list[str] | None]
-"""Each file's mode and content, or None where it is absent."""
+
+@dataclass(frozen=True)
+class _Resolution:
+    """The files that a resolution changed. None stands for one that is absent."""
+
+    format: Literal[1]
+    before: dict[str, _File | None]
+    after: dict[str, _File | None]
 
 
 @dataclass(frozen=True)
@@ -25,25 +31,23 @@ class Memory:
     def keep(self, situation: object, before: str, after: str) -> None:
         """Whole files are kept, so that the cache can be deleted and the replay is a merge."""
         changes = self.index.repository.changes(before, after)
-        record = {
-            "format": FORMAT,
-            "before": {change.path: self._packed(change.old) for change in changes},
-            "after": {change.path: self._packed(change.new) for change in changes},
-        }
-        storage.write(self._file(situation), json.dumps(record).encode())
+        recorded = _Resolution(
+            format=1,
+            before={change.path: self._packed(change.old) for change in changes},
+            after={change.path: self._packed(change.new) for change in changes},
+        )
+        records.write(self._file(situation), recorded)
 
     def replay(self, situation: object, onto: str) -> str | None:
         file, repository = self._file(situation), self.index.repository
         if not file.exists():
             return None
         try:
-            record = json.loads(file.read_bytes())
-            if record["format"] != FORMAT:
-                raise ValueError
-            before, after = (self._unpacked(record[side]) for side in ("before", "after"))
-        except (ValueError, KeyError, TypeError, AttributeError):
-            console.warn(f"{file} is damaged or from a newer vllm-fork, and is not used.")
+            recorded = records.read(file, _Resolution, "It is not used.")
+        except records.UnreadableRecord as error:
+            console.warn(f"{error.cause} {error.remedy}")
             return None
+        before, after = self._unpacked(recorded.before), self._unpacked(recorded.after)
         base = merging.commit_on(repository, self.index.put(onto, before), None)
         ours = merging.commit_on(repository, self.index.put(onto, after), base)
         result = resolution.resolve(self.index, base, onto, ours, auto=False)
@@ -52,14 +56,13 @@ class Memory:
     def _file(self, situation: object) -> Path:
         return self.folder / f"{storage.key(situation)}.json"
 
-    def _packed(self, entry: Entry | None) -> list[str] | None:
-        content = self.index.repository.content(entry)
-        return [entry.mode, base64.b64encode(content).decode()] if entry else None
+    def _packed(self, entry: Entry | None) -> _File | None:
+        return (entry.mode, self.index.repository.content(entry)) if entry else None
 
-    def _unpacked(self, files: _Files) -> dict[str, Entry | None]:
+    def _unpacked(self, files: dict[str, _File | None]) -> dict[str, Entry | None]:
         store = self.index.repository.store
         return {
-            path: Entry(file[0], store(base64.b64decode(file[1]))) if file else None
+            path: Entry(file[0], store(file[1])) if file else None
             for path, file in files.items()
             if is_inside_tree(path)
         }

@@ -4,7 +4,7 @@ import ast
 import posixpath
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from vllm_fork.git import Repository
@@ -122,7 +122,8 @@ class Follower:
                 )
             result = merged.text
             self.notes += [
-                Note(kind, move.path, ".".join(move.new), d) for kind, _, d in merged.resolutions
+                replace(each, path=move.path, where=".".join(move.new))
+                for each in merged.resolutions
             ]
         core = result.removeprefix(header)
         core = core if target.core.endswith(b"\n") else core.removesuffix(b"\n")

@@ -1,6 +1,6 @@
 """Merge one commit onto a tree: by git, and then by syntax where git gave up on Python."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from vllm_fork.git import Entry, Repository
@@ -100,14 +100,12 @@ def _by_syntax(
         conflict.reasons = [
             f"{d.detail} (in {d.where})" if d.where else d.detail for d in merged.doubts
         ]
-        found = [Note(kind, path, where, detail) for kind, where, detail in merged.resolutions]
+        found = [replace(each, path=path) for each in merged.resolutions]
         if not merged.doubts:
             settled[path] = merged.text
-            unexplained = not found and not follower.moves
-            notes += (
-                found
-                + [Note("neighbour", path, "", "upstream changed neighbouring lines")] * unexplained
-            )
+            notes += found
+            if not found and not follower.moves:
+                notes.append(Note("neighbour", path, "", "upstream changed neighbouring lines"))
         elif merged.text and not follower.moves:
             clash.marked = merged.text
             notes += found

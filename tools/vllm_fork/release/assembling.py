@@ -1,6 +1,5 @@
 """`release`: a folder with all that users download, and the index that leads to it."""
 
-import json
 import platform
 import shutil
 from pathlib import Path
@@ -43,9 +42,9 @@ def release(
         "NOTES.md": notes.render(patchset, wheel, commit, verdicts),
     }
     for verdict in verdicts:
-        kind = "gpu" if verdict["hardware"]["gpus"] else "cpu"
+        kind = "gpu" if verdict.hardware.gpus else "cpu"
         files[f"gate-{kind}.md"] = reports.summary(verdict)
-        files[f"gate-{kind}.json"] = json.dumps(verdict, indent=2) + "\n"
+        files[f"gate-{kind}.json"] = verdict.to_json() + "\n"
     folder = out / ledger.tag(number)
     with storage.locked(out), process.uninterrupted():
         here = ledger.assembled(out, base_url)
@@ -55,7 +54,7 @@ def release(
                 storage.write(draft / name, git.encode(text))
             shutil.copyfile(wheel.path, draft / wheel.path.name)
             sums = {file.name: storage.sha256_of(file) for file in sorted(draft.iterdir())}
-            if sums[wheel.path.name] != verdicts[0]["wheel"]["sha256"]:
+            if sums[wheel.path.name] != verdicts[0].wheel.sha256:
                 raise ForkError(f"{wheel.path} changed while it was being copied.")
             (draft / ledger.CHECKSUMS).write_text("".join(f"{s}  {n}\n" for n, s in sums.items()))
             # The index comes first: if the folder never appears, the next run writes it anew.

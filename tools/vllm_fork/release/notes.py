@@ -8,7 +8,7 @@ from vllm_fork.patchset.fork import Patchset
 
 
 def render(patchset: Patchset, wheel: Built, commit: str, verdicts: list[Verdict]) -> str:
-    had_gpu = any(verdict["hardware"]["gpus"] for verdict in verdicts)
+    had_gpu = any(verdict.hardware.gpus for verdict in verdicts)
     pins = patchset.config.pins
     lines = [
         f"# vllm {markup.text(wheel.version)}",

@@ -37,20 +37,20 @@ def committed(fork: Fork, patchset: Patchset) -> tuple[Repository, str]:
 
 
 def verdicts(fork: Fork, wheel: Built) -> list[Verdict]:
-    found = verdict.about(wheel.path.parent, storage.sha256_of(wheel.path))
+    found = verdict.read_all(wheel.path.parent, storage.sha256_of(wheel.path))
     remedy = f"Run `vllm-fork gate {wheel.path}`."
     if not found:
         raise CheckFailed(f"{wheel.path.name} has no verdict from the gate.", remedy)
     for each in found:
-        where = "with a GPU" if each["hardware"]["gpus"] else "on the CPU testbed"
-        if not each["passed"]:
+        where = "with a GPU" if each.hardware.gpus else "on the CPU testbed"
+        if not each.passed:
             raise CheckFailed(f"{wheel.path.name} failed the gate {where}.", "Fix that first.")
-        if not each["partial"] and each["settings"] != settings.load(fork.patchset).digest:
+        if not each.partial and each.settings != settings.load(fork.patchset).digest:
             raise CheckFailed(f"patchset/{GATE} has changed since the gate ran {where}.", remedy)
-    whole = [each for each in found if not each["partial"]]
+    whole = [each for each in found if not each.partial]
     if not whole:
         raise CheckFailed(
-            f"{wheel.path.name} has only a verdict from `gate {' '.join(found[0]['partial'])}`, "
+            f"{wheel.path.name} has only a verdict from `gate {' '.join(found[0].partial)}`, "
             "and a release needs the whole gate.",
             remedy,
         )

@@ -7,7 +7,6 @@ goes into a second environment when something is.
 
 import fcntl
 import itertools
-import json
 import os
 import sys
 import sysconfig
@@ -19,7 +18,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from vllm_fork import console, storage
+from vllm_fork import console, records, storage
 from vllm_fork.sync import installer
 
 _CONTENTS = "vllm-fork.json"
@@ -58,20 +57,10 @@ class Environment:
     @property
     def contents(self) -> Contents | None:
         """None unless the last installation ran to its end."""
-        try:
-            record = json.loads((self.path / _CONTENTS).read_bytes())
-            return Contents(
-                record["version"],
-                frozenset(record["extras"]),
-                record.get("sha256"),
-                record.get("is_regular", False),
-            )
-        except (OSError, ValueError, KeyError):
-            return None
+        return records.read_cached(self.path / _CONTENTS, Contents)
 
     def record(self, contents: Contents) -> None:
-        record = vars(contents) | {"extras": sorted(contents.extras)}
-        storage.write(self.path / _CONTENTS, json.dumps(record).encode())
+        records.write(self.path / _CONTENTS, contents)
 
     def has_files_of(self, wheel: Path) -> bool:
         """Return whether every file of the wheel's packages is installed and unedited."""

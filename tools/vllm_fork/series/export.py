@@ -11,7 +11,7 @@ from vllm_fork.patchset.fork import Fork
 from vllm_fork.patchset.patch import Description, Patch
 from vllm_fork.patchset.series import Series
 from vllm_fork.series import writing
-from vllm_fork.series.workspace import BRANCH, Agreement, Workspace, diverged
+from vllm_fork.series.workspace import BRANCH, Workspace, diverged
 from vllm_fork.series.writing import Changes, Commit
 from vllm_fork.sync import store
 
@@ -46,7 +46,7 @@ def export(fork: Fork, name: str | None, *, check: bool = False, force: bool = F
             transaction.commit(fork.patchset, changes)
         for workspace, head in heads.items():
             fingerprint = fork.series(workspace.name).fingerprint
-            workspace.agree(Agreement(fork.pin(workspace.name).commit, head, fingerprint))
+            workspace.agree(fork.pin(workspace.name).commit, head, fingerprint)
         return report
 
 

@@ -127,7 +127,7 @@ def mismatches(patch: Patch, failure: CommandFailed) -> str:
         f"hunk {number} of {file.paths[0]} ({hunk.header}) does not match the file"
         for file in patch.files
         for number, hunk in enumerate(file.hunks, 1)
-        if (file.paths[0], str(hunk.start)) in failed
+        if (file.paths[0], str(hunk.old_start)) in failed
     ]
     for complaint in re.findall(r"(?m)^error: (?!patch failed)(.*)$", failure.output):
         if not (reasons and complaint.endswith("patch does not apply")):

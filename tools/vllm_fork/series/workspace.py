@@ -1,10 +1,10 @@
 """`work/<series>`: a git repository of its own, in which a series is edited as commits."""
 
-import json
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
-from vllm_fork import console, process, storage
+from vllm_fork import console, process, records, storage
 from vllm_fork.errors import ForkError
 from vllm_fork.git import Repository
 from vllm_fork.patchset.config import Pin
@@ -17,7 +17,6 @@ from vllm_fork.sync import store
 BRANCH = "series"
 BASE = "pin"
 _RECORD = "vllm-fork.json"
-_FORMAT = 1
 _OPERATIONS = {
     "rebase-merge": "rebase",
     "rebase-apply/applying": "am",
@@ -33,6 +32,7 @@ _OPERATIONS = {
 class Agreement:
     """The last point at which the workspace and the patchset said the same."""
 
+    format: Literal[1]
     base: str
     head: str
     fingerprint: str
@@ -60,21 +60,11 @@ class Workspace:
 
     @property
     def agreement(self) -> Agreement:
-        file = self.path / ".git" / _RECORD
-        try:
-            record = json.loads(file.read_bytes())
-            if record["format"] == _FORMAT:
-                return Agreement(record["base"], record["head"], record["fingerprint"])
-        except (ValueError, KeyError, TypeError):
-            pass
-        raise ForkError(
-            f"{file} is damaged, or was written by a newer vllm-fork.",
-            f"Upgrade vllm-fork, or move {self} away and run `vllm-fork edit {self.name}`.",
-        )
+        remedy = f"Upgrade vllm-fork, or move {self} away and run `vllm-fork edit {self.name}`."
+        return records.read(self.path / ".git" / _RECORD, Agreement, remedy)
 
-    def agree(self, agreement: Agreement) -> None:
-        record = {"format": _FORMAT, **asdict(agreement)}
-        storage.write(self.path / ".git" / _RECORD, json.dumps(record).encode())
+    def agree(self, base: str, head: str, fingerprint: str) -> None:
+        records.write(self.path / ".git" / _RECORD, Agreement(1, base, head, fingerprint))
 
     def operation(self) -> str | None:
         """The git command that has stopped halfway here, if any."""
@@ -103,7 +93,7 @@ class Workspace:
             # Tracking the pin makes a bare `git rebase -i` cover exactly the series.
             repository.run("update-ref", f"refs/heads/{BASE}", base)
             repository.run("branch", "--quiet", f"--set-upstream-to={BASE}")
-            self.agree(Agreement(base, applied.tip, applied.series.fingerprint))
+            self.agree(base, applied.tip, applied.series.fingerprint)
 
 
 def edit(fork: Fork, name: str) -> Workspace:

@@ -7,7 +7,7 @@ from urllib.parse import unquote, urljoin
 
 from packaging.utils import parse_wheel_filename
 
-from vllm_fork import git, storage
+from vllm_fork import git, records, storage
 from vllm_fork.errors import ForkError
 from vllm_fork.patchset.config import Pin
 from vllm_fork.sync import store
@@ -24,10 +24,9 @@ def artifact(pin: Pin, architecture: str) -> Artifact:
     """Upstream lists no checksum, so the one of the first download is kept."""
     record = storage.cache("releases") / f"{pin.commit}-{architecture}.json"
     with storage.locked(record):
-        with suppress(OSError, ValueError, TypeError):
-            known = Artifact(**json.loads(record.read_bytes()))
-            if any((storage.cache("downloads") / known.sha256).glob("*.whl")):
-                return known
+        known = records.read_cached(record, Artifact)
+        if known and any((storage.cache("downloads") / known.sha256).glob("*.whl")):
+            return known
 
         from vllm_fork.sync import download  # Slow to import, and needed once.
 
@@ -36,7 +35,7 @@ def artifact(pin: Pin, architecture: str) -> Artifact:
         found = Artifact(
             pin.name, str(parse_wheel_filename(name)[1]), download.keep(url, name), architecture
         )
-        storage.write(record, json.dumps(vars(found)).encode())
+        records.write(record, found)
         return found
 
 

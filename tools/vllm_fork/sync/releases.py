@@ -1,13 +1,12 @@
 """Pin a release from the package index."""
 
-import json
 from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from packaging.version import InvalidVersion, Version
 
-from vllm_fork import console, storage
+from vllm_fork import console, records, storage
 from vllm_fork.errors import ForkError
 from vllm_fork.patchset.config import ARCHITECTURES, VLLM, Pin
 from vllm_fork.sync import store
@@ -108,13 +107,8 @@ def _files(project: str) -> "dict[Version, dict[str, DistributionPackage]]":
 
 
 def _known(project: str) -> dict[str, Checksums]:
-    try:
-        known: dict[str, Checksums] = json.loads(
-            (storage.cache("releases") / f"{project}.json").read_bytes()
-        )
-    except (OSError, ValueError):
-        return {}
-    return known
+    file = storage.cache("releases") / f"{project}.json"
+    return records.read_cached(file, dict[str, Checksums]) or {}
 
 
 def _remember(project: str, releases: dict[str, Checksums]) -> None:
@@ -122,4 +116,4 @@ def _remember(project: str, releases: dict[str, Checksums]) -> None:
     with storage.locked(file):
         known = _known(project)
         known |= {version: known.get(version, {}) | new for version, new in releases.items()}
-        storage.write(file, json.dumps(known).encode())
+        records.write(file, known)

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
+from vllm_fork.rebase.notes import Note
 from vllm_fork.rebase.syntax import (
     encoding,
     guards,
@@ -23,18 +23,12 @@ LineMerge = Callable[[bytes, bytes, bytes], tuple[bytes, bool]]
 """Git's merge of the base, upstream's text and ours; and whether it is free of markers."""
 
 
-class Finding(NamedTuple):
-    kind: str
-    where: str
-    detail: str
-
-
 @dataclass
 class Merged:
     text: bytes | None = None
     """It has markers if there are doubts, and is None if git's own are as good."""
-    resolutions: list[Finding] = field(default_factory=list)
-    doubts: list[Finding] = field(default_factory=list)
+    resolutions: list[Note] = field(default_factory=list)
+    doubts: list[Note] = field(default_factory=list)
 
 
 def merge(
@@ -51,7 +45,7 @@ def merge(
         if not merger.merged.doubts:
             guards.whole(result, *texts)
     except Doubt as doubt:
-        return Merged(doubts=[Finding("doubt", "", str(doubt))])
+        return Merged(doubts=[Note("doubt", "", "", str(doubt))])
     merger.merged.text = upstream if result == texts[1] else encoding.saved_like(upstream, result)
     return merger.merged
 
@@ -149,7 +143,7 @@ class _Merger:
             if clean:
                 raise
             del self.merged.resolutions[resolutions:]
-            self.merged.doubts.append(Finding("doubt", " > ".join(inner), str(doubt)))
+            self.merged.doubts.append(Note("doubt", "", " > ".join(inner), str(doubt)))
             return Piece(upstream, lead, marked, b"")
         if i in theirs.moved:
             self._note("moved", where, f"upstream moved {identity.title(base)} within the file")
@@ -245,7 +239,7 @@ class _Merger:
                     )
 
     def _note(self, kind: str, where: tuple[str, ...], detail: str) -> None:
-        if (finding := Finding(kind, " > ".join(where), detail)) not in self.merged.resolutions:
+        if (finding := Note(kind, "", " > ".join(where), detail)) not in self.merged.resolutions:
             self.merged.resolutions.append(finding)
 
 

@@ -5,7 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
-from vllm_fork.rebase.delta import FileDelta, Hunk
+from vllm_fork.patchset.diff import Hunk
+from vllm_fork.rebase.delta import FileDelta
 from vllm_fork.rebase.moves import Move
 from vllm_fork.rebase.notes import Note
 from vllm_fork.rebase.syntax import identity
