@@ -74,7 +74,7 @@ def test_a_damaged_cached_wheel_is_replaced(fork):
     ],
 )
 def test_the_users_index_setting_is_honoured(tmp_path, monkeypatch, file, text):
-    from vllm_fork.sync import index_settings
+    from vllm_fork.package_index import index_settings
 
     monkeypatch.setattr("os.environ", {"HOME": str(tmp_path), "XDG_CONFIG_DIRS": str(tmp_path)})
     write(tmp_path / ".config", {file: text.format("http://127.0.0.1:1/from-file")})

@@ -1,34 +1,18 @@
-"""The toolkit's imports point one way: a stage never imports a later one."""
+"""The toolkit's imports point one way: a layer never imports a later one."""
 
 import ast
 from pathlib import Path
 
 import vllm_fork
 
-FOUNDATION = [
-    "errors",
-    "console",
-    "markup",
-    "machine",
-    "bundled",
-    "process",
-    "storage",
-    "records",
-    "git",
+# The gate comes before the rebase, so that what both need has to stay below them, in `pysource`.
+ORDER = [
+    *("errors", "text", "filetree", "console", "markup", "machine", "bundled"),
+    *("process", "storage", "records", "git"),
+    *("package_index", "pysource", "patchset", "sync", "series", "build", "run", "gate"),
+    *("rebase", "intake", "release", "nightly"),
+    *("status", "doctor", "cli", "__main__"),
 ]
-STAGES = [
-    "patchset",
-    "sync",
-    "series",
-    "rebase",
-    "build",
-    "intake",
-    "run",
-    "gate",
-    "release",
-    "nightly",
-]
-ORDER = [*FOUNDATION, *STAGES, "status", "doctor", "cli", "__main__"]
 
 
 def imports(path):

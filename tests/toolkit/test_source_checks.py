@@ -4,7 +4,7 @@ import pytest
 
 from sandbox import write
 from vllm_fork.build.source import extensions
-from vllm_fork.patchset.overlay import File
+from vllm_fork.filetree import File
 
 pytestmark = pytest.mark.slow
 

@@ -59,7 +59,9 @@ def test_outside_a_fork(cold):
 def test_help_loads_no_stage():
     code = "import sys, vllm_fork.cli; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
-    ours = {name for name in loaded.split() if name.startswith(("vllm", "rich", "requests"))}
+    ours = {
+        name for name in loaded.split() if name.startswith(("vllm", "rich", "requests", "msgspec"))
+    }
     ours = {name for name in ours if not name.startswith("vllm_fork.cli.")}
     assert ours == {"vllm_fork", "vllm_fork.cli", "vllm_fork.console", "vllm_fork.errors"}
 

@@ -10,7 +10,7 @@ import pytest
 import uv
 
 from vllm_fork import bundled
-from vllm_fork.patchset import overlay
+from vllm_fork.filetree import read_folder
 
 
 @pytest.fixture(scope="module")
@@ -54,9 +54,9 @@ def test_the_same_wheel_from_an_empty_folder(installer, source, repository, whee
     assert [path.name for path in empty.iterdir()] == ["dist"]
     run(venv / "bin/vllm-fork", "init", tmp_path / "new", "--empty", cwd=empty, env=env)
     assert (
-        overlay.load(tmp_path / "new/.github").keys() == overlay.load(repository / ".github").keys()
+        read_folder(tmp_path / "new/.github").keys() == read_folder(repository / ".github").keys()
     )
     assert "standing" in (tmp_path / "new/patchset/gate.toml").read_text()
     testbed = run(venv / "bin/python", "-c", "import vllm_fork.bundled as b; print(b.TESTBED)")
     assert Path(testbed).is_relative_to(venv)
-    assert overlay.load(Path(testbed)) == overlay.load(bundled.TESTBED)
+    assert read_folder(Path(testbed)) == read_folder(bundled.TESTBED)

@@ -3,10 +3,11 @@
 import re
 from collections.abc import Callable, Iterator
 
-from vllm_fork import git, process
+from vllm_fork import process
 from vllm_fork.errors import ForkError
 from vllm_fork.gate import isolation
 from vllm_fork.run import cpu_kernels, launch
+from vllm_fork.text import decode
 
 _LEAST_GIT = (2, 38)  # For `merge-tree --write-tree`.
 _LEAST_GCC = 12
@@ -23,7 +24,7 @@ def problems() -> Iterator[str]:
 
 
 def _check_git() -> None:
-    banner = git.decode(process.run(["git", "--version"])).strip()
+    banner = decode(process.run(["git", "--version"])).strip()
     if tuple(map(int, re.findall(r"\d+", banner)[:2])) < _LEAST_GIT:
         least = ".".join(map(str, _LEAST_GIT))
         raise ForkError(f"Rebasing needs git {least}, and this is {banner}.", "Upgrade git.")
@@ -32,7 +33,7 @@ def _check_git() -> None:
 def _check_hardware() -> None:
     if not launch.hardware():
         compiler = cpu_kernels.find_compiler()
-        banner = git.decode(process.run([*compiler, "--version"]))
+        banner = decode(process.run([*compiler, "--version"]))
         major = re.search(r"\) (\d+)\.", banner)
         if "Free Software" in banner and major and int(major[1]) < _LEAST_GCC:
             raise ForkError(

@@ -9,6 +9,7 @@ from typing import IO
 
 from vllm_fork import process
 from vllm_fork.process import CommandFailed
+from vllm_fork.text import decode, encode
 
 FILE = "100644"
 EXECUTABLE = "100755"
@@ -218,15 +219,6 @@ class Repository:
         if self.work_tree:
             env["GIT_WORK_TREE"] = str(self.work_tree)
         return env
-
-
-def decode(data: bytes) -> str:
-    """Git's bytes as text, without loss and whatever the locale."""
-    return data.decode(errors="surrogateescape")
-
-
-def encode(text: str) -> bytes:
-    return text.encode(errors="surrogateescape")
 
 
 def _as_variables(settings: Iterable[tuple[str, str]]) -> dict[str, str]:

@@ -7,7 +7,7 @@ import tomllib
 from collections.abc import Callable
 from typing import Any
 
-from vllm_fork import git
+from vllm_fork.text import decode
 
 PYPROJECT = "pyproject.toml"
 SETUP = "setup.py"
@@ -69,7 +69,7 @@ def requirements(read: Callable[[str], bytes | None]) -> dict[str, str]:
         visited.add(path)
         if (content := read(path)) is None:
             raise Unspliceable(f"leaves the requirements without {path}")
-        for raw_line in git.decode(content).splitlines():
+        for raw_line in decode(content).splitlines():
             line = re.sub(r"(^|\s)#.*", "", raw_line).strip()
             if line.startswith("-r "):
                 included = posixpath.normpath(f"requirements/{line.split()[1]}")
@@ -105,7 +105,7 @@ def parse_python(source: bytes | None) -> ast.Module:
 
 def _parse_toml(source: bytes) -> dict[str, Any]:
     try:
-        return tomllib.loads(git.decode(source))
+        return tomllib.loads(decode(source))
     except tomllib.TOMLDecodeError as error:
         raise Unspliceable(f"is not valid TOML: {error}") from None
 

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterable
 
-from vllm_fork import git
 from vllm_fork.build import declarations
 from vllm_fork.build.official import OfficialWheel
 from vllm_fork.series.stack import Stack
+from vllm_fork.text import decode, encode
 
 _SUPERSEDED = ("RECORD", "RECORD.jws", "RECORD.p7s")
 
@@ -36,8 +36,8 @@ def rewrite(
             files["entry_points.txt"] = _entry_points(files.get("entry_points.txt", b""), old, new)
     if "top_level.txt" in files:
         added = {path.partition("/")[0].removesuffix(".py") for path in added_paths}
-        packages = {*git.decode(files["top_level.txt"]).split(), *filter(str.isidentifier, added)}
-        files["top_level.txt"] = git.encode("".join(f"{name}\n" for name in sorted(packages)))
+        packages = {*decode(files["top_level.txt"]).split(), *filter(str.isidentifier, added)}
+        files["top_level.txt"] = encode("".join(f"{name}\n" for name in sorted(packages)))
     return files
 
 
@@ -45,7 +45,7 @@ def _metadata(
     official: bytes, stack: Stack, changed: list[str], version: str, licenses: Iterable[str]
 ) -> bytes:
     head, _, description = official.partition(b"\n\n")
-    fields = re.findall(r"(?m)^([\w-]+): ?(.*(?:\n[ \t].*)*)", git.decode(head))
+    fields = re.findall(r"(?m)^([\w-]+): ?(.*(?:\n[ \t].*)*)", decode(head))
     headers = [(name, version if name == "Version" else value) for name, value in fields]
     headers += [("License-File", name) for name in licenses]
 
@@ -59,7 +59,7 @@ def _metadata(
             headers = dependencies.carry_extras(headers, stack)
     if declarations.README in changed:
         description = _patched(stack, declarations.README)
-    return git.encode("".join(f"{n}: {v}\n" for n, v in headers)) + b"\n" + description
+    return encode("".join(f"{n}: {v}\n" for n, v in headers)) + b"\n" + description
 
 
 def _entry_points(
@@ -67,7 +67,7 @@ def _entry_points(
 ) -> bytes:
     """The official entry points, with those that `pyproject.toml` declared replaced."""
     groups: dict[str, dict[str, str]] = {}
-    for group, body in re.findall(r"(?m)^\[(.+)\]\n((?:[^\[\n].*\n?)*)", git.decode(official)):
+    for group, body in re.findall(r"(?m)^\[(.+)\]\n((?:[^\[\n].*\n?)*)", decode(official)):
         entries = re.findall(r"(?m)^(.+?) *= *(.+)$", body)
         groups[group] = {name: value for name, value in entries if name not in old.get(group, {})}
     for group, declared in new.items():
@@ -77,7 +77,7 @@ def _entry_points(
         for group, members in sorted(groups.items())
         if members
     ]
-    return git.encode("\n".join(sections))
+    return encode("\n".join(sections))
 
 
 def _patched(stack: Stack, path: str) -> bytes:

@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 from typing import Literal, TypedDict
 
-from vllm_fork import git, records
+from vllm_fork import records
 from vllm_fork.build import version
 from vllm_fork.build.official import OfficialWheel
 from vllm_fork.patchset.config import PinSummary
 from vllm_fork.patchset.fork import Patchset
 from vllm_fork.patchset.patch import Patch
+from vllm_fork.text import encode
 
 MANIFEST = "fork-manifest.json"
 NOTICE = "NOTICE"
@@ -95,4 +96,4 @@ def notice(patchset: Patchset, ours: str) -> bytes:
             lines += ["", f"  {patch.description.subject}", *(f"    {p}" for p in patch.paths)]
     if patchset.overlay:
         lines += ["", "These files were added:", "", *(f"    {path}" for path in patchset.overlay)]
-    return git.encode("\n".join(lines) + "\n")
+    return encode("\n".join(lines) + "\n")

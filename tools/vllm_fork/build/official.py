@@ -9,9 +9,9 @@ from functools import cached_property
 from pathlib import Path
 
 from vllm_fork.errors import ForkError
+from vllm_fork.package_index.artifact import Artifact
 from vllm_fork.patchset.config import Pin
 from vllm_fork.sync import commit_wheels
-from vllm_fork.sync.artifact import Artifact
 
 VERSION_MODULE = "vllm/_version.py"
 FETCHED_FOLDERS = ("vllm/third_party/", "vllm/vllm_flash_attn/")

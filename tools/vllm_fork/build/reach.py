@@ -12,6 +12,7 @@ from vllm_fork.build.official import VERSION_MODULE, OfficialWheel
 from vllm_fork.errors import ForkError, itemize
 from vllm_fork.git import Change
 from vllm_fork.series.stack import Stack
+from vllm_fork.text import decode
 
 _COMPILED = re.compile(
     r"(csrc|cmake|rust|\.cargo)/.*|CMakeLists\.txt|[^/]*\.cmake|rust-toolchain(\.toml)?|Cargo\.\w+"
@@ -108,7 +109,7 @@ class _Judge:
     def _build_scripts(self) -> str:
         repository = self.stack.repository
         scripts = repository.entries(self.stack.pin.commit, *_BUILD_SCRIPTS).values()
-        text = git.decode(b"\n".join(repository.blobs(entry.id for entry in scripts)))
+        text = decode(b"\n".join(repository.blobs(entry.id for entry in scripts)))
         return re.sub(r"(?m)^\s*#.*", "", text)
 
     @cached_property

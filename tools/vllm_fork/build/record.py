@@ -6,7 +6,7 @@ import hashlib
 import io
 from collections.abc import Container, Mapping
 
-from vllm_fork.patchset.overlay import File
+from vllm_fork.filetree import File
 
 
 def rewrite(official: bytes, keep: Container[str], new: Mapping[str, File], own_name: str) -> bytes:

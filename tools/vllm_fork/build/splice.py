@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from vllm_fork.errors import ForkError
-from vllm_fork.patchset.overlay import File
+from vllm_fork.filetree import File
 
 # What a member's local header and its directory entry share: the version needed, flags, method,
 # time, date, CRC, both sizes, and the lengths of the name and the extra field.

@@ -4,7 +4,7 @@ import re
 
 from vllm_fork import git
 from vllm_fork.errors import ForkError
-from vllm_fork.patchset.overlay import File
+from vllm_fork.filetree import File
 from vllm_fork.series.stack import Stack
 
 _LICENSE = re.compile(r"(LICEN[CS]E|COPYING|NOTICE)[\w.-]*")

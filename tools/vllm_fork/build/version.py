@@ -5,9 +5,9 @@ from hashlib import sha256
 
 from packaging.version import Version
 
-from vllm_fork import git
 from vllm_fork.patchset.config import VLLM
 from vllm_fork.patchset.fork import Patchset
+from vllm_fork.text import encode
 
 FORMAT = 1
 """Raise this whenever the same patchset would build to different bytes."""
@@ -20,7 +20,7 @@ _DIGITS = 10
 def digest(patchset: Patchset, mode: str = SPLICE) -> str:
     total = sha256(f"{FORMAT} {mode}\0".encode())
     for path, file in sorted(patchset.files.items()):
-        total.update(git.encode(f"{path}\0{file.executable:d} {len(file.content)}\0"))
+        total.update(encode(f"{path}\0{file.executable:d} {len(file.content)}\0"))
         total.update(file.content)
     return total.hexdigest()
 

@@ -19,10 +19,10 @@ from vllm_fork.build import (
 )
 from vllm_fork.build.official import VERSION_MODULE, OfficialWheel
 from vllm_fork.errors import ForkError, itemize
+from vllm_fork.filetree import File
 from vllm_fork.git import Change
 from vllm_fork.patchset.config import VLLM
 from vllm_fork.patchset.fork import Patchset
-from vllm_fork.patchset.overlay import File
 from vllm_fork.series import stack
 from vllm_fork.series.stack import Stack
 from vllm_fork.sync import store

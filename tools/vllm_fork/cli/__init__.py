@@ -11,7 +11,22 @@ from typing import NoReturn
 import click
 
 from vllm_fork import console
-from vllm_fork.cli import building, patching, rebasing, shipping
+from vllm_fork.cli import (
+    add,
+    build,
+    doctor,
+    drop,
+    edit,
+    export,
+    gate,
+    init,
+    nightly,
+    rebase,
+    release,
+    run,
+    status,
+    sync,
+)
 from vllm_fork.errors import ForkError
 
 
@@ -34,10 +49,20 @@ def cli(context: click.Context, start: Path) -> None:
     context.obj = start
 
 
-for _module in (building, patching, rebasing, shipping):
-    for _command in vars(_module).values():
-        if isinstance(_command, click.Command):
-            cli.add_command(_command)
+cli.add_command(add.add)
+cli.add_command(build.build)
+cli.add_command(doctor.doctor)
+cli.add_command(drop.drop)
+cli.add_command(edit.edit)
+cli.add_command(export.export)
+cli.add_command(gate.gate)
+cli.add_command(init.init)
+cli.add_command(nightly.nightly)
+cli.add_command(rebase.rebase)
+cli.add_command(release.release)
+cli.add_command(run.run)
+cli.add_command(status.status)
+cli.add_command(sync.sync)
 
 
 class _Interrupted(BaseException):

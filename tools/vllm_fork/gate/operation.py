@@ -9,7 +9,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-from vllm_fork import console, git, machine, records, storage
+from vllm_fork import console, machine, records, storage
 from vllm_fork.build import official
 from vllm_fork.build.built import Built
 from vllm_fork.build.manifest import WheelId
@@ -37,6 +37,7 @@ from vllm_fork.patchset.fork import Fork, Patchset
 from vllm_fork.run import launch, testbed
 from vllm_fork.series import stack
 from vllm_fork.sync import store
+from vllm_fork.text import encode
 
 
 def prepare(fork: Fork, patchset: Patchset, options: Options) -> tuple[Rig, Selection]:
@@ -75,7 +76,7 @@ def gate(fork: Fork, patchset: Patchset, wheel: Built, options: Options) -> tupl
         every = _run(rig, chosen, wheel, folder / "logs", options)
         found = _judge(every, chosen, rig, WheelId(wheel.path.name, sha256), options)
         storage.write(folder / verdict.JUNIT, reports.junit(every, found))
-        storage.write(folder / verdict.SUMMARY, git.encode(reports.summary(found)))
+        storage.write(folder / verdict.SUMMARY, encode(reports.summary(found)))
         records.write(folder / verdict.VERDICT, found, indent=2)
     return found, folder
 

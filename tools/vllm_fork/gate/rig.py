@@ -12,16 +12,16 @@ from pathlib import Path
 
 from vllm_fork import bundled, storage
 from vllm_fork.build import reach
+from vllm_fork.filetree import read_folder
 from vllm_fork.gate import isolation, models
 from vllm_fork.gate.runner import OWN, PATCHED, UPSTREAM, Runner
 from vllm_fork.gate.settings import Settings
 from vllm_fork.gate.verdict import Hardware
-from vllm_fork.patchset import overlay
+from vllm_fork.package_index.artifact import Artifact
 from vllm_fork.run import environment, launch
 from vllm_fork.run.environment import Contents, Environment
 from vllm_fork.series import stack
 from vllm_fork.series.stack import Stack
-from vllm_fork.sync.artifact import Artifact
 
 # Any other variable could change a result, or be a secret.
 _PASSED_ON = re.compile(r"PATH|HOME|VIRTUAL_ENV|PYTHONPATH|LD_LIBRARY_PATH|CC|CXX|(CUDA|NVIDIA)_.*")
@@ -72,7 +72,7 @@ class Rig:
             {name: path.name for name, path in (self.snapshots or {}).items()},
             sorted(self.settings.excluded),
             sorted((k, v) for k, v in _variables(venv).items() if k not in ("PATH", "VIRTUAL_ENV")),
-            [overlay.load(folder) for folder in (isolation.INSIDE, bundled.TESTBED)],
+            [read_folder(folder) for folder in (isolation.INSIDE, bundled.TESTBED)],
         )
 
     @contextmanager

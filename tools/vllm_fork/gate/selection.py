@@ -7,17 +7,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from vllm_fork import git
 from vllm_fork.build import reach
 from vllm_fork.errors import ForkError, itemize
 from vllm_fork.gate.settings import Settings, covers
-from vllm_fork.rebase import delta
-from vllm_fork.rebase.delta import FileDelta
-from vllm_fork.rebase.syntax import identity
-from vllm_fork.rebase.syntax.outline import Definition
-from vllm_fork.rebase.syntax.source import parse
-from vllm_fork.rebase.verify import modules, scopes
+from vllm_fork.pysource import modules, walking
+from vllm_fork.pysource.nodes import Definition, name_of
+from vllm_fork.pysource.parsing import parse
+from vllm_fork.series import delta
+from vllm_fork.series.delta import FileDelta
 from vllm_fork.series.stack import Stack
+from vllm_fork.text import decode
 
 _IS_TEST = re.compile(r"tests/(.*/)?test_[^/]*\.py")
 _NEEDS_A_GPU = re.compile(
@@ -87,7 +86,7 @@ def choose(applied: Stack, settings: Settings, root: Path, on_gpu: bool) -> Sele
 def _tests(applied: Stack, commit: str) -> dict[str, str]:
     entries = applied.repository.entries(commit, "tests")
     found = {path: entry.id for path, entry in entries.items() if _IS_TEST.fullmatch(path)}
-    return dict(zip(found, map(git.decode, applied.repository.blobs(found.values())), strict=True))
+    return dict(zip(found, map(decode, applied.repository.blobs(found.values())), strict=True))
 
 
 def _matching(entry: str, paths: Iterable[str]) -> list[str]:
@@ -104,11 +103,12 @@ def _bearing_on(file: FileDelta, tests: dict[str, str]) -> list[str]:
     folder, stem = posixpath.split(re.sub(r"(/__init__)?\.\w+$", "", file.old_path))
     words = set(re.split(r"[/_]", f"{folder}/{stem}")) - {"vllm", ""}
     around = {
-        str(identity.name_of(node))
+        str(name_of(node))
         for hunk in (file.hunks if file.is_python else [])
-        for node in scopes.definitions_at(file.after, hunk.new_start)
+        for node in walking.definitions_at(file.after, hunk.new_start)
     }
-    uses = re.compile(_usage(file, folder, stem))
+    # Each pattern starts with plain text, which makes it far quicker alone than in an alternation.
+    uses = [re.compile(pattern) for pattern in _usage(file, folder, stem)]
 
     def merit(path: str) -> tuple[int, str]:
         is_namesake = posixpath.basename(path) == f"test_{stem}.py"
@@ -116,13 +116,14 @@ def _bearing_on(file: FileDelta, tests: dict[str, str]) -> list[str]:
         shared = words & set(re.split(r"[/_.]", path))
         return -(4 * is_namesake + 2 * mentions + len(shared)), path
 
-    return sorted((path for path, text in tests.items() if uses.search(text)), key=merit)
+    users = (path for path, text in tests.items() if any(use.search(text) for use in uses))
+    return sorted(users, key=merit)
 
 
-def _usage(file: FileDelta, folder: str, stem: str) -> str:
-    """A pattern for the module's name, or an import of what it defines from a package above it."""
+def _usage(file: FileDelta, folder: str, stem: str) -> list[str]:
+    """Return patterns for the module's name, and for imports of it or of what it defines."""
     if not file.old_path.endswith(".py"):
-        return rf"\b{re.escape(stem)}\b"
+        return [rf"\b{re.escape(stem)}\b"]
     module, tree = modules.name_of_file(file.old_path), parse(file.before or file.after)
     names = [node.name for node in (tree.body if tree else []) if isinstance(node, Definition)]
     packages = [folder[: at.start()].replace("/", ".") for at in re.finditer("/|$", folder)]
@@ -133,4 +134,6 @@ def _usage(file: FileDelta, folder: str, stem: str) -> str:
 
     end = r"(?![\w.])" if file.old_path.endswith("/__init__.py") else r"\b"
     patterns = [re.escape(module) + end, imported(packages[-1:], [stem])]
-    return "|".join([*patterns, imported(packages, names)] if names else patterns)
+    if names:
+        patterns.append(imported(packages, names))
+    return patterns

@@ -8,15 +8,15 @@ import tomlkit
 
 from vllm_fork import bundled, process, storage
 from vllm_fork.errors import ForkError
+from vllm_fork.filetree import File, read_folder
 from vllm_fork.git import Repository
-from vllm_fork.patchset import config, overlay, pinning, series
+from vllm_fork.patchset import config, pinning, series
 from vllm_fork.patchset.config import VLLM, Pin
 from vllm_fork.patchset.fork import CONFIG, GATE, Fork
-from vllm_fork.patchset.overlay import File
-from vllm_fork.patchset.text import as_text
 from vllm_fork.rebase import operation
 from vllm_fork.rebase.plan import Plan
 from vllm_fork.sync import releases, remotes, store, submodule
+from vllm_fork.text import as_text
 
 _WORKFLOWS = ".github"
 _IGNORED = b"/.venv/\n/dist/\n/work/\n/patchset/.pending/\n__pycache__/\n"
@@ -62,7 +62,7 @@ def init(
 
     own = template.patchset.parent
     contents = {
-        f"{_WORKFLOWS}/{path}": file for path, file in overlay.load(own / _WORKFLOWS).items()
+        f"{_WORKFLOWS}/{path}": file for path, file in read_folder(own / _WORKFLOWS).items()
     }
     contents |= {
         ".gitattributes": File(_ATTRIBUTES),

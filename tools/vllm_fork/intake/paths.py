@@ -6,10 +6,12 @@ from dataclasses import dataclass
 
 from vllm_fork import git
 from vllm_fork.errors import ForkError
+from vllm_fork.filetree import is_inside_tree
 from vllm_fork.git import Repository
 from vllm_fork.patchset import patch
-from vllm_fork.patchset.diff import NO_FILE, FileDiff, is_inside_tree
+from vllm_fork.patchset.diff import NO_FILE, FileDiff
 from vllm_fork.patchset.patch import Patch
+from vllm_fork.text import encode
 
 _BACKUP = re.compile(r"(\.(orig|bak|old|new|patched)|~)$")
 _EPOCH = re.compile(r"\t(1970-01-01|1969-12-31|Thu Jan +1 .* 1970)")
@@ -215,6 +217,6 @@ def _with_line_ends_of(target: bytes, body: list[bytes]) -> list[bytes]:
 
 
 def _quoted(path: str) -> bytes:
-    raw = git.encode(path)
+    raw = encode(path)
     escaped = re.sub(rb'[\x00-\x1f"\\]', lambda found: b"\\%03o" % found[0][0], raw)
     return b'"%b"' % escaped if escaped != raw else raw

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from urllib.parse import urlsplit
 
-from vllm_fork import console, git
+from vllm_fork import console
 from vllm_fork.errors import ForkError
 from vllm_fork.patchset import patch, series
 from vllm_fork.patchset.patch import Patch
+from vllm_fork.text import decode
 
 _NEXT_MAIL = re.compile(rb"(?m)^(?=From \S+ +\w{3} \w{3} +\d.*\r?\n[\w-]+: )")
 _HAS_DIFF = re.compile(rb"(?m)^(diff --git |--- .*\n\+\+\+ )")
@@ -43,7 +44,7 @@ def read(source: str, remote: str | None) -> list[Arrival]:
         number = source.removeprefix("#")
         title, stem, url = f"pull request {number}", f"pr-{number}", _pull_request(remote, number)
     if url:
-        from vllm_fork.sync import download
+        from vllm_fork.package_index import download
 
         raw = download.read(url, series.MAX_PATCH_BYTES)
     series.check_size(title, len(raw))
@@ -53,7 +54,7 @@ def read(source: str, remote: str | None) -> list[Arrival]:
     for name in re.findall(rb"(?m)^Only in .*: (.*)$", raw):
         if not _LITTER.fullmatch(name.strip()):
             console.warn(
-                f"{title} names {git.decode(name)} without its content; `diff -N` includes it."
+                f"{title} names {decode(name)} without its content; `diff -N` includes it."
             )
     arrivals = []
     for position, mail in enumerate(mails, 1):

@@ -10,7 +10,8 @@ import re
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from vllm_fork.git import decode
+from vllm_fork.filetree import is_inside_tree
+from vllm_fork.text import decode
 
 NO_FILE = "/dev/null"
 
@@ -109,10 +110,6 @@ def parse(diff: bytes, dialect: Dialect) -> list[FileDiff]:
     while reader.skip_blank_lines() and not reader.at_signature():
         files.append(reader.file())
     return files
-
-
-def is_inside_tree(path: str) -> bool:
-    return all(part.lower() not in ("", ".", "..", ".git") for part in path.split("/"))
 
 
 class _Reader:

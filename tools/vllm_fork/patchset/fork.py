@@ -8,10 +8,10 @@ from pathlib import Path
 
 from vllm_fork import bundled, console, storage
 from vllm_fork.errors import ForkError
+from vllm_fork.filetree import File, read_folder
 from vllm_fork.git import Repository
-from vllm_fork.patchset import config, overlay, series, transaction
+from vllm_fork.patchset import config, series, transaction
 from vllm_fork.patchset.config import Config, Pin
-from vllm_fork.patchset.overlay import File
 from vllm_fork.patchset.series import Series
 
 CONFIG = "fork.toml"
@@ -109,7 +109,7 @@ class Fork:
                         "Add the pin, or remove the folder.",
                     )
             every = {name: self.series(name) for name in settings.pins}
-            own = overlay.load(self.patchset / config.OVERLAY)
+            own = read_folder(self.patchset / config.OVERLAY)
         files = {CONFIG: File(raw)} | {f"{config.OVERLAY}/{p}": file for p, file in own.items()}
         for name, one in every.items():
             files[f"{name}/{series.LISTING}"] = File(one.listing)

@@ -14,7 +14,7 @@ from vllm_fork import git
 from vllm_fork.errors import ForkError
 from vllm_fork.patchset import diff
 from vllm_fork.patchset.diff import Dialect, FileDiff
-from vllm_fork.patchset.text import as_utf8
+from vllm_fork.text import as_utf8, decode, encode
 
 _MAIL_START = re.compile(rb"From \S+ +\w{3} \w{3} |From [0-9a-f]{40} |(From|Date|Subject): ")
 # No diff program ends these lines with a CR, so one there says that none can be trusted.
@@ -112,7 +112,7 @@ def parse(name: str, raw: bytes, foreign: bool = False) -> Patch:
             f"{name}, line {line}: {error.problem}.",
             "Repair or restore the file. `vllm-fork edit` changes a patch without counting lines.",
         ) from None
-    return Patch(name, raw, _describe(name, headers, git.decode(message)), text[start:], files)
+    return Patch(name, raw, _describe(name, headers, decode(message)), text[start:], files)
 
 
 def render(description: Description, changes: bytes) -> bytes:
@@ -127,13 +127,13 @@ def render(description: Description, changes: bytes) -> bytes:
         f"Subject: [PATCH] {description.subject}",
     ]
     body = re.sub(f"(?m)^{_RESERVED}", r">\1", description.body)
-    text = git.encode(f"{body}\n" if body else "") + b"---\n\n" + changes
+    text = encode(f"{body}\n" if body else "") + b"---\n\n" + changes
     if b"\r" in text or not description.message.isascii():
         headers += ["MIME-Version: 1.0", "Content-Type: text/plain; charset=UTF-8"]
     if b"\r" in text:  # `git am` strips a bare CR, and so do editors.
         headers.append("Content-Transfer-Encoding: quoted-printable")
         text = b"\n".join(binascii.b2a_qp(line, istext=False) for line in text.split(b"\n"))
-    return git.encode("\n".join(headers)) + b"\n\n" + text
+    return encode("\n".join(headers)) + b"\n\n" + text
 
 
 def _split_mail(content: bytes) -> tuple[dict[str, str], bytes]:
@@ -142,7 +142,7 @@ def _split_mail(content: bytes) -> tuple[dict[str, str], bytes]:
         return {}, content
     if found := _DIFF_START.search(head):
         head, text = content[: found.start()], content[found.start() :]
-    unfolded = re.sub(r"\n[ \t]+", " ", git.decode(head))
+    unfolded = re.sub(r"\n[ \t]+", " ", decode(head))
     fields = re.findall(r"(?m)^([\w-]+):[ \t]*(.*)$", unfolded)
     return {name.lower(): value.strip() for name, value in fields}, text
 

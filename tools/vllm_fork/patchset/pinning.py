@@ -7,7 +7,7 @@ import tomlkit
 from vllm_fork.errors import ForkError
 from vllm_fork.patchset import config
 from vllm_fork.patchset.config import Pin
-from vllm_fork.patchset.text import as_text
+from vllm_fork.text import as_text
 
 _NAME = "patchset/fork.toml"
 

@@ -10,7 +10,7 @@ from vllm_fork import storage
 from vllm_fork.errors import ForkError, itemize
 from vllm_fork.patchset import patch
 from vllm_fork.patchset.patch import Patch
-from vllm_fork.patchset.text import as_text
+from vllm_fork.text import as_text
 
 LISTING = "series"
 MAX_PATCHES = 2000

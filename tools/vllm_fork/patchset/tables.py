@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from vllm_fork.errors import ForkError, itemize
-from vllm_fork.patchset.text import as_text
+from vllm_fork.text import as_text
 
 
 @contextmanager

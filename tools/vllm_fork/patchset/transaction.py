@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from vllm_fork import process, records, storage
-from vllm_fork.patchset.diff import is_inside_tree
+from vllm_fork.filetree import is_inside_tree
 
 _PENDING = ".pending"
 _PLAN = "plan.json"

@@ -5,15 +5,16 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from vllm_fork.patchset.patch import Patch
-from vllm_fork.rebase import delta, effect, likeness, resolution
-from vllm_fork.rebase.delta import FileDelta
+from vllm_fork.pysource.modules import Modules
+from vllm_fork.rebase import effect, likeness, resolution
 from vllm_fork.rebase.effect import Effect
 from vllm_fork.rebase.memory import Memory
 from vllm_fork.rebase.moves import Move
 from vllm_fork.rebase.notes import Note
 from vllm_fork.rebase.resolution import Conflict
 from vllm_fork.rebase.verify import checks
-from vllm_fork.rebase.verify.modules import Modules
+from vllm_fork.series import delta
+from vllm_fork.series.delta import FileDelta
 from vllm_fork.series.stack import Index, Stack
 
 

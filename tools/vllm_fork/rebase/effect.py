@@ -3,10 +3,10 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from vllm_fork.git import decode
-from vllm_fork.rebase.delta import FileDelta
-from vllm_fork.rebase.syntax import identity
-from vllm_fork.rebase.verify import scopes
+from vllm_fork.pysource import walking
+from vllm_fork.pysource.nodes import name_of
+from vllm_fork.series.delta import FileDelta
+from vllm_fork.text import decode
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def _surroundings(files: list[FileDelta]) -> dict[tuple[str, str], list[bytes]]:
     for file in files:
         lines = file.after.split(b"\n") if file.is_python else []
         for hunk in file.hunks if lines else []:
-            if around := scopes.definitions_at(file.after, hunk.new_start):
-                name = ".".join(str(identity.name_of(node)) for node in around)
+            if around := walking.definitions_at(file.after, hunk.new_start):
+                name = ".".join(str(name_of(node)) for node in around)
                 found[file.path, name] = lines[around[-1].lineno - 1 : around[-1].end_lineno]
     return found

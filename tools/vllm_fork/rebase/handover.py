@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from vllm_fork import console, git
+from vllm_fork import console
 from vllm_fork.errors import CheckFailed, ForkError, itemize
 from vllm_fork.git import Entry, Repository
 from vllm_fork.patchset import diff
@@ -15,6 +15,7 @@ from vllm_fork.rebase.plan import Plan
 from vllm_fork.series import stack, workspace, writing
 from vllm_fork.series.stack import Stack
 from vllm_fork.series.workspace import Workspace
+from vllm_fork.text import encode
 
 _MARKERS = (b"<<<<<<< ", b">>>>>>> ")
 
@@ -109,4 +110,4 @@ def _stage(target: Repository, store: Repository, step: Step, head: str) -> None
                 target.store(store.content(entry))
                 unmerged += stack.index_info({clash.path: entry}, number)
     target.run("update-index", "-z", "--index-info", stdin=unmerged)
-    (target.git_dir / "MERGE_MSG").write_bytes(git.encode(step.patch.description.message))
+    (target.git_dir / "MERGE_MSG").write_bytes(encode(step.patch.description.message))

@@ -3,15 +3,16 @@
 import re
 from dataclasses import dataclass, field
 
-from vllm_fork import console, git
+from vllm_fork import console
 from vllm_fork.console import redact
 from vllm_fork.git import Repository
 from vllm_fork.patchset.config import Pin
 from vllm_fork.patchset.diff import Hunk
 from vllm_fork.process import CommandFailed
-from vllm_fork.rebase import delta
 from vllm_fork.rebase.resolution import Conflict
+from vllm_fork.series import delta
 from vllm_fork.sync import remotes
+from vllm_fork.text import decode
 
 _CONTEXT = 3
 
@@ -54,7 +55,7 @@ def _with_context(hunk: Hunk, lines: list[bytes]) -> str:
         ("+", hunk.added),
         (" ", lines[stop:-1][:_CONTEXT]),
     )
-    body = "".join(f"{sign}{git.decode(line).rstrip()}\n" for sign, each in parts for line in each)
+    body = "".join(f"{sign}{decode(line).rstrip()}\n" for sign, each in parts for line in each)
     return f"@@ line {hunk.new_start} @@\n{body}"
 
 
@@ -72,6 +73,6 @@ def _commits(
         title, _, diff = entry.partition(b"\n")
         touched = {line for hunk in delta.hunks(diff) for line in (*hunk.removed, *hunk.added)}
         if not lines or touched & lines:
-            commit, _, subject = git.decode(title).partition(" ")
+            commit, _, subject = decode(title).partition(" ")
             found.append((commit, subject))
     return found

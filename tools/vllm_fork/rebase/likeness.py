@@ -5,9 +5,10 @@ import keyword
 import posixpath
 import re
 
-from vllm_fork.git import Repository, decode
-from vllm_fork.rebase.delta import FileDelta
+from vllm_fork.git import Repository
 from vllm_fork.rebase.notes import Note
+from vllm_fork.series.delta import FileDelta
+from vllm_fork.text import decode
 
 _SHARE = 0.5
 _WORD = re.compile(rb"[A-Za-z_][\w-]{3,}")

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Literal
 
 from vllm_fork import console, records, storage
+from vllm_fork.filetree import is_inside_tree
 from vllm_fork.git import Entry
-from vllm_fork.patchset.diff import is_inside_tree
 from vllm_fork.rebase import merging, resolution
 from vllm_fork.series.stack import Index
 

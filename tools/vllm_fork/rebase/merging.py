@@ -9,6 +9,7 @@ from vllm_fork import git
 from vllm_fork.git import Entry, Repository
 from vllm_fork.patchset.patch import Description
 from vllm_fork.series import stack
+from vllm_fork.text import decode
 
 UPSTREAM, PATCH = "upstream", "the patch"
 _SCRATCH = Description(git.NAME, git.EMAIL, git.DATE, "Scratch", "")
@@ -45,7 +46,7 @@ def trees(repository: Repository, base: str, onto: str, ours: str) -> tuple[str,
     # Git 2.39 cannot be told the merge base, so the other side is made a child of it too.
     theirs = commit_on(repository, onto, base)
     output, clean = repository.ask("merge-tree", "--write-tree", "-z", theirs, ours)
-    fields = iter(git.decode(output).split("\0"))
+    fields = iter(decode(output).split("\0"))
     tree = next(fields)
     if clean:
         return tree, []

@@ -8,13 +8,15 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from vllm_fork.git import Repository
+from vllm_fork.pysource import modules
+from vllm_fork.pysource.nodes import Definition, name_of
+from vllm_fork.pysource.parsing import parse
 from vllm_fork.rebase import merging
 from vllm_fork.rebase.notes import Note
 from vllm_fork.rebase.syntax import encoding, identity, merge, outline
 from vllm_fork.rebase.syntax.matching import ALIKE, similarity
 from vllm_fork.rebase.syntax.outline import Container, Item
-from vllm_fork.rebase.syntax.source import Doubt, Source, parse, reindent, tokens
-from vllm_fork.rebase.verify import modules
+from vllm_fork.rebase.syntax.source import Doubt, Source, reindent, tokens
 
 Name = tuple[str, ...]
 """A definition's name, after those of the classes around it."""
@@ -32,15 +34,6 @@ class Move:
 
     def __str__(self) -> str:
         return f"{self.path}, as `{'.'.join(self.new)}`" if self.new != self.old else self.path
-
-
-def definers(repository: Repository, tree: str, name: str, nested: bool = True) -> list[str]:
-    """The Python files that seem to define a name."""
-    indent = "[ \t]*" if nested else ""
-    pattern = f"^{indent}((async +)?def|class) +{name}\\b|^{name} *(:|=[^=])"
-    output, _ = repository.ask("grep", "-l", "-z", "-I", "-E", "-e", pattern, tree)
-    paths = (hit.partition(b":")[2] for hit in output.split(b"\0"))
-    return [path.decode(errors="surrogateescape") for path in paths if path.endswith(b".py")]
 
 
 class Follower:
@@ -85,7 +78,7 @@ class Follower:
     def _destination(self, old_path: str, name: Name, old: Item, upstream: bytes) -> Move | None:
         """The one new definition of that name that is much like the old, or is imported for it."""
         found, homes = [], _imported_from(old_path, upstream, name[0])
-        for path in definers(self.repository, self.onto, name[-1]):
+        for path in modules.definers(self.repository, self.onto, name[-1]):
             earlier, now = (_definitions(self._read(tree, path)) for tree in (self.base, self.onto))
             for new_name, new in now.items():
                 is_same_sort = new_name[-1] == name[-1] and (len(new_name) > 1) == (len(name) > 1)
@@ -143,10 +136,10 @@ class Follower:
         for item in reversed(_imports(ours)):
             node = item.node
             assert isinstance(node, ast.Import | ast.ImportFrom)
-            added = [alias for alias in node.names if identity.name_of(alias) not in had]
+            added = [alias for alias in node.names if name_of(alias) not in had]
             left = []
             for alias in added:
-                word = str(identity.name_of(alias)).partition(".")[0].encode()
+                word = str(name_of(alias)).partition(".")[0].encode()
                 needy = [m for m, words in received if word in words and m.path != m.old_path]
                 for move in needy:
                     self._add_import(move, node, alias, item if len(node.names) == 1 else None)
@@ -164,7 +157,7 @@ class Follower:
             raise Doubt(f"the patch's relative import of `{alias.name}` cannot follow it to {move}")
         single = type(node)(**{**dict(ast.iter_fields(node)), "names": [alias]})
         saved = self._text(move.path)
-        text, name = encoding.plain(saved), identity.name_of(alias)
+        text, name = encoding.plain(saved), name_of(alias)
         items = outline.whole(Source(text)).items
         for other in items:
             if name in identity.claims(other):
@@ -189,7 +182,7 @@ def _definitions(text: bytes) -> dict[Name, Item]:
     def walk(block: Container, outer: Name) -> Iterator[tuple[Name, Item]]:
         names = identity.keys(block.items)
         for name, item in zip(names, block.items, strict=True):
-            is_definition = isinstance(item.node, outline.Definition)
+            is_definition = isinstance(item.node, Definition)
             is_table = not outer and name != "__all__" and isinstance(item.node, _ASSIGNMENT)
             if (
                 name

@@ -5,7 +5,7 @@ it, and the job's record stays until they have, so that the next command can fin
 one left.
 """
 
-from vllm_fork import console, git, process, storage
+from vllm_fork import console, process, storage
 from vllm_fork.errors import ForkError
 from vllm_fork.patchset import transaction
 from vllm_fork.patchset.config import VLLM, Pin
@@ -18,6 +18,7 @@ from vllm_fork.series import stack, workspace, writing
 from vllm_fork.series.workspace import Workspace
 from vllm_fork.series.writing import Changes, Commit
 from vllm_fork.sync import store, submodule
+from vllm_fork.text import encode
 
 
 def require_ready(fork: Fork, series: str) -> None:
@@ -144,7 +145,7 @@ def advance(fork: Fork, current: Job) -> Plan:
         job.save(fork, current)
         stop = handover.show(fork, made)
         text = terminal.render(report.of(made), limit=None)
-        storage.write(handover.notes_file(fork, current.series), git.encode(text + "\n"))
+        storage.write(handover.notes_file(fork, current.series), encode(text + "\n"))
         current.stop = stop
         job.save(fork, current)
     return made

@@ -5,11 +5,11 @@ from contextlib import suppress
 from dataclasses import replace
 
 from vllm_fork.patchset.config import OVERLAY, Pin
+from vllm_fork.pysource.modules import Modules
 from vllm_fork.rebase.notes import Note
 from vllm_fork.rebase.syntax import encoding
 from vllm_fork.rebase.syntax.source import Doubt, Source
 from vllm_fork.rebase.verify import imports
-from vllm_fork.rebase.verify.modules import Modules
 
 _WIDTH = 88
 

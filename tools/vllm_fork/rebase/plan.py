@@ -3,17 +3,18 @@
 from dataclasses import dataclass, field
 
 from vllm_fork import console
+from vllm_fork.filetree import File, read_folder
 from vllm_fork.git import Repository
-from vllm_fork.patchset import config, overlay
+from vllm_fork.patchset import config
 from vllm_fork.patchset.fork import Fork
 from vllm_fork.patchset.series import Series
+from vllm_fork.pysource.modules import Modules
 from vllm_fork.rebase import history, overlay_imports
 from vllm_fork.rebase.carry import Carrier, Step
 from vllm_fork.rebase.history import Background
 from vllm_fork.rebase.job import Job
 from vllm_fork.rebase.memory import Memory
 from vllm_fork.rebase.notes import Note
-from vllm_fork.rebase.verify.modules import Modules
 from vllm_fork.series import stack
 from vllm_fork.series.writing import Changes
 from vllm_fork.sync import store
@@ -77,13 +78,11 @@ def make(fork: Fork, job: Job, *, trial: bool) -> Plan:
             before = plan.start[-1] if job.incoming else old.tip
             after = plan.steps[-1].tree if plan.steps else plan.start[-1]
             trees = Modules(repository, before), Modules(repository, after)
-            _check_overlay(plan, overlay.load(fork.patchset / config.OVERLAY), trees)
+            _check_overlay(plan, read_folder(fork.patchset / config.OVERLAY), trees)
     return plan
 
 
-def _check_overlay(
-    plan: Plan, files: dict[str, overlay.File], trees: tuple[Modules, Modules]
-) -> None:
+def _check_overlay(plan: Plan, files: dict[str, File], trees: tuple[Modules, Modules]) -> None:
     for path, file in files.items():
         problems = overlay_imports.check(path, file.content, plan.job.target, trees)
         if problems and plan.job.fix_imports:

@@ -4,12 +4,13 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from vllm_fork.git import Entry, Repository
-from vllm_fork.rebase import delta, merging
+from vllm_fork.rebase import merging
 from vllm_fork.rebase.merging import Clash
 from vllm_fork.rebase.moves import Follower, Move
 from vllm_fork.rebase.notes import Note
 from vllm_fork.rebase.syntax import merge
 from vllm_fork.rebase.syntax.source import Doubt
+from vllm_fork.series import delta
 from vllm_fork.series.stack import Index
 
 

@@ -4,13 +4,14 @@ import platform
 import shutil
 from pathlib import Path
 
-from vllm_fork import git, process, storage
+from vllm_fork import process, storage
 from vllm_fork.build import built, dist
 from vllm_fork.errors import CheckFailed, ForkError
 from vllm_fork.gate import reports
 from vllm_fork.patchset.fork import Fork, Patchset
 from vllm_fork.release import index, ledger, notes, readiness
 from vllm_fork.release.github import GitHub
+from vllm_fork.text import encode
 
 
 def release(
@@ -51,7 +52,7 @@ def release(
         readiness.unused(number, elsewhere + here, tag)
         with storage.staged(folder) as draft:
             for name, text in files.items():
-                storage.write(draft / name, git.encode(text))
+                storage.write(draft / name, encode(text))
             shutil.copyfile(wheel.path, draft / wheel.path.name)
             sums = {file.name: storage.sha256_of(file) for file in sorted(draft.iterdir())}
             if sums[wheel.path.name] != verdicts[0].wheel.sha256:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vllm_fork import git, process
+from vllm_fork import process
+from vllm_fork.text import decode, encode
 
 _MOST_CHARACTERS = 60_000  # GitHub refuses a body of more than 65,536.
 
@@ -16,8 +17,8 @@ class GitHub:
 
     def run(self, *args: str, body: str | None = None) -> str:
         given = [] if body is None else ["--body-file", "-"]
-        stdin = git.encode(body or "")
-        return git.decode(process.run(["gh", *args, *given], stdin=stdin, cwd=self.root)).strip()
+        stdin = encode(body or "")
+        return decode(process.run(["gh", *args, *given], stdin=stdin, cwd=self.root)).strip()
 
     def list(self, kind: str, *filters: str, fields: str) -> Any:
         return json.loads(self.run(kind, "list", *filters, "--json", fields))

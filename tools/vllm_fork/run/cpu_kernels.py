@@ -9,13 +9,14 @@ import sysconfig
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
-from vllm_fork import console, git, machine, process, storage
+from vllm_fork import console, machine, process, storage
 from vllm_fork.errors import ForkError
 from vllm_fork.git import Repository
 from vllm_fork.patchset.config import Pin
 from vllm_fork.process import CommandFailed
 from vllm_fork.run.environment import Environment
 from vllm_fork.sync import store
+from vllm_fork.text import decode
 
 _LIBRARY = "kernels.so"
 _HEADERS = Path(sysconfig.get_path("include"))
@@ -96,7 +97,7 @@ def _build(folder: Path, environment: Environment, pin: Pin) -> None:
 
 def _extract(repository: Repository, pin: Pin, folder: Path) -> list[str]:
     """Write out `csrc/`, and return the sources that upstream's CMake lists for a plain CPU."""
-    cmake = git.decode(repository.read(pin.commit, _CMAKE) or b"")
+    cmake = decode(repository.read(pin.commit, _CMAKE) or b"")
     entries = repository.entries(pin.commit, "csrc")
     listed = re.search(r"(?m)^set\(VLLM_EXT_SRC\s([^)]*)\)", cmake)
     if not listed or _GENERATOR not in entries:

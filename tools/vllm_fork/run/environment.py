@@ -19,7 +19,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from vllm_fork import console, records, storage
-from vllm_fork.sync import installer
+from vllm_fork.package_index import uv
 
 _CONTENTS = "vllm-fork.json"
 
@@ -171,7 +171,7 @@ def _install(environment: Environment, wanted: Contents, wheel: Path) -> None:
     if not before:
         title = f"Installing vllm {wanted.version} and its dependencies (several GB, once)"
         storage.remove(environment.path)
-        installer.run("venv", "--no-project", "--python", sys.executable, str(environment.path))
+        uv.run("venv", "--no-project", "--python", sys.executable, str(environment.path))
     elif not before.has_wheel_of(wanted):
         title = f"Swapping in vllm {wanted.version}"
         options = ["--reinstall-package=vllm"]
@@ -185,9 +185,9 @@ def _install(environment: Environment, wanted: Contents, wheel: Path) -> None:
     requirements += sorted(wanted.extras)
     with console.progress(title):
         if before and wanted.extras - before.extras:  # A typo must not cost the environment.
-            installer.run(*install, "--dry-run", "--", *requirements)
+            uv.run(*install, "--dry-run", "--", *requirements)
         (environment.path / _CONTENTS).unlink(missing_ok=True)
-        installer.run(*install, "--", *requirements)
+        uv.run(*install, "--", *requirements)
     if before and before.extras >= wanted.extras:
         wanted = replace(wanted, extras=before.extras)  # They are still installed.
     environment.record(wanted)

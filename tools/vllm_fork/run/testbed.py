@@ -6,7 +6,7 @@ from pathlib import Path
 
 from vllm_fork import bundled, storage
 from vllm_fork.errors import ForkError
-from vllm_fork.patchset import overlay
+from vllm_fork.filetree import read_folder
 from vllm_fork.patchset.config import Pin
 from vllm_fork.run import cpu_kernels
 from vllm_fork.run.environment import Environment
@@ -51,7 +51,7 @@ def prepare(environment: Environment, pin: Pin, env: dict[str, str]) -> dict[str
 
 def _plugin() -> Path:
     """The plugin as a distribution for PYTHONPATH, which leaves the environment as users get it."""
-    files = {f"{_PACKAGE}/{name}": f.content for name, f in overlay.load(bundled.TESTBED).items()}
+    files = {f"{_PACKAGE}/{name}": f.content for name, f in read_folder(bundled.TESTBED).items()}
     files |= {f"{_PACKAGE}-0.dist-info/{name}": text.encode() for name, text in _DIST_INFO.items()}
     folder = storage.cache("testbed") / f"plugin-{storage.key(files)}"
     with storage.locked(folder):

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from vllm_fork import git
 from vllm_fork.errors import ForkError
 from vllm_fork.git import Change, Entry, Repository
 from vllm_fork.patchset.config import Pin
 from vllm_fork.patchset.patch import Description, Patch
 from vllm_fork.patchset.series import Series
 from vllm_fork.process import CommandFailed
+from vllm_fork.text import encode
 
 
 class DoesNotApply(ForkError):
@@ -60,7 +60,7 @@ class Index:
 def index_info(files: Mapping[str, Entry | None], stage: int = 0) -> bytes:
     """The input of `git update-index -z --index-info`."""
     entries = ((path, entry or Entry("0", "0" * 40)) for path, entry in files.items())
-    return git.encode("".join(f"{e.mode} {e.id} {stage}\t{path}\0" for path, e in entries))
+    return encode("".join(f"{e.mode} {e.id} {stage}\t{path}\0" for path, e in entries))
 
 
 @contextmanager
@@ -117,7 +117,7 @@ def commit(repository: Repository, tree: str, parent: str | None, description: D
     person = f"{description.author} <{description.email}> {description.date}"
     parents = f"parent {parent}\n" if parent else ""
     content = f"tree {tree}\n{parents}author {person}\ncommitter {person}\n\n"
-    return repository.store(git.encode(content + description.message), "commit")
+    return repository.store(encode(content + description.message), "commit")
 
 
 def mismatches(patch: Patch, failure: CommandFailed) -> str:

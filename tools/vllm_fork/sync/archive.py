@@ -12,9 +12,10 @@ from typing import IO
 
 from vllm_fork import console, git
 from vllm_fork.errors import ForkError
+from vllm_fork.filetree import is_inside_tree
 from vllm_fork.git import Repository
 from vllm_fork.patchset.config import Pin
-from vllm_fork.patchset.diff import is_inside_tree
+from vllm_fork.text import decode, encode
 
 _BUILT_FROM = "Built-From"
 
@@ -48,7 +49,7 @@ def stamped_commit(version_module: bytes) -> str | None:
 
 def upstream_commit(repository: Repository, commit: str) -> str | None:
     """The id, or a prefix of it, by which upstream knows `commit`; None if that is not known."""
-    content = git.decode(repository.run("cat-file", "commit", commit))
+    content = decode(repository.run("cat-file", "commit", commit))
     if f"\ncommitter {git.NAME} <{git.EMAIL}> " not in content:
         return commit
     found = re.search(rf"(?m)^{_BUILT_FROM}: (\w+)$", content)
@@ -79,7 +80,7 @@ class _CommitWriter:
             target = posixpath.join(posixpath.dirname(path), member.linkname)
             if posixpath.normpath(target).partition("/")[0] in ("", ".."):
                 raise _Unsafe(f"{member.name} links to {member.linkname}, outside its source tree")
-            mode, content = git.SYMLINK, git.encode(member.linkname)
+            mode, content = git.SYMLINK, encode(member.linkname)
         elif member.isfile() and (reader := tar.extractfile(member)):
             mode, content = git.EXECUTABLE if member.mode & 0o100 else git.FILE, reader.read()
         else:
@@ -90,7 +91,7 @@ class _CommitWriter:
         elif not _is_packaging_metadata(path, content):
             mark = len(self.files) + 1
             self.stream.write(b"blob\nmark :%d\ndata %d\n%b\n" % (mark, len(content), content))
-            quoted = re.sub(rb'["\\\n]', lambda c: b"\\%03o" % c[0][0], git.encode(path))
+            quoted = re.sub(rb'["\\\n]', lambda c: b"\\%03o" % c[0][0], encode(path))
             self.files.append(b'M %b :%d "%b"\n' % (mode.encode(), mark, quoted))
 
     def finish(self, ref: str) -> None:

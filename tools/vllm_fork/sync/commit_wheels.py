@@ -7,11 +7,12 @@ from urllib.parse import unquote, urljoin
 
 from packaging.utils import parse_wheel_filename
 
-from vllm_fork import git, records, storage
+from vllm_fork import records, storage
 from vllm_fork.errors import ForkError
+from vllm_fork.package_index.artifact import Artifact
 from vllm_fork.patchset.config import Pin
 from vllm_fork.sync import store
-from vllm_fork.sync.artifact import Artifact
+from vllm_fork.text import decode
 
 _REMEDY = (
     "Upstream publishes one some hours after a commit reaches main. Wait, pin another commit, or "
@@ -28,7 +29,7 @@ def artifact(pin: Pin, architecture: str) -> Artifact:
         if known and any((storage.cache("downloads") / known.sha256).glob("*.whl")):
             return known
 
-        from vllm_fork.sync import download  # Slow to import, and needed once.
+        from vllm_fork.package_index import download  # Slow to import, and needed once.
 
         url = _locate(pin, architecture)
         name = unquote(url.rpartition("/")[2])
@@ -40,7 +41,7 @@ def artifact(pin: Pin, architecture: str) -> Artifact:
 
 
 def _locate(pin: Pin, architecture: str) -> str:
-    from vllm_fork.sync import download
+    from vllm_fork.package_index import download
 
     home, variant = _published_at(pin)
     listing = f"{home}{variant}/vllm/metadata.json"
@@ -67,8 +68,7 @@ def _published_at(pin: Pin) -> tuple[str, str]:
     """The commit's folder and its default variant, as that commit's own source gives them."""
     repository = store.holding(pin)
     setup, envs = (
-        git.decode(repository.read(pin.commit, path) or b"")
-        for path in ("setup.py", "vllm/envs.py")
+        decode(repository.read(pin.commit, path) or b"") for path in ("setup.py", "vllm/envs.py")
     )
     site = re.search(r'f"(https?://[^"{]+/)\{commit\}/\{variant_dir\}vllm/"', setup)
     cuda = re.search(r'VLLM_MAIN_CUDA_VERSION: str = "(\d+)\.(\d)"', envs)

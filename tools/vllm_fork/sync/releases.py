@@ -8,9 +8,9 @@ from packaging.version import InvalidVersion, Version
 
 from vllm_fork import console, records, storage
 from vllm_fork.errors import ForkError
+from vllm_fork.package_index.artifact import Artifact
 from vllm_fork.patchset.config import ARCHITECTURES, VLLM, Pin
 from vllm_fork.sync import store
-from vllm_fork.sync.artifact import Artifact
 
 if TYPE_CHECKING:
     from pypi_simple import DistributionPackage
@@ -60,7 +60,7 @@ def checksums(project: str, version: Version, wanted: set[str], needed: set[str]
                 raise
             console.warn(f"{error.cause} Going on with what the cache knows.")
         else:
-            from vllm_fork.sync import download
+            from vllm_fork.package_index import download
 
             known |= {kind: download.checksum(listed[kind]) for kind in wanted & listed.keys()}
             _remember(project, {str(version): known})
@@ -85,7 +85,9 @@ def _newest(project: str) -> Version:
 
 
 def _files(project: str) -> "dict[Version, dict[str, DistributionPackage]]":
-    from vllm_fork.sync import download  # Slow to import, and not needed with a warm cache.
+    from vllm_fork.package_index import (
+        download,  # Slow to import, and not needed with a warm cache.
+    )
 
     releases: dict[Version, dict[str, DistributionPackage]] = {}
     for package in download.packages(project):

@@ -7,9 +7,9 @@ from vllm_fork import console, storage
 from vllm_fork.console import redact
 from vllm_fork.errors import ForkError
 from vllm_fork.git import Repository
+from vllm_fork.package_index.artifact import Artifact
 from vllm_fork.patchset.config import Pin
 from vllm_fork.process import CommandFailed
-from vllm_fork.sync.artifact import Artifact
 
 
 def repository(name: str = "store.git") -> Repository:

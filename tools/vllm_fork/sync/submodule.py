@@ -11,6 +11,7 @@ from vllm_fork.git import Repository
 from vllm_fork.patchset.config import VLLM, Pin
 from vllm_fork.patchset.fork import Fork
 from vllm_fork.sync import store
+from vllm_fork.text import encode
 
 PATH = "upstream"
 GITHUB = "https://github.com/vllm-project/vllm.git"
@@ -124,7 +125,7 @@ def _open(folder: Path, parent: Repository | None) -> Repository:
         if parent:  # Relative links, as git's own, let the fork be moved or copied.
             checkout.run("config", "core.worktree", os.path.relpath(folder, checkout.git_dir))
             link = f"gitdir: {os.path.relpath(checkout.git_dir, folder)}\n"
-            storage.write(folder / ".git", git.encode(link))
+            storage.write(folder / ".git", encode(link))
     return checkout
 
 

@@ -6,12 +6,13 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from vllm_fork import git, storage
+from vllm_fork import storage
 from vllm_fork.build.official import OfficialWheel
 from vllm_fork.build.source.site import Site
 from vllm_fork.errors import ForkError
-from vllm_fork.patchset.overlay import File
+from vllm_fork.filetree import File
 from vllm_fork.series.stack import Stack
+from vllm_fork.text import decode
 
 _NOT_PLAIN = re.compile(r"#\s*include\s*[<\"](torch|ATen|c10|cuda|hip)")
 # Upstream's CMake looks for torch, and through it for CUDA, before it defines any target.
@@ -30,7 +31,7 @@ def covering(applied: Stack, changed: list[str]) -> list[str]:
     for path in changed:
         search = ("grep", "-I", "-w", "-F", "-e", posixpath.basename(path), applied.tip)
         found, _ = applied.repository.ask(*search, "--", "csrc", "cmake", "CMakeLists.txt")
-        users = (line.split(":")[1] for line in git.decode(found).splitlines())
+        users = (line.split(":")[1] for line in decode(found).splitlines())
         others = [user for user in users if user not in ours]
         if path not in ours or others not in ([], ["CMakeLists.txt"]):
             return []
@@ -84,7 +85,7 @@ def tags(official: str, files: dict[str, File]) -> str:
 
 def _plain(applied: Stack) -> Iterator[tuple[str, set[str]]]:
     """Each extension with its sources and the headers that they include."""
-    script = re.sub(r"(?m)^\s*#.*", "", git.decode(applied.read("CMakeLists.txt")[1] or b""))
+    script = re.sub(r"(?m)^\s*#.*", "", decode(applied.read("CMakeLists.txt")[1] or b""))
     common = script.partition("return()")[0]
     values = dict(re.findall(r"(?m)^set\((\w+)\s+([^)]*)\)", common))
     for name, body in re.findall(r"(?m)^define_extension_target\(\s*(\w+)([^)]*)\)", common):
@@ -92,7 +93,7 @@ def _plain(applied: Stack) -> Iterator[tuple[str, set[str]]]:
         pending, texts = re.findall(r"csrc/[\w./-]+", expanded), {}
         while pending:
             if (path := pending.pop()) not in texts and (content := applied.read(path)[1]):
-                texts[path] = git.decode(content)
+                texts[path] = decode(content)
                 for header in re.findall(r'#\s*include\s*[<"]([^>"]+)', texts[path]):
                     folders = (posixpath.dirname(path), "csrc")
                     pending += [posixpath.normpath(f"{folder}/{header}") for folder in folders]

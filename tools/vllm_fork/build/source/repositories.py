@@ -4,10 +4,10 @@ import os
 import re
 from pathlib import Path
 
-from vllm_fork import git
 from vllm_fork.build.source.toolchain import Toolchain
 from vllm_fork.process import CommandFailed
 from vllm_fork.series.stack import Stack
+from vllm_fork.text import decode
 
 _VARIABLE = re.compile(r"DEFINED ENV\{(\w+_SRC_DIR)\}")
 _REMOTE = re.compile(r'(?:GIT_REPOSITORY|_REPO|_GIT)\s+"?(\w+://[^\s")]+)')
@@ -39,7 +39,7 @@ def check(applied: Stack, copies: Path | None, toolchain: Toolchain) -> None:
 def _fetched(applied: Stack) -> dict[str, str | None]:
     repository, found = applied.repository, dict[str, str | None]()
     scripts = repository.entries(applied.tip, "CMakeLists.txt", "cmake/external_projects")
-    for text in map(git.decode, repository.blobs(entry.id for entry in scripts.values())):
+    for text in map(decode, repository.blobs(entry.id for entry in scripts.values())):
         for variable in _VARIABLE.finditer(text):
             remote = _REMOTE.search(text, variable.end())
             found.setdefault(variable[1], remote[1] if remote else None)

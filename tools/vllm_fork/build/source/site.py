@@ -9,12 +9,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from vllm_fork import console, git, process, storage
+from vllm_fork import console, process, storage
 from vllm_fork.errors import ForkError
 from vllm_fork.git import Repository
+from vllm_fork.package_index import uv
 from vllm_fork.process import Command, CommandFailed
 from vllm_fork.series.stack import Stack
-from vllm_fork.sync import installer
+from vllm_fork.text import decode
 
 # These would make upstream's build take binaries from elsewhere, or git look elsewhere.
 _WITHHELD = ("VLLM_USE_PRECOMPILED", "VLLM_PRECOMPILED", "GIT_DIR", "GIT_INDEX", "GIT_WORK")
@@ -40,12 +41,12 @@ class Site:
 
     def install(self, only: tuple[str, ...] = ("",)) -> None:
         """What the patched `pyproject.toml` needs to build, or that which starts with `only`."""
-        text = git.decode(self.applied.read("pyproject.toml")[1] or b"")
+        text = decode(self.applied.read("pyproject.toml")[1] or b"")
         needed = [r for r in tomllib.loads(text)["build-system"]["requires"] if r.startswith(only)]
         with console.progress("Installing the build's tools"):
             tools = str(self.python.parents[1])
-            installer.run("venv", "--no-project", "--allow-existing", "-p", sys.executable, tools)
-            installer.run("pip", "install", "--python", str(self.python), "--", *needed)
+            uv.run("venv", "--no-project", "--allow-existing", "-p", sys.executable, tools)
+            uv.run("pip", "install", "--python", str(self.python), "--", *needed)
 
     def run(self, title: str, command: Command, extra: Mapping[str, str] | None = None) -> None:
         env = {name: value for name, value in os.environ.items() if not name.startswith(_WITHHELD)}

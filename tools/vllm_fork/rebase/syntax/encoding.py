@@ -2,8 +2,8 @@
 
 import codecs
 
-from vllm_fork.git import decode
 from vllm_fork.rebase.syntax.source import Doubt
+from vllm_fork.text import decode
 
 
 def plain(text: bytes) -> bytes:

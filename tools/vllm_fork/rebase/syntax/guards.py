@@ -3,12 +3,13 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from vllm_fork.git import decode
+from vllm_fork.pysource.parsing import parse
 from vllm_fork.rebase.syntax import identity, placement
 from vllm_fork.rebase.syntax.matching import Matching
 from vllm_fork.rebase.syntax.outline import Kind
 from vllm_fork.rebase.syntax.placement import Run
-from vllm_fork.rebase.syntax.source import Doubt, parse, tokens
+from vllm_fork.rebase.syntax.source import Doubt, tokens
+from vllm_fork.text import decode
 
 
 def additions(theirs: Matching, mine: Matching) -> None:

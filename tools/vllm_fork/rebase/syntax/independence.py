@@ -4,8 +4,9 @@ import ast
 import enum
 import itertools
 
+from vllm_fork.pysource.nodes import Definition, bound, evaluated, mentioned, options
 from vllm_fork.rebase.syntax import identity
-from vllm_fork.rebase.syntax.outline import Definition, Item, Kind
+from vllm_fork.rebase.syntax.outline import Item, Kind
 
 _PLAIN_DECORATORS = {
     "abstractmethod", "cache", "cached_property", "classmethod", "contextmanager", "dataclass",
@@ -60,8 +61,8 @@ def entangled(theirs: list[Item], ours: list[Item], existing: set[str]) -> tuple
 
 def _preparations(items: list[Item], others: list[Item], existing: set[str]) -> set[Item]:
     """The statements that only fill in a new variable for an option that is declared with them."""
-    declared = [item.node for item in items if item.node and identity.options(item.node)]
-    own = {name for node in declared for name in identity.mentioned(node)} - existing
+    declared = [item.node for item in items if item.node and options(item.node)]
+    own = {name for node in declared for name in mentioned(node)} - existing
     found, made = set(), set()
     for item in items if own else []:
         match item.nodes:
@@ -72,9 +73,7 @@ def _preparations(items: list[Item], others: list[Item], existing: set[str]) -> 
                             made.add(name)
                             found.add(item)
             case [ast.Assign(targets=[ast.Subscript(value=ast.Name(id=name))]) as node]:
-                if name in made and not any(
-                    isinstance(n, _ACTIVE) for n in identity.evaluated(node)
-                ):
+                if name in made and not any(isinstance(n, _ACTIVE) for n in evaluated(node)):
                     found.add(item)
     return found
 
@@ -86,10 +85,10 @@ def _commute(theirs: Item, ours: Item, effects: set[Effect], existing: set[str])
     if identity.is_docstring(theirs) or identity.is_docstring(ours):
         return True
     (a, binds_a), (b, binds_b) = (
-        (item.nodes[0], {name for node in item.nodes for name in identity.bound(node)})
+        (item.nodes[0], {name for node in item.nodes for name in bound(node)})
         for item in (theirs, ours)
     )
-    if binds_a & {*identity.mentioned(b)} or binds_b & {*identity.mentioned(a)}:
+    if binds_a & {*mentioned(b)} or binds_b & {*mentioned(a)}:
         return False
     if effects == {Effect.FIELD}:
         return not _fields_collide(a, b)
@@ -119,7 +118,7 @@ def _effect(item: Item) -> Effect:
             ast.Assign(targets=[target], value=value) | ast.AnnAssign(target=target, value=value)
         ]:
             return _assignment(item.kind, target, value)
-        case [node] if identity.options(node):
+        case [node] if options(node):
             return Effect.OPTION
     return Effect.ANYTHING
 
@@ -129,7 +128,7 @@ def _assignment(scope: Kind, target: ast.expr, value: ast.expr | None) -> Effect
         case ast.Name() if scope is Kind.CLASS:
             return Effect.FIELD
         case ast.Name() | ast.Attribute(value=ast.Name(id="self")):
-            parts = list(identity.evaluated(value)) if value else []
+            parts = list(evaluated(value)) if value else []
         case _:
             return Effect.ANYTHING
     if any(isinstance(part, _ACTIVE) for part in parts):

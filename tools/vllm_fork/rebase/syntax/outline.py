@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from vllm_fork.pysource.nodes import Definition
 from vllm_fork.rebase.syntax.source import Doubt, Source, comments, tokens
 
-Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 Nodes = tuple[ast.AST, ...]
 Path = tuple[str | int, ...]
 

@@ -2,8 +2,9 @@
 
 import ast
 import re
-import warnings
-from functools import cached_property, lru_cache
+from functools import cached_property
+
+from vllm_fork.pysource.parsing import parse
 
 _STRING = b"(?s:%b)" % b"|".join(
     [rb"%b(?:\\.|[^\\])*?%b" % (quote * 3, quote * 3) for quote in (b"'", b'"')]
@@ -14,16 +15,6 @@ _TOKEN = re.compile(rb"#.*|%b|[\w\x80-\xff]+|[^\s,()\\]" % _STRING)
 
 class Doubt(Exception):
     """Why a merge has no single right answer."""
-
-
-@lru_cache(maxsize=16)
-def parse(text: bytes) -> ast.Module | None:
-    """None for anything but valid Python. Several checks read the same few files in turn."""
-    with warnings.catch_warnings(action="ignore"):
-        try:
-            return ast.parse(text)
-        except (SyntaxError, ValueError, RecursionError, MemoryError):
-            return None
 
 
 class Source:

@@ -3,12 +3,12 @@
 import warnings
 from collections.abc import Sequence
 
-from vllm_fork.rebase.delta import FileDelta
+from vllm_fork.pysource.modules import Modules
+from vllm_fork.pysource.parsing import parse
 from vllm_fork.rebase.moves import Move
 from vllm_fork.rebase.notes import Note
-from vllm_fork.rebase.syntax.source import parse
 from vllm_fork.rebase.verify import duplicates, fields, imports, names, scopes
-from vllm_fork.rebase.verify.modules import Modules
+from vllm_fork.series.delta import FileDelta
 
 
 def check(

@@ -4,12 +4,11 @@ import ast
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from vllm_fork.rebase.delta import FileDelta
+from vllm_fork.pysource import walking
+from vllm_fork.pysource.modules import Modules
+from vllm_fork.pysource.nodes import Definition, name_of, options
 from vllm_fork.rebase.notes import Note
-from vllm_fork.rebase.syntax import identity
-from vllm_fork.rebase.syntax.outline import Definition
-from vllm_fork.rebase.verify import walking
-from vllm_fork.rebase.verify.modules import Modules
+from vllm_fork.series.delta import FileDelta
 
 _REDEFINING = ("overload", "setter", "deleter", "register")
 
@@ -49,7 +48,7 @@ def _duplicates(file: FileDelta) -> Iterator[tuple[str, str, int]]:
                 groups[what].append(node)
             for what, nodes in groups.items():
                 if len(nodes) > 1 and any(_starts_on(node, file.added_lines) for node in nodes):
-                    yield " > ".join(filter(None, map(identity.name_of, path))), what, len(nodes)
+                    yield " > ".join(filter(None, map(name_of, path))), what, len(nodes)
 
 
 def _starts_on(node: ast.AST, lines: list[int]) -> bool:
@@ -93,10 +92,10 @@ def _declared(statement: ast.stmt, is_local: bool) -> Iterator[tuple[str, ast.AS
         case ast.Import() | ast.ImportFrom():
             for alias in statement.names:
                 if alias.name != "*":
-                    yield f"the name `{identity.name_of(alias)}`", alias
+                    yield f"the name `{name_of(alias)}`", alias
         case ast.Assign(targets=[ast.Name(id=name)]) | ast.AnnAssign(target=ast.Name(id=name)):
             if not is_local:
                 yield f"the name `{name}`", statement
         case _:
-            for option in identity.options(statement):
+            for option in options(statement):
                 yield f"the option `{option}`", statement

@@ -4,10 +4,10 @@ import ast
 import itertools
 from collections.abc import Iterator
 
-from vllm_fork.rebase.delta import FileDelta
+from vllm_fork.pysource import walking
+from vllm_fork.pysource.nodes import name_of
 from vllm_fork.rebase.notes import Note
-from vllm_fork.rebase.syntax import identity
-from vllm_fork.rebase.verify import walking
+from vllm_fork.series.delta import FileDelta
 
 
 def newly_disordered(old: list[FileDelta], new: list[FileDelta]) -> list[Note]:
@@ -23,7 +23,7 @@ def _faults(file: FileDelta) -> Iterator[tuple[str, str]]:
             for first, second in itertools.pairwise(_fields(node)):
                 is_mixed = (first.lineno in ours) != (second.lineno in ours)
                 if is_mixed and _has_default(first) and not _has_default(second):
-                    a, b = map(identity.name_of, (first, second))
+                    a, b = map(name_of, (first, second))
                     yield node.name, f"the required field `{b}` follows `{a}`, which has a default"
 
 

@@ -5,11 +5,10 @@ import difflib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from vllm_fork.rebase import moves
+from vllm_fork.pysource import modules, walking
+from vllm_fork.pysource.modules import Modules, Offer
+from vllm_fork.pysource.nodes import bound
 from vllm_fork.rebase.notes import Note
-from vllm_fork.rebase.syntax import identity
-from vllm_fork.rebase.verify import modules, walking
-from vllm_fork.rebase.verify.modules import Modules, Offer
 
 
 @dataclass(frozen=True)
@@ -102,7 +101,10 @@ def _whereabouts(
         was_defined_in = [module]
     else:
         was_defined_in, homes = (
-            [modules.name_of_file(p) for p in moves.definers(repository, tree, name, nested=False)]
+            [
+                modules.name_of_file(p)
+                for p in modules.definers(repository, tree, name, nested=False)
+            ]
             for tree in (old.tree, new.tree)
         )
     homes = [home for home in homes if home.partition(".")[0] == root]
@@ -116,9 +118,7 @@ def _whereabouts(
         return f"it moved to {homes[0]}", homes[0]
     if namesakes:
         return f"that name is defined in {', '.join(namesakes[:5])}", None
-    offered = [
-        n for s, _ in modules.top_level(new.source(module) or b"") for n in identity.bound(s)
-    ]
+    offered = [n for s, _ in modules.top_level(new.source(module) or b"") for n in bound(s)]
     if close := difflib.get_close_matches(name or "", offered, n=1):
         return f"the nearest name in that module is `{close[0]}`", None
     return "nothing of that name is defined elsewhere", None

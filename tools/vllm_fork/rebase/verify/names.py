@@ -9,9 +9,10 @@ from pathlib import Path
 
 from ruff.__main__ import find_ruff_bin
 
-from vllm_fork import git, process
-from vllm_fork.rebase.delta import FileDelta
+from vllm_fork import process
 from vllm_fork.rebase.notes import Note
+from vllm_fork.series.delta import FileDelta
+from vllm_fork.text import decode
 
 _RUFF = (
     "check", "--isolated", "--no-cache", "--ignore-noqa", "--exit-zero", "--quiet",
@@ -57,7 +58,7 @@ def _undefined(texts: Sequence[bytes]) -> list[list[tuple[str, int]]]:
             Path(folder, f"m{number}.py").write_bytes(text)
         files = [f"m{number}.py" for number in range(len(texts))]
         report = process.run([find_ruff_bin(), *_RUFF, *files], env={}, cwd=Path(folder))
-    for item in json.loads(git.decode(report)):
+    for item in json.loads(decode(report)):
         if (item["code"] or "").startswith("F") and (name := re.search("`(.+?)`", item["message"])):
             found[int(Path(item["filename"]).stem[1:])].append((name[1], item["location"]["row"]))
     return found

@@ -6,13 +6,12 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
 from vllm_fork.patchset.diff import Hunk
-from vllm_fork.rebase.delta import FileDelta
+from vllm_fork.pysource import walking
+from vllm_fork.pysource.nodes import Definition, name_of
+from vllm_fork.pysource.parsing import parse
 from vllm_fork.rebase.moves import Move
 from vllm_fork.rebase.notes import Note
-from vllm_fork.rebase.syntax import identity
-from vllm_fork.rebase.syntax.outline import Definition
-from vllm_fork.rebase.syntax.source import parse
-from vllm_fork.rebase.verify import walking
+from vllm_fork.series.delta import FileDelta
 
 Chain = tuple[str, ...]
 """From the outermost class or function inwards, through branches, calls and keys."""
@@ -76,13 +75,6 @@ def chain_at(text: bytes, line: int) -> Chain:
             chain.append(label)
         node = child
     return tuple(chain)
-
-
-def definitions_at(text: bytes, line: int) -> list[ast.stmt]:
-    """The classes and functions around a line, or else its top-level statement if it has a name."""
-    around = [path[-1] for path in walking.walk(text, [line]) if isinstance(path[-1], ast.stmt)]
-    definitions: list[ast.stmt] = [node for node in around if isinstance(node, Definition)]
-    return definitions or [n for n in around[:1] if isinstance(n, ast.Assign | ast.AnnAssign)]
 
 
 def _lines(hunk: Hunk) -> Iterator[tuple[str, bytes, int]]:
@@ -174,7 +166,7 @@ def _own_label(node: ast.AST) -> str:
         case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
             return node.name
         case ast.Assign() | ast.AnnAssign() | ast.keyword() | ast.ImportFrom():
-            return identity.name_of(node) or ""
+            return name_of(node) or ""
         case ast.Call():
             return f"{_shortened(node.func)}()"
         case ast.If() | ast.While():

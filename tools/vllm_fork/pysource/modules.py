@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator
 
 from vllm_fork.git import Repository
-from vllm_fork.rebase.syntax import identity
-from vllm_fork.rebase.syntax.source import parse
+from vllm_fork.pysource.nodes import bound
+from vllm_fork.pysource.parsing import parse
 
 
 class Offer(enum.IntEnum):
@@ -48,7 +48,7 @@ class Modules:
         if is_lazy and re.search(rb"""["']%b["']""" % word, text):
             return Offer.AT_RUN_TIME
         for statement, offer in top_level(text):
-            if name in (bound.partition(".")[0] for bound in identity.bound(statement)):
+            if name in (bound.partition(".")[0] for bound in bound(statement)):
                 best = max(best, Offer.AT_RUN_TIME if is_lazy else offer)
             elif isinstance(statement, ast.ImportFrom) and statement.names[0].name == "*":
                 is_package = self.has_file(f"{module.replace('.', '/')}/__init__.py")
@@ -87,3 +87,12 @@ def absolute(statement: ast.ImportFrom, package: str) -> str:
 
 def name_of_file(path: str) -> str:
     return path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+
+
+def definers(repository: Repository, tree: str, name: str, nested: bool = True) -> list[str]:
+    """The Python files that seem to define a name."""
+    indent = "[ \t]*" if nested else ""
+    pattern = f"^{indent}((async +)?def|class) +{name}\\b|^{name} *(:|=[^=])"
+    output, _ = repository.ask("grep", "-l", "-z", "-I", "-E", "-e", pattern, tree)
+    paths = (hit.partition(b":")[2] for hit in output.split(b"\0"))
+    return [path.decode(errors="surrogateescape") for path in paths if path.endswith(b".py")]

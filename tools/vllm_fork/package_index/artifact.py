@@ -47,6 +47,6 @@ class Artifact:
                         return cached
                     console.warn(f"the cached {cached.name} is damaged; downloading it again.")
 
-            from vllm_fork.sync import download  # Slow to import, and rarely needed.
+            from vllm_fork.package_index import download  # Slow to import, and rarely needed.
 
             return download.fetch(self, folder)

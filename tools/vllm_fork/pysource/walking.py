@@ -4,7 +4,8 @@ import ast
 import bisect
 from collections.abc import Iterator, Sequence
 
-from vllm_fork.rebase.syntax.source import parse
+from vllm_fork.pysource.nodes import Definition
+from vllm_fork.pysource.parsing import parse
 
 
 def is_on(node: ast.AST, lines: Sequence[int]) -> bool:
@@ -23,3 +24,10 @@ def walk(text: bytes, lines: Sequence[int] | None) -> Iterator[tuple[ast.AST, ..
         yield (path := pending.pop())
         children = [c for c in ast.iter_child_nodes(path[-1]) if lines is None or is_on(c, lines)]
         pending += [(*path, child) for child in reversed(children)]
+
+
+def definitions_at(text: bytes, line: int) -> list[ast.stmt]:
+    """The classes and functions around a line, or else its top-level statement if it has a name."""
+    around = [path[-1] for path in walk(text, [line]) if isinstance(path[-1], ast.stmt)]
+    definitions: list[ast.stmt] = [node for node in around if isinstance(node, Definition)]
+    return definitions or [n for n in around[:1] if isinstance(n, ast.Assign | ast.AnnAssign)]

@@ -1,4 +1,4 @@
-"""Commands that take a wheel from its tests to its users."""
+"""`vllm-fork gate`."""
 
 import platform
 from pathlib import Path
@@ -6,19 +6,12 @@ from pathlib import Path
 import click
 
 from vllm_fork import console
-from vllm_fork.cli import forks
+from vllm_fork.cli import forks, parameters
 from vllm_fork.errors import CheckFailed, itemize
-
-_wheel = click.argument(
-    "path",
-    metavar="[WHEEL]",
-    required=False,
-    type=click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path),
-)
 
 
 @click.command()
-@_wheel
+@parameters.wheel_argument
 @click.option("--list", "only_list", is_flag=True, help="Print the chosen test files, and stop.")
 @click.option("--afresh", is_flag=True, help="Run the official wheel again, despite the cache.")
 @click.option(
@@ -85,59 +78,3 @@ def gate(
             " ".join(verdict.objections) + itemize(culprits),
             f"See summary.md and logs/ in {folder}.",
         )
-
-
-@click.command()
-@_wheel
-@click.option(
-    "--out",
-    metavar="DIR",
-    type=click.Path(file_okay=False, resolve_path=True, path_type=Path),
-    help="Where the releases and their index are.  [default: dist/release]",
-)
-@click.option("--base-url", metavar="URL", help="Where the index will find each release's folder.")
-@click.option("--tag", metavar="NAME", help="Refuse unless this is the release number's tag.")
-@click.option("--github", is_flag=True, help="Count and list the releases on GitHub too, by gh.")
-@click.pass_obj
-def release(
-    start: Path,
-    path: Path | None,
-    out: Path | None,
-    base_url: str | None,
-    tag: str | None,
-    github: bool,
-) -> None:
-    """Assemble a release from a wheel that has passed the gate, and print its folder."""
-    from vllm_fork.release import assembling
-
-    fork = forks.find(start)
-    out = out or fork.dist / "release"
-    folder = assembling.release(
-        fork, fork.load(), path, out=out, base_url=base_url, tag=tag, on_github=github
-    )
-    console.say(f"The index is in {out / 'simple'}. This commit's tag is {folder.name}.")
-    print(folder)
-
-
-@click.command()
-@click.argument("step", type=click.Choice(["try", "publish"]))
-@click.option(
-    "--branch", default="main", show_default=True, help="Upstream's branch, for the early warning."
-)
-@click.pass_obj
-def nightly(start: Path, step: str, branch: str) -> None:
-    """The two jobs of the nightly workflow, each for a checkout of its own.
-
-    `try` rebases onto the newest release, builds and gates, and records what it found in
-    dist/nightly. `publish` turns that into one pull request or one issue.
-    """
-    from vllm_fork.nightly import outcome, publishing, trying
-
-    fork = forks.find(start)
-    if step == "try":
-        found = trying.attempt(fork, branch)
-        outcome.save(fork.dist / "nightly", found)
-        print(found.state)
-    else:
-        for line in publishing.publish(fork, outcome.load(fork.dist / "nightly")):
-            print(console.printable(line))

@@ -15,10 +15,10 @@ import requests
 from vllm_fork import console, storage
 from vllm_fork.console import redact
 from vllm_fork.errors import ForkError
-from vllm_fork.sync import index_settings
+from vllm_fork.package_index import index_settings
 
 if TYPE_CHECKING:
-    from vllm_fork.sync.artifact import Artifact
+    from vllm_fork.package_index.artifact import Artifact
 
 _PAUSES = (0.3, 1.5)
 _TIMEOUTS = (15, 180)  # A mirror may fetch a whole wheel before it answers.

@@ -7,6 +7,7 @@ from vllm_fork import git
 from vllm_fork.git import Entry, Repository
 from vllm_fork.patchset import diff
 from vllm_fork.patchset.diff import Dialect, Hunk
+from vllm_fork.text import decode
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ def between(repository: Repository, old: str, new: str) -> list[FileDelta]:
     output = repository.run("diff-tree", "-z", "--raw", "-p", "-U0", "--full-index", "-M", old, new)
     listing, _, text = output.partition(b"\0\0")
     by_blobs = {file.blobs: file.hunks for file in diff.parse(text, Dialect.GIT_OUTPUT)}
-    files, fields = [], iter(git.decode(listing).split("\0") if listing else [])
+    files, fields = [], iter(decode(listing).split("\0") if listing else [])
     for facts in fields:
         old_mode, new_mode, old_id, new_id, kind = facts.removeprefix(":").split()
         old_path = next(fields)

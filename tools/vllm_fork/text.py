@@ -1,8 +1,17 @@
-"""Files that people edit by hand, in whichever encoding their editor chose."""
+"""Bytes as text and back: those of git and of programs, and files that people edit by hand."""
 
 import codecs
 
 from vllm_fork.errors import ForkError
+
+
+def decode(data: bytes) -> str:
+    """Git's bytes as text, without loss and whatever the locale."""
+    return data.decode(errors="surrogateescape")
+
+
+def encode(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
 
 
 def as_utf8(raw: bytes) -> bytes:

@@ -3,12 +3,12 @@
 import os
 from pathlib import Path
 
-import uv
+from uv import find_uv_bin
 
 from vllm_fork import console, process, storage
 from vllm_fork.errors import ForkError
+from vllm_fork.package_index import index_settings
 from vllm_fork.process import CommandFailed
-from vllm_fork.sync import index_settings
 
 _UV_INDEX_VARIABLES = ("UV_DEFAULT_INDEX", "UV_INDEX_URL")
 
@@ -23,7 +23,7 @@ def run(*args: str) -> None:
     if settings.proxy:
         env |= {"HTTP_PROXY": settings.proxy, "HTTPS_PROXY": settings.proxy}
     try:
-        process.run([uv.find_uv_bin(), "--quiet", *args], env=env, cwd=storage.cache())
+        process.run([find_uv_bin(), "--quiet", *args], env=env, cwd=storage.cache())
     except CommandFailed as failure:
         raise ForkError(
             console.redact(f"uv could not set up the environment:{failure.tail}"),

@@ -1,4 +1,4 @@
-"""The overlay: the fork's own files, which are copied to the wheel's root."""
+"""Files by relative path: reading a folder of them, and which paths are safe to write."""
 
 import fnmatch
 import stat
@@ -17,9 +17,13 @@ class File:
     executable: bool = False
 
 
-def load(folder: Path) -> dict[str, File]:
+def read_folder(folder: Path) -> dict[str, File]:
     """Every file under `folder` by relative path, without what tools and editors leave behind."""
     return dict(sorted(_walk(folder, ""))) if folder.is_dir() else {}
+
+
+def is_inside_tree(path: str) -> bool:
+    return all(part.lower() not in ("", ".", "..", ".git") for part in path.split("/"))
 
 
 def _walk(folder: Path, prefix: str) -> Iterator[tuple[str, File]]:

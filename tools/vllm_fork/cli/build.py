@@ -1,0 +1,63 @@
+"""`vllm-fork build`."""
+
+import platform
+from pathlib import Path
+
+import click
+
+from vllm_fork.cli import forks
+
+
+@click.command()
+@click.option(
+    "--out",
+    metavar="DIR",
+    type=click.Path(file_okay=False, resolve_path=True, path_type=Path),
+    help="Where to put the wheel.  [default: the fork's dist/]",
+)
+@click.option(
+    "--arch",
+    type=click.Choice(["x86_64", "aarch64"]),
+    help="[default: x86_64; from source, this machine's]",
+)
+@click.option("--from-source", is_flag=True, help="Compile, with upstream's own build.")
+@click.option("--whole", is_flag=True, help="Compile everything, even if less would do.")
+@click.option("--cuda-arch", metavar="8.0,9.0", help="[default: this machine's GPUs]")
+@click.option(
+    "--device",
+    type=click.Choice(["cuda", "tpu", "empty"]),
+    help="Upstream's VLLM_TARGET_DEVICE.  [default: cuda]",
+)
+@click.option("--jobs", metavar="N", type=click.IntRange(1), help="[default: by cores and memory]")
+@click.option(
+    "--sources",
+    metavar="DIR",
+    type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
+    help="Copies of the repositories that CMake would fetch, such as DIR/cutlass.",
+)
+@click.pass_obj
+def build(
+    start: Path,
+    out: Path | None,
+    arch: str | None,
+    from_source: bool,
+    whole: bool,
+    cuda_arch: str | None,
+    device: str | None,
+    jobs: int | None,
+    sources: Path | None,
+) -> None:
+    """Build the wheel and print its path."""
+    from vllm_fork.build import wheel
+
+    if not from_source and any((whole, cuda_arch, device, jobs, sources)):
+        raise click.UsageError("The options after --from-source need it.")
+    fork, patchset = forks.buildable(start)
+    folder = out or fork.dist
+    if from_source:
+        from vllm_fork.build.source import operation
+
+        options = operation.Options(whole, device or operation.CUDA, cuda_arch, jobs, sources)
+        print(operation.build(patchset, folder, arch or platform.machine(), options))
+    else:
+        print(wheel.build(patchset, folder, arch or "x86_64"))

@@ -1,0 +1,52 @@
+"""How `rebase`, `add` and `init` end: the report, and what to do next."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from vllm_fork import console
+from vllm_fork.errors import CheckFailed
+
+if TYPE_CHECKING:
+    from vllm_fork.rebase.plan import Plan
+
+
+def conclude(plan: "Plan", as_json: bool, markdown: str | None) -> None:
+    """Print the report, and say what to do next."""
+    from vllm_fork.rebase import markdown as as_markdown
+    from vllm_fork.rebase import report, terminal
+
+    document, job = report.of(plan), plan.job
+    if as_json:
+        print(json.dumps(document, indent=2))
+    elif markdown == "-":
+        print(as_markdown.render(document), end="")
+    else:
+        print(terminal.render(document))
+    if markdown and markdown != "-":
+        Path(markdown).write_text(as_markdown.render(document), encoding="utf-8")
+
+    if plan.is_complete:
+        if job.command == "add" and all(step.outcome.drops for step in plan.steps):
+            raise CheckFailed("Nothing was added.")
+        if job.command == "rebase" and job.source == job.target:
+            console.say(f"The series is on {job.target} already.")
+        elif not plan.is_trial:
+            console.say("Done. Review the changes to the fork, and commit them.")
+    elif plan.is_trial:
+        raise CheckFailed(
+            f"The series does not carry to {job.target} unaided. Nothing was changed."
+        )
+    elif step := plan.obstacle:
+        accept = "" if step.conflicts else " If it is right as it is, add --no-verify."
+        raise CheckFailed(
+            f"Stopped at {step.patch.name}. The patchset is not changed yet.",
+            f"Fix it in work/{job.series}, `git add` the files, and run `vllm-fork rebase "
+            f"--continue`.{accept}\n`--skip` drops the patch, and `--abort` gives up.",
+        )
+    else:
+        raise CheckFailed(
+            f"The overlay's imports do not hold on {job.target}. The patchset is not changed yet.",
+            "Edit patchset/overlay and run `vllm-fork rebase --continue`; with --fix-imports, that "
+            "makes the mechanical fixes for you. `--abort` gives up.",
+        )

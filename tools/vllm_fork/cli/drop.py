@@ -1,0 +1,21 @@
+"""`vllm-fork drop`."""
+
+from pathlib import Path
+
+import click
+
+from vllm_fork import console
+from vllm_fork.cli import forks, parameters
+
+
+@click.command()
+@click.argument("name")
+@parameters.series_option
+@parameters.merge_options
+@click.pass_obj
+def drop(start: Path, name: str, series: str, no_auto: bool, no_verify: bool) -> None:
+    """Remove a patch, and fit the later ones to its absence."""
+    from vllm_fork.intake import dropping
+
+    changes = dropping.drop(forks.find(start), series, name, auto=not no_auto, verify=not no_verify)
+    print(console.printable("\n".join(changes)))

@@ -1,0 +1,73 @@
+"""`vllm-fork rebase`."""
+
+from pathlib import Path
+
+import click
+
+from vllm_fork import console
+from vllm_fork.cli import conclusion, forks, parameters
+
+
+@click.command()
+@click.option("--to", metavar="VERSION|REF", help="Where to.  [default: the newest release]")
+@click.option("--git", "remote", metavar="URL", help="Take --to from this git remote.")
+@click.option("--archive", is_flag=True, help="Take --to from the package index.")
+@parameters.series_option
+@click.option("--check", is_flag=True, help="Change nothing, and report on every patch.")
+@parameters.merge_options
+@click.option("--fix-imports", is_flag=True, help="Rewrite overlay imports that only moved.")
+@parameters.report_options
+@click.option("--continue", "resume", is_flag=True, help="Go on with what is staged in work/.")
+@click.option("--skip", is_flag=True, help="Drop the patch that stopped, and go on.")
+@click.option("--abort", is_flag=True, help="Give up, and leave the fork as it was.")
+@click.pass_obj
+def rebase(
+    start: Path,
+    to: str | None,
+    remote: str | None,
+    archive: bool,
+    series: str,
+    check: bool,
+    no_auto: bool,
+    no_verify: bool,
+    fix_imports: bool,
+    as_json: bool,
+    markdown: str | None,
+    resume: bool,
+    skip: bool,
+    abort: bool,
+) -> None:
+    """Move a series to another upstream."""
+    from vllm_fork.patchset.fork import Fork
+    from vllm_fork.rebase import operation
+
+    starts = any((to is not None, remote, archive, check, no_auto))
+    if starts + resume + skip + abort > 1:
+        raise click.UsageError(
+            "Give one of --continue, --skip and --abort, and no option that starts a rebase."
+        )
+    fork = Fork.find(start)
+    if forks.settle(fork) and (resume or skip or abort):
+        return
+    if abort:
+        operation.abort(fork)
+        console.say("The rebase is given up, and the patchset is as it was.")
+    elif resume or skip:
+        plan = operation.resume(fork, skip=skip, verify=not no_verify, fix_imports=fix_imports)
+        conclusion.conclude(plan, as_json, markdown)
+    else:
+        from vllm_fork.sync import target
+
+        with fork.locked():
+            if not check:
+                operation.require_ready(fork, fork.pin(series).name)
+            pin = target.resolve(fork.root, fork.pin(series), to, remote, archive)
+            plan = operation.rebase(
+                fork,
+                pin,
+                check=check,
+                auto=not no_auto,
+                verify=not no_verify,
+                fix_imports=fix_imports,
+            )
+        conclusion.conclude(plan, as_json, markdown)

@@ -1,0 +1,1 @@
+"""The package index: the user's settings for it, verified downloads, and installs through uv."""

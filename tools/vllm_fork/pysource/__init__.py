@@ -1,0 +1,1 @@
+"""Questions about Python source, which the rebase and the gate both ask."""
