@@ -1,10 +1,9 @@
 """The official wheel's results, kept for each test file."""
 
-import json
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
-from vllm_fork import storage
-from vllm_fork.gate.runner import CRASHED, HUNG, PASSED, SKIPPED, Job, Result, Results
+from vllm_fork import records, storage
+from vllm_fork.gate.runner import CRASHED, HUNG, PASSED, SKIPPED, Job, Results
 
 
 @dataclass(frozen=True)
@@ -13,22 +12,22 @@ class Baseline:
     """All that a result depends on: the wheel, its environment, the hardware and the models."""
     trees: dict[str, str]
 
-    def get(self, job: Job) -> Results | None:
-        try:
-            stored = json.loads((storage.cache("baselines") / self._name(job)).read_bytes())
-            return {name: Result(*fields) for name, fields in stored.items()}
-        except (OSError, ValueError, TypeError, AttributeError):
-            return None
+    def cached(self, jobs: list[Job]) -> dict[Job, Results]:
+        """Return the results of those of `jobs` that have been kept."""
+        found = {job: self._read(job) for job in jobs}
+        return {job: results for job, results in found.items() if results is not None}
+
+    def _read(self, job: Job) -> Results | None:
+        return records.read_cached(storage.cache("baselines") / self._name(job), Results)
 
     def keep(self, job: Job, results: Results) -> None:
         """Not after a fault that may be the machine's, or one bad run would excuse later ones."""
         outcomes = {result.outcome for result in results.values()}
         is_plausible = PASSED in outcomes or outcomes <= {SKIPPED} or results.keys() == {job.file}
         if is_plausible and not outcomes & {HUNG, CRASHED}:
-            stored = {name: astuple(result) for name, result in results.items()}
             file = storage.cache("baselines") / self._name(job)
             with storage.locked(file):
-                storage.write(file, json.dumps(stored).encode())
+                records.write(file, results)
 
     def _name(self, job: Job) -> str:
         return f"{storage.key(self.conditions, self.trees[job.suite], job.file)}.json"

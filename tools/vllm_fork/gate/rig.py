@@ -10,17 +10,18 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from vllm_fork import bundled, machine, storage
+from vllm_fork import bundled, storage
 from vllm_fork.build import reach
+from vllm_fork.filetree import read_folder
 from vllm_fork.gate import isolation, models
 from vllm_fork.gate.runner import OWN, PATCHED, UPSTREAM, Runner
 from vllm_fork.gate.settings import Settings
-from vllm_fork.patchset import overlay
+from vllm_fork.gate.verdict import Hardware
+from vllm_fork.package_index.artifact import Artifact
 from vllm_fork.run import environment, launch
 from vllm_fork.run.environment import Contents, Environment
 from vllm_fork.series import stack
 from vllm_fork.series.stack import Stack
-from vllm_fork.sync.artifact import Artifact
 
 # Any other variable could change a result, or be a secret.
 _PASSED_ON = re.compile(r"PATH|HOME|VIRTUAL_ENV|PYTHONPATH|LD_LIBRARY_PATH|CC|CXX|(CUDA|NVIDIA)_.*")
@@ -33,6 +34,7 @@ class Rig:
     settings: Settings
     gpus: list[str]
     official: Artifact
+    workers: int
     snapshots: dict[str, Path] | None = None
 
     @cached_property
@@ -47,15 +49,15 @@ class Rig:
         return trees
 
     @property
-    def hardware(self) -> dict[str, object]:
+    def hardware(self) -> Hardware:
         found = re.search(r"(?m)^model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-        return {"gpus": self.gpus, "cpu": found[1] if found else platform.machine()}
+        return Hardware(self.gpus, found[1] if found else platform.machine())
 
     @contextmanager
     def installed(self, wheel: Path, version: str) -> Iterator[Environment]:
         wanted = Contents(version, frozenset(self.settings.requirements), storage.sha256_of(wheel))
         family = launch.family(self.official.sha256)
-        with environment.reserved(family, wanted, lambda _: wheel) as venv:
+        with environment.reserved(family, wanted, lambda _: wheel, verify=True) as venv:
             if self.snapshots is None:
                 self.snapshots = models.fetch(venv, self.settings)
             yield venv
@@ -70,7 +72,7 @@ class Rig:
             {name: path.name for name, path in (self.snapshots or {}).items()},
             sorted(self.settings.excluded),
             sorted((k, v) for k, v in _variables(venv).items() if k not in ("PATH", "VIRTUAL_ENV")),
-            [overlay.load(folder) for folder in (isolation.INSIDE, bundled.TESTBED)],
+            [read_folder(folder) for folder in (isolation.INSIDE, bundled.TESTBED)],
         )
 
     @contextmanager
@@ -95,7 +97,7 @@ class Rig:
                 roots=roots,
                 logs=logs,
                 timeout=self.settings.timeout,
-                workers=1 if self.gpus else machine.jobs(gibibytes_each=7),
+                workers=self.workers,
                 excluded=list(self.settings.excluded),
                 on_cpu=not self.gpus,
             )

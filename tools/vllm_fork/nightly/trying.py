@@ -8,6 +8,7 @@ from vllm_fork.build import built, version, wheel
 from vllm_fork.errors import ForkError
 from vllm_fork.gate import operation as gating
 from vllm_fork.gate import reports
+from vllm_fork.gate.options import Options
 from vllm_fork.git import Repository
 from vllm_fork.nightly.outcome import CONFLICT, FAILED, QUIET, READY, Outcome
 from vllm_fork.patchset import pinning
@@ -24,7 +25,7 @@ def attempt(fork: Fork, branch: str) -> Outcome:
     repository, _ = readiness.committed(fork, fork.load())
     pinned = fork.pin(VLLM)
     newest = target.resolve(fork.root, pinned, None)
-    found = Outcome(QUIET, newest.release)
+    found = Outcome(format=1, state=QUIET, release=newest.release)
     if newest != pinned:
         carries, text = _check(fork, newest)
         found = replace(found, state=CONFLICT, report=text)
@@ -61,11 +62,11 @@ def _gated(fork: Fork, found: Outcome) -> Outcome:
     patchset = fork.load()
     try:
         made = built.read(wheel.build(patchset, fork.dist, platform.machine()))
-        verdict, _ = gating.gate(fork, patchset, made, afresh=False)
+        verdict, _ = gating.gate(fork, patchset, made, Options())
     except ForkError as error:
         lines = markup.block(console.redact(f"{error.cause}\n{error.remedy}").splitlines())
         text = "\n".join(["## The wheel could not be built and tested", "", *lines, ""])
         return replace(found, state=FAILED, report=f"{text}\n{found.report}")
     text = f"{found.report}\n{reports.summary(verdict, _TESTS_LISTED)}"
-    state = READY if verdict["passed"] else FAILED
-    return replace(found, state=state, report=text, digest=version.digest(patchset))
+    found = replace(found, report=text, digest=version.digest(patchset))
+    return replace(found, state=READY if verdict.passed else FAILED)

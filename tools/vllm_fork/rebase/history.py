@@ -3,14 +3,16 @@
 import re
 from dataclasses import dataclass, field
 
-from vllm_fork import console, git
+from vllm_fork import console
 from vllm_fork.console import redact
 from vllm_fork.git import Repository
 from vllm_fork.patchset.config import Pin
+from vllm_fork.patchset.diff import Hunk
 from vllm_fork.process import CommandFailed
-from vllm_fork.rebase import delta
 from vllm_fork.rebase.resolution import Conflict
+from vllm_fork.series import delta
 from vllm_fork.sync import remotes
+from vllm_fork.text import decode
 
 _CONTEXT = 3
 
@@ -26,9 +28,12 @@ def explain(repository: Repository, conflict: Conflict, old: Pin, new: Pin) -> B
     base, upstream, ours = conflict.clash.stages
     background, telling = Background(), None
     if base and upstream and ours and conflict.clash.marked:
-        mine = [hunk.reach for hunk in delta.of_blobs(repository, base, ours)]
-        theirs = delta.of_blobs(repository, base, upstream)
-        touching = [h for h in theirs if any(a <= h.reach[1] and h.reach[0] <= b for a, b in mine)]
+        mine = [hunk.old_range for hunk in delta.of_blobs(repository, base, ours)]
+        touching = []
+        for hunk in delta.of_blobs(repository, base, upstream):
+            start, stop = hunk.old_range
+            if any(our_start <= stop and start <= our_stop for our_start, our_stop in mine):
+                touching.append(hunk)
         lines = repository.content(base).split(b"\n")
         background.diff = "".join(_with_context(hunk, lines) for hunk in touching)
         changed = {line for hunk in touching for line in (*hunk.removed, *hunk.added)}
@@ -42,15 +47,15 @@ def explain(repository: Repository, conflict: Conflict, old: Pin, new: Pin) -> B
     return background
 
 
-def _with_context(hunk: delta.Hunk, lines: list[bytes]) -> str:
-    start, stop = hunk.reach
+def _with_context(hunk: Hunk, lines: list[bytes]) -> str:
+    start, stop = hunk.old_range
     parts = (
         (" ", lines[max(0, start - _CONTEXT) : start]),
         ("-", hunk.removed),
         ("+", hunk.added),
         (" ", lines[stop:-1][:_CONTEXT]),
     )
-    body = "".join(f"{sign}{git.decode(line).rstrip()}\n" for sign, each in parts for line in each)
+    body = "".join(f"{sign}{decode(line).rstrip()}\n" for sign, each in parts for line in each)
     return f"@@ line {hunk.new_start} @@\n{body}"
 
 
@@ -68,6 +73,6 @@ def _commits(
         title, _, diff = entry.partition(b"\n")
         touched = {line for hunk in delta.hunks(diff) for line in (*hunk.removed, *hunk.added)}
         if not lines or touched & lines:
-            commit, _, subject = git.decode(title).partition(" ")
+            commit, _, subject = decode(title).partition(" ")
             found.append((commit, subject))
     return found

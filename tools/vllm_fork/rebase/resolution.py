@@ -1,15 +1,16 @@
 """Merge one commit onto a tree: by git, and then by syntax where git gave up on Python."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from vllm_fork.git import Entry, Repository
-from vllm_fork.rebase import delta, merging
+from vllm_fork.rebase import merging
 from vllm_fork.rebase.merging import Clash
 from vllm_fork.rebase.moves import Follower, Move
 from vllm_fork.rebase.notes import Note
 from vllm_fork.rebase.syntax import merge
 from vllm_fork.rebase.syntax.source import Doubt
+from vllm_fork.series import delta
 from vllm_fork.series.stack import Index
 
 
@@ -100,14 +101,12 @@ def _by_syntax(
         conflict.reasons = [
             f"{d.detail} (in {d.where})" if d.where else d.detail for d in merged.doubts
         ]
-        found = [Note(kind, path, where, detail) for kind, where, detail in merged.resolutions]
+        found = [replace(each, path=path) for each in merged.resolutions]
         if not merged.doubts:
             settled[path] = merged.text
-            unexplained = not found and not follower.moves
-            notes += (
-                found
-                + [Note("neighbour", path, "", "upstream changed neighbouring lines")] * unexplained
-            )
+            notes += found
+            if not found and not follower.moves:
+                notes.append(Note("neighbour", path, "", "upstream changed neighbouring lines"))
         elif merged.text and not follower.moves:
             clash.marked = merged.text
             notes += found

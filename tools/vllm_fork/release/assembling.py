@@ -1,17 +1,17 @@
 """`release`: a folder with all that users download, and the index that leads to it."""
 
-import json
 import platform
 import shutil
 from pathlib import Path
 
-from vllm_fork import git, process, storage
+from vllm_fork import process, storage
 from vllm_fork.build import built, dist
 from vllm_fork.errors import CheckFailed, ForkError
 from vllm_fork.gate import reports
 from vllm_fork.patchset.fork import Fork, Patchset
 from vllm_fork.release import index, ledger, notes, readiness
 from vllm_fork.release.github import GitHub
+from vllm_fork.text import encode
 
 
 def release(
@@ -43,19 +43,19 @@ def release(
         "NOTES.md": notes.render(patchset, wheel, commit, verdicts),
     }
     for verdict in verdicts:
-        kind = "gpu" if verdict["hardware"]["gpus"] else "cpu"
+        kind = "gpu" if verdict.hardware.gpus else "cpu"
         files[f"gate-{kind}.md"] = reports.summary(verdict)
-        files[f"gate-{kind}.json"] = json.dumps(verdict, indent=2) + "\n"
+        files[f"gate-{kind}.json"] = verdict.to_json() + "\n"
     folder = out / ledger.tag(number)
     with storage.locked(out), process.uninterrupted():
         here = ledger.assembled(out, base_url)
         readiness.unused(number, elsewhere + here, tag)
         with storage.staged(folder) as draft:
             for name, text in files.items():
-                storage.write(draft / name, git.encode(text))
+                storage.write(draft / name, encode(text))
             shutil.copyfile(wheel.path, draft / wheel.path.name)
             sums = {file.name: storage.sha256_of(file) for file in sorted(draft.iterdir())}
-            if sums[wheel.path.name] != verdicts[0]["wheel"]["sha256"]:
+            if sums[wheel.path.name] != verdicts[0].wheel.sha256:
                 raise ForkError(f"{wheel.path} changed while it was being copied.")
             (draft / ledger.CHECKSUMS).write_text("".join(f"{s}  {n}\n" for n, s in sums.items()))
             # The index comes first: if the folder never appears, the next run writes it anew.

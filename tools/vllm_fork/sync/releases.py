@@ -1,17 +1,16 @@
 """Pin a release from the package index."""
 
-import json
 from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from packaging.version import InvalidVersion, Version
 
-from vllm_fork import console, storage
+from vllm_fork import console, records, storage
 from vllm_fork.errors import ForkError
+from vllm_fork.package_index.artifact import Artifact
 from vllm_fork.patchset.config import ARCHITECTURES, VLLM, Pin
 from vllm_fork.sync import store
-from vllm_fork.sync.artifact import Artifact
 
 if TYPE_CHECKING:
     from pypi_simple import DistributionPackage
@@ -61,7 +60,7 @@ def checksums(project: str, version: Version, wanted: set[str], needed: set[str]
                 raise
             console.warn(f"{error.cause} Going on with what the cache knows.")
         else:
-            from vllm_fork.sync import download
+            from vllm_fork.package_index import download
 
             known |= {kind: download.checksum(listed[kind]) for kind in wanted & listed.keys()}
             _remember(project, {str(version): known})
@@ -86,7 +85,9 @@ def _newest(project: str) -> Version:
 
 
 def _files(project: str) -> "dict[Version, dict[str, DistributionPackage]]":
-    from vllm_fork.sync import download  # Slow to import, and not needed with a warm cache.
+    from vllm_fork.package_index import (
+        download,  # Slow to import, and not needed with a warm cache.
+    )
 
     releases: dict[Version, dict[str, DistributionPackage]] = {}
     for package in download.packages(project):
@@ -108,13 +109,8 @@ def _files(project: str) -> "dict[Version, dict[str, DistributionPackage]]":
 
 
 def _known(project: str) -> dict[str, Checksums]:
-    try:
-        known: dict[str, Checksums] = json.loads(
-            (storage.cache("releases") / f"{project}.json").read_bytes()
-        )
-    except (OSError, ValueError):
-        return {}
-    return known
+    file = storage.cache("releases") / f"{project}.json"
+    return records.read_cached(file, dict[str, Checksums]) or {}
 
 
 def _remember(project: str, releases: dict[str, Checksums]) -> None:
@@ -122,4 +118,4 @@ def _remember(project: str, releases: dict[str, Checksums]) -> None:
     with storage.locked(file):
         known = _known(project)
         known |= {version: known.get(version, {}) | new for version, new in releases.items()}
-        storage.write(file, json.dumps(known).encode())
+        records.write(file, known)
