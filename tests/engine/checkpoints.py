@@ -54,7 +54,7 @@ def write_llama(folder, scheme, dtype, damage=lambda tensors: None):
     tensors = {name: tensor.contiguous() for name, tensor in tensors.items()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     config = model.config.to_dict() | {"dtype": str(dtype).removeprefix("torch.")}
-    config |= {"quantization_config": scheme.config} if scheme else {}
+    config |= {"quantization_config": scheme.config} if scheme and scheme.config else {}
     (folder / "config.json").write_text(json.dumps(config))
     return model
 

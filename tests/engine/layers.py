@@ -14,8 +14,10 @@ from vllm.platforms.interface import DeviceCapability
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from low_bit import DEVICE
-from vllm_gemlite.engine import ledger
-from vllm_gemlite.kernels import cards, tuning
+from vllm_gemlite.gemm import device
+from vllm_gemlite.gemm.gemlite import tuning
+from vllm_gemlite.gemm.int4 import self_check
+from vllm_gemlite.linear import base, inspection
 from vllm_gemlite.quantization.gptq import GemLiteGPTQConfig
 
 # Finding these imports much that would fail while we pretend to be CUDA.
@@ -31,17 +33,16 @@ def worker(dtype=torch.float16, rank=0, ranks=1, capability=None, **kernel_confi
     config.model_config = SimpleNamespace(
         dtype=dtype, quantization_config=None, hf_text_config=SimpleNamespace(model_type="llama")
     )
-    card = cards.current()
-    card = cards.Card(card.name, capability or card.capability, card.processors, card.l2_bytes)
-    reported = DeviceCapability(*divmod(card.capability, 10))
+    gpu = device.current()
+    gpu = device.Gpu(gpu.name, capability or gpu.capability, gpu.sm_count, gpu.l2_bytes)
+    reported = DeviceCapability(*divmod(gpu.capability, 10))
     platform = type(current_platform)
-    ledger.drain()
     with (
         set_current_vllm_config(config),
         set_default_torch_dtype(dtype),
         mock.patch.object(platform, "_enum", PlatformEnum.CUDA),
         mock.patch.object(platform, "get_device_capability", return_value=reported),
-        mock.patch.object(cards, "current", return_value=card),
+        mock.patch.object(device, "current", return_value=gpu),
         mock.patch(
             "vllm.distributed.parallel_state._TP", mock.Mock(rank_in_group=rank, world_size=ranks)
         ),
@@ -50,14 +51,18 @@ def worker(dtype=torch.float16, rank=0, ranks=1, capability=None, **kernel_confi
     ):
         if DEVICE == "cpu":
             cutlass = "vllm.model_executor.layers.quantization.fp8.cutlass_fp8_supported"
-            stack.enter_context(mock.patch(cutlass, return_value=card.capability >= 89))
+            stack.enter_context(mock.patch(cutlass, return_value=gpu.capability >= 89))
         yield config
 
 
+@contextlib.contextmanager
 def without_warm_up():
     """The interpreter has nothing to compile, and a warm-up takes it seconds for each layer."""
-    runs = tuning._Trial.runs if DEVICE == "cuda" else lambda *_: True
-    return mock.patch.object(tuning._Trial, "runs", runs)
+    with contextlib.ExitStack() as stack:
+        if DEVICE == "cpu":
+            stack.enter_context(mock.patch.object(tuning._Trial, "try_launch", return_value=True))
+            stack.enter_context(mock.patch.object(self_check.Sample, "check"))
+        yield
 
 
 def quantization(stated):
@@ -92,11 +97,13 @@ def finish(layer):
 
 
 def taken_as(layer):
-    multiplier = ledger.of(layer).multiplier
-    return multiplier and multiplier.format.name
+    kernel = base.kernel_of(layer)
+    return kernel and kernel.format.name
+
+
+def runs_int4(layer):
+    return base.kernel_of(layer).int4_weights(layer) is not None
 
 
 def kernel_of(layer):
-    method = getattr(layer, "scheme", layer.quant_method)
-    kernels = (getattr(method, name, None) for name in ("kernel", "fp8_linear", "linear_kernel"))
-    return type(next(filter(None, kernels), method)).__name__
+    return type(inspection.chosen_kernel(layer)).__name__

@@ -10,7 +10,7 @@ from vllm.model_executor.model_loader import get_model
 
 from layers import without_warm_up
 from low_bit import DEVICE, reference
-from vllm_gemlite.engine import ledger
+from vllm_gemlite.linear.base import kernel_of
 
 FUSED = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
 
@@ -23,7 +23,6 @@ def configure(folder, **options):
 @contextlib.contextmanager
 def loaded(folder, **options):
     config = configure(folder, **options)
-    ledger.drain()
     with set_current_vllm_config(config), without_warm_up():
         if not distributed.model_parallel_is_initialized():
             store = f"file://{tempfile.mkdtemp()}/store"
@@ -32,8 +31,8 @@ def loaded(folder, **options):
         yield get_model(vllm_config=config)
 
 
-def gemlite_layers():
-    return {entry.name: layer for layer, entry in ledger.entries.items() if entry.multiplier}
+def gemlite_layers(model):
+    return {name: layer for name, layer in model.named_modules() if kernel_of(layer)}
 
 
 def fused(weights, name):
@@ -43,12 +42,12 @@ def fused(weights, name):
 
 
 def weight_of(layer):
-    multiplier = ledger.of(layer).multiplier
-    return reference.dequantize(multiplier.format, multiplier.operands(layer))
+    kernel = kernel_of(layer)
+    return reference.dequantize(kernel.format, kernel.operands(layer))
 
 
 def multiplies_right(layer, rows=5):
     x = torch.randn(rows, layer.input_size).to(layer.params_dtype)
     actual = layer.quant_method.apply(layer, x.to(DEVICE))
-    kind = ledger.of(layer).multiplier.format.activations
+    kind = kernel_of(layer).format.activations
     return reference.error(actual, x, weight_of(layer), kind) < reference.TOLERANCE

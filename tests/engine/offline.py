@@ -30,6 +30,7 @@ def stack_address(process):
 
 def main(options, adapter):
     from vllm import LLM, SamplingParams
+    from vllm.compilation.counter import compilation_counter
     from vllm.lora.request import LoRARequest
 
     llm = LLM(**SMALL | options, skip_tokenizer_init=True, enable_lora=bool(adapter))
@@ -45,7 +46,10 @@ def main(options, adapter):
 
     children = psutil.Process().children(recursive=True)
     forked = [each.pid for each in children if stack_address(each.pid) == stack_address("self")]
-    print("\nRESULT", json.dumps({"answers": answers, "forked": forked}), flush=True)
+    # The counts are this process's, so they are the engine's only if that runs here.
+    counts = {k: v for k, v in vars(compilation_counter).items() if isinstance(v, int)}
+    result = {"answers": answers, "forked": forked, "counts": counts}
+    print("\nRESULT", json.dumps(result), flush=True)
 
 
 if __name__ == "__main__":

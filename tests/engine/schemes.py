@@ -8,7 +8,7 @@ from compressed_tensors.compressors import pack_to_int32
 
 from low_bit import reference
 from low_bit.reference import pack
-from vllm_gemlite.kernels.formats import FORMATS
+from vllm_gemlite.formats.catalog import FORMATS
 
 AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
 
@@ -58,6 +58,19 @@ def awq(group):
 
     config = {"quant_method": "awq", "bits": 4, "group_size": group, "zero_point": True}
     return Scheme(config | {"version": "gemm"}, "uint4.a16", write)
+
+
+def hqq(bits, group):
+    """As hqq's `save_to_safetensors` writes it, with nothing in config.json."""
+
+    def write(outputs, inputs, dtype):
+        codes, scales, zeros, weight = _integers(outputs, inputs, dtype, bits, group, False)
+        parts = codes.view(-1, group).chunk(8 // bits)
+        packed = sum(part << 8 - bits * place for place, part in enumerate(parts, 1))
+        tensors = {"W_q": packed.to(torch.uint8), "shape": torch.tensor(codes.shape)}
+        return tensors | {"scale": scales.view(-1, 1), "zero": zeros.view(-1, 1).to(dtype)}, weight
+
+    return Scheme({}, f"uint{bits}.a16", write)
 
 
 def _compressed(layout, weights, activations=None):

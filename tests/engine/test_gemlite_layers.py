@@ -7,6 +7,9 @@ import layers
 from low_bit import DEVICE, reference, require
 from schemes import SCHEMES
 
+INT4 = [f"gptq-v{version}-4-{zeros}" for version in (1, 2) for zeros in ("sym", "asym")]
+INT4 += ["awq", "awq-row", "ct-4", "ct-4-row-asym"]
+
 
 def check(layer, weight, scheme, dtype, shapes, bias=None):
     assert layers.taken_as(layer) == scheme.format
@@ -21,8 +24,10 @@ def check(layer, weight, scheme, dtype, shapes, bias=None):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
-@pytest.mark.parametrize("name", SCHEMES)
-def test_a_layer_equals_dequantize_then_multiply(name, dtype):
+@pytest.mark.parametrize(
+    ("name", "kernels"), [(name, "auto") for name in SCHEMES] + [(name, "gemlite") for name in INT4]
+)
+def test_a_layer_equals_dequantize_then_multiply(name, kernels, dtype):
     torch.manual_seed(0)
     scheme = SCHEMES[name]
     require(scheme.format, dtype)
@@ -34,7 +39,7 @@ def test_a_layer_equals_dequantize_then_multiply(name, dtype):
     biases = {shard: torch.randn(len(each[1])).to(dtype) / 2 for shard, each in matrices.items()}
     down_tensors, down_weight = scheme.write(128, 256, dtype)
 
-    with layers.worker(dtype, rank=1, ranks=2):
+    with layers.worker(dtype, rank=1, ranks=2, gemlite_kernels=kernels):
         config = layers.quantization(scheme.config)
         qkv, down = layers.qkv(config, 256, head), layers.down(config, 256, 128)
         for shard, (tensors, _) in matrices.items():
@@ -47,6 +52,21 @@ def test_a_layer_equals_dequantize_then_multiply(name, dtype):
         check(layers.finish(qkv), weight, scheme, dtype, rows, bias)
         rows = [(5,) if dtype == torch.float16 else (65,)]
         check(layers.finish(down), down_weight.chunk(2, 1)[1], scheme, dtype, rows)
+        for layer in qkv, down:
+            assert layers.runs_int4(layer) == (name in INT4 and kernels == "auto")
+
+
+def test_float16_scales_that_the_int4_kernel_would_overflow_go_to_gemlites():
+    scheme = SCHEMES["gptq-v2-4-asym"]
+    tensors, weight = scheme.write(128, 128, torch.float16)
+    for factor, is_int4 in (2**12, True), (2**13, False):
+        scales = tensors["scales"] * factor
+        assert (scales.max() < 128) == is_int4
+        with layers.worker():
+            layer = layers.down(layers.quantization(scheme.config), 128, 128)
+            layers.load(layer, tensors | {"scales": scales})
+            check(layers.finish(layer), weight * factor, scheme, torch.float16, [(40,)])
+            assert layers.runs_int4(layer) == is_int4
 
 
 @pytest.mark.parametrize(
@@ -65,7 +85,7 @@ def test_torch_compile_traces_a_layer_with_no_graph_break(name, monkeypatch):
             layers.load(layer, scheme.write(128, 128, torch.float16)[0])
         else:
             layer = layers.down(layers.CONFIGS[name](), 128, 128)
-            layer.weight = torch.nn.Parameter(torch.randn(128, 128, device=DEVICE), False)
+            layers.load(layer, {"weight": torch.randn(128, 128)})
         x = torch.randn(5, 128, device=DEVICE)
         expected = layers.finish(layer)(x)[0]
         torch._dynamo.reset()

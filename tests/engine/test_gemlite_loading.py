@@ -13,11 +13,12 @@ from vllm.model_executor.model_loader import get_model_loader
 
 from checkpoints import projections, write_llama
 from loading import configure, fused, gemlite_layers, loaded, multiplies_right, weight_of
-from low_bit import reference, require
+from low_bit import require
 from schemes import SCHEMES, gptq
-from vllm_gemlite.engine import ledger, startup
-from vllm_gemlite.kernels import quantizers
-from vllm_gemlite.quantization import names
+from vllm_gemlite.backend import registry, summary
+from vllm_gemlite.formats import quantizers
+from vllm_gemlite.linear.base import kernel_of
+from vllm_gemlite.quantization import names, online
 
 DOWN = "model.layers.1.mlp.down_proj"
 KEYS = "model.layers.1.self_attn.k_proj"
@@ -33,47 +34,54 @@ def plain(tmp_path_factory):
     return folder, {name: module.weight for name, module in projections(model).items()}
 
 
-def summary():
-    return startup.summary(list(ledger.entries.values()))
-
-
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("preset", names.PRESETS)
-def test_a_preset_quantizes_each_layer_and_never_holds_two_in_16_bits(plain, preset, monkeypatch):
+def test_a_preset_quantizes_each_layer_and_never_holds_two_in_16_bits(
+    plain, preset, dtype, monkeypatch
+):
     folder, weights = plain
     format = names.PRESETS[preset][0]
     require(format)
-    quantize, storages = quantizers.quantize, []
+    quantize, create = quantizers.quantize, online.GemLiteLoadTimeLinearMethod.create_weights
+    storages, built = [], []
+
+    def noted(method, layer, *args, **kwargs):
+        built.append(layer)
+        return create(method, layer, *args, **kwargs)
 
     def watched(weight, *args):
         assert not any(storage() for storage in storages), "An earlier layer is still in 16 bits."
-        others = [each.weight for each in ledger.entries if each.weight.dtype == weight.dtype]
+        others = [each.weight for each in built if each.weight.dtype == weight.dtype]
         assert sum(not each.is_meta for each in others) == 1
         storages.append(weakref.ref(weight.untyped_storage()))
         return quantize(weight, *args)
 
     monkeypatch.setattr(quantizers, "quantize", watched)
-    dtype = "float16" if len(preset) % 2 else "bfloat16"
-    with loaded(folder, quantization=preset.upper(), dtype=dtype):
-        assert summary() == f"gemlite took 8 of 8 layers (8 {format})."
+    monkeypatch.setattr(online.GemLiteLoadTimeLinearMethod, "create_weights", noted)
+    with loaded(folder, quantization=preset.upper(), dtype=dtype) as model:
+        assert summary.line(list(model.modules())) == (
+            f"gemlite took 8 of 8 layers (8 {format}). "
+            f"Kernels: 8 {'int4' if format == 'uint4.a16' else 'gemlite'}."
+        )
         assert len(storages) == 8
-        for name, layer in gemlite_layers().items():
+        for name, layer in gemlite_layers(model).items():
             original = fused(weights, name)
             loss = (weight_of(layer) - original).norm() / original.norm()
             assert loss == pytest.approx(LOSS[format.partition(".")[0]], rel=0.15)
-        assert multiplies_right(gemlite_layers()[DOWN])
+        assert multiplies_right(gemlite_layers(model)[DOWN])
 
 
 def test_modules_can_be_skipped_by_pattern(plain):
     skip = {"ignore": ["*.down_proj", r"re:.*\.0\.self_attn\.[qkv]_proj"]}
     with loaded(plain[0], quantization="A16W8_INT8", quantization_config=skip) as model:
-        assert summary().startswith("gemlite took 5 of 8 layers")
+        assert summary.line(list(model.modules())).startswith("gemlite took 5 of 8 layers")
         assert torch.equal(model.get_submodule(DOWN).weight.cpu().float(), plain[1][DOWN])
 
 
 def test_a_preset_survives_the_way_to_a_worker_and_takes_no_name_of_upstreams(plain):
     config = configure(plain[0], quantization="nvfp4_dynamic").quant_config
     assert pickle.loads(pickle.dumps(config)).get_name() == "nvfp4_dynamic"
-    assert not set(names.GEMLITE_METHODS) & set(get_args(quantization.QuantizationMethods))
+    assert not set(registry.GEMLITE_METHODS) & set(get_args(quantization.QuantizationMethods))
 
 
 @pytest.mark.parametrize(
@@ -81,8 +89,8 @@ def test_a_preset_survives_the_way_to_a_worker_and_takes_no_name_of_upstreams(pl
 )
 def test_dummy_weights_are_not_taken_for_damage(tmp_path, options):
     write_llama(tmp_path / "model", None if options else gptq(4, 64, False), torch.float16)
-    with loaded(tmp_path / "model", load_format="dummy", **options):
-        assert len(gemlite_layers()) == 8
+    with loaded(tmp_path / "model", load_format="dummy", **options) as model:
+        assert len(gemlite_layers(model)) == 8
 
 
 def test_a_gptq_checkpoint_that_stock_refuses_needs_no_flag(tmp_path):
@@ -91,9 +99,9 @@ def test_a_gptq_checkpoint_that_stock_refuses_needs_no_flag(tmp_path):
     with pytest.raises(ValueError, match="Unsupported quantization config"):
         quantization.get_quantization_config("gptq").from_config(scheme.config)
     weights = {name: module.weight for name, module in projections(model).items()}
-    with loaded(tmp_path / "model"):
-        assert len(gemlite_layers()) == 8
-        for name, layer in gemlite_layers().items():
+    with loaded(tmp_path / "model") as model:
+        assert len(gemlite_layers(model)) == 8
+        for name, layer in gemlite_layers(model).items():
             assert torch.equal(weight_of(layer).float(), fused(weights, name))
 
 
@@ -144,6 +152,17 @@ def test_the_autotune_option_is_checked_and_leaves_the_compile_cache_key_alone(p
     assert default.kernel_config.compile_factors() == most.kernel_config.compile_factors()
     with pytest.raises(ValueError, match="off, fast or max, not 'slow'"):
         configure(plain[0], gemlite_autotune="slow")
+
+
+def test_the_choice_of_kernels_is_checked_and_is_in_the_compile_cache_key_but_pdl_is_not(plain):
+    def key(**options):
+        return configure(plain[0], **options).kernel_config.compile_factors()
+
+    assert not configure(plain[0]).kernel_config.gemlite_pdl
+    assert configure(plain[0], gemlite_pdl=True).kernel_config.gemlite_pdl
+    assert key() == key(gemlite_pdl=True) != key(gemlite_kernels="gemlite")
+    with pytest.raises(ValueError, match="auto or gemlite, not 'marlin'"):
+        configure(plain[0], gemlite_kernels="marlin")
 
 
 def without(*names):
@@ -235,26 +254,34 @@ def test_vllms_own_switch_turns_the_check_for_missing_tensors_off(tmp_path):
     scheme = SCHEMES["awq"]
     write_llama(tmp_path / "model", scheme, torch.float16, without(f"{KEYS}.qweight"))
     unchecked = {"model_loader_extra_config": {"enable_weights_track": False}}
-    with loaded(tmp_path / "model", linear_backend="gemlite", **unchecked):
-        assert len(gemlite_layers()) == 8
+    with loaded(tmp_path / "model", linear_backend="gemlite", **unchecked) as model:
+        assert len(gemlite_layers(model)) == 8
 
 
 @pytest.mark.parametrize(
-    "name", ["gptq-v2-4-sym", "awq", "ct-2", "ct-int8-tensor", "ct-mxfp4", None]
+    "name", ["gptq-v2-4-sym", "awq", "ct-2", "ct-4-row-asym", "ct-int8-tensor", "ct-mxfp4", None]
 )
 def test_reloading_weights_fills_the_tensors_that_graphs_have_captured(tmp_path, name):
     """As after a deep sleep, or in reinforcement learning."""
     write_llama(tmp_path / "model", SCHEMES.get(name), torch.bfloat16)
     options = {"linear_backend": "gemlite", "quantization": None if name else "A16W4_INT4_HQQ"}
     with loaded(tmp_path / "model", **options) as model:
-        layer = gemlite_layers()[DOWN]
-        expected, captured = weight_of(layer), ledger.of(layer).multiplier.operands(layer)
+        layer = gemlite_layers(model)[DOWN]
+        expected, captured = weight_of(layer), tensors_that_the_op_takes(layer)
+        before = [each.clone() for each in captured]
         for parameter in layer.parameters():
             parameter.data.zero_()
-        ledger.drain()
         config = get_current_vllm_config()
         get_model_loader(config.load_config).reload_model(config, config.model_config, model)
         assert torch.equal(weight_of(layer), expected)
-        assert torch.equal(
-            reference.dequantize(ledger.of(layer).multiplier.format, captured), expected
-        )
+        assert all(map(torch.equal, captured, before))
+        assert addresses(tensors_that_the_op_takes(layer)) == addresses(captured)
+
+
+def tensors_that_the_op_takes(layer):
+    operands = kernel_of(layer).int4_weights(layer) or kernel_of(layer).operands(layer)
+    return [each.data for each in operands if isinstance(each, torch.Tensor)]
+
+
+def addresses(tensors):
+    return [each.data_ptr() for each in tensors]

@@ -14,7 +14,8 @@ from vllm.platforms import PlatformEnum
 
 import layers
 from schemes import SCHEMES, awq, compressed_integers, gptq
-from vllm_gemlite.engine import ledger, startup
+from vllm_gemlite.backend import summary
+from vllm_gemlite.layers import state
 from vllm_gemlite.linear.selection import GemLiteLinearKernel
 from vllm_gemlite.quantization.gptq import GemLiteGPTQConfig
 
@@ -23,7 +24,7 @@ def outcome(scheme, build=layers.down, **options):
     """The format that gemlite runs the layer in or else the other kernel, and the start-up line."""
     with layers.worker(**options):
         layer = build(layers.quantization(scheme.config))
-        line = startup.summary(list(ledger.entries.values()))
+        line = summary.line([layer])
         return layers.taken_as(layer) or layers.kernel_of(layer), line
 
 
@@ -133,13 +134,19 @@ def test_the_plugins_names_choose_formats_as_they_do_there(name, enabled, format
         (gptq(4, 128, False), {"ranks": 8}, "divides the 64 input features, not 128"),
         (gptq(4, 128, False), {"capability": 75}, "compute capability 8.0"),
         (gptq(4, 128, False), {"dtype": torch.float32}, "float16 or bfloat16 activations"),
-        (compressed_integers(3, 96, True), {}, "integers of 1, 2, 4 or 8 bits, not uint3b4"),
-        (compressed_integers(4, 96, True), {}, "divides the 512 input features, not 96"),
     ],
 )
 def test_a_layer_that_nothing_can_run_is_named_with_the_cause(scheme, options, reason):
     with pytest.raises(ValueError, match=f"Cannot load {layers.DOWN}: gemlite needs .*{reason}"):
         outcome(scheme, **options)
+
+
+def test_vllms_own_refusal_gains_the_layers_name_and_lists_gemlites_reason(monkeypatch):
+    with pytest.raises(ValueError, match=f"Cannot load {layers.DOWN}: .*512.*group_size=96"):
+        outcome(compressed_integers(4, 96, True))
+    monkeypatch.setenv("VLLM_DISABLED_KERNELS", "MacheteLinearKernel,HummingLinearKernel")
+    with pytest.raises(ValueError, match=f"(?s)Cannot load {layers.DOWN}: .*8 bits, not uint3b4"):
+        outcome(compressed_integers(3, 128, True))
 
 
 def test_a_preset_names_the_layer_on_too_old_a_card_and_leaves_an_odd_shape_in_16_bits():
@@ -151,7 +158,9 @@ def test_a_preset_names_the_layer_on_too_old_a_card_and_leaves_an_odd_shape_in_1
     with layers.worker():
         layer = layers.down(layers.CONFIGS["a16w4_int4_hqq"](), inputs=96)
         assert layers.kernel_of(layer) == "UnquantizedLinearMethod"
-        assert ledger.of(layer).reason.endswith("96 input features, not 64, so left in 16 bits")
+        assert state.find(layer).fallback_reason.endswith(
+            "96 input features, not 64, so left in 16 bits"
+        )
 
 
 def test_experts_are_refused_where_only_gemlite_reads_the_format():
@@ -166,8 +175,9 @@ def test_batch_invariance_rules_gemlite_out(monkeypatch):
 
 
 def test_the_overlay_can_be_imported_first_and_leaves_gemlite_unloaded():
-    modules = "linear.mixed_precision", "quantization.load_time", "engine.startup"
+    modules = "linear.mixed_precision", "quantization.online", "backend.startup"
     code = f"import sys, {', '.join(f'vllm_gemlite.{m}' for m in modules)}; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
     assert "vllm.model_executor.kernels.linear" in loaded.split()
     assert "_vendor.gemlite" not in loaded
+    assert "int4.kernel" not in loaded

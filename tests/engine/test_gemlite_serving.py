@@ -11,12 +11,11 @@ from checkpoints import VOCABULARY, assert_logprobs, projections, write_llama, w
 from low_bit import reference
 from schemes import gptq
 from server import SMOL, serve
-from vllm_gemlite.kernels import quantizers
-from vllm_gemlite.kernels.formats import FORMATS
+from vllm_gemlite.formats import quantizers
+from vllm_gemlite.formats.catalog import FORMATS
 
-# Prompts of these lengths reach GEMM_SPLITK and GEMM. Generating reaches GEMV_REVSPLITK.
+# With generating, these reach three of the kernel's tiles.
 PROMPT_LENGTHS = (16, 70)
-KERNELS = {"gemm_splitK_INT_kernel", "gemm_INT_kernel", "gemv_INT_revsplitK_kernel"}
 
 pytestmark = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
 
@@ -56,7 +55,9 @@ def test_spawned_workers_agree_with_transformers(spawned, name, length):
 
 def test_one_line_says_what_gemlite_took_and_tuning_ends_before_the_server_is_ready(spawned):
     server, _, cache = spawned
-    assert re.findall("gemlite took.*", server.log) == ["gemlite took 8 of 8 layers (8 uint4.a16)."]
+    assert re.findall("gemlite took.*", server.log) == [
+        "gemlite took 8 of 8 layers (8 uint4.a16). Kernels: 8 int4."
+    ]
     steps = (
         "Preparing gemlite's kernels (autotune fast): 100%",
         "is ready after",
@@ -64,19 +65,17 @@ def test_one_line_says_what_gemlite_took_and_tuning_ends_before_the_server_is_re
     )
     places = [server.log.rindex(step) for step in steps]
     assert places == sorted(places)
-    if "shipped" not in server.log:
-        assert len(list(cache.rglob("*.json"))) == 4 * 9
-    assert not list(cache.rglob("*.tmp"))
+    assert "failed its check" not in server.log
+    assert not cache.exists(), "Only --gemlite-autotune max measures the int4 kernel."
 
 
-def test_gemlites_kernels_ran_in_both_spawned_workers_and_nowhere_else(spawned, testbed):
+def test_the_int4_kernel_ran_in_both_spawned_workers_and_nowhere_else(spawned, testbed):
     server = spawned[0]
     launches = re.findall(r"process (\d+) is interpreting (\S+)\.(\w+)", server.log)
-    assert all(module.startswith("vllm_gemlite._vendor.gemlite.") for _, module, _ in launches)
+    assert {kernel for _, _, kernel in launches} == {"int4_matmul"}
     workers = {int(process) for process, _, _ in launches}
     assert len(workers) == 2
     for worker in map(psutil.Process, workers):
-        assert {kernel for pid, _, kernel in launches if int(pid) == worker.pid} == KERNELS
         assert worker in psutil.Process(server.process.pid).children(recursive=True)
         assert offline.stack_address(worker.pid) != offline.stack_address(worker.ppid())
 
@@ -93,7 +92,7 @@ def test_forked_workers_quantize_as_they_load_when_the_plugins_variables_say_so(
     adapted = write_lora(tmp_path / "adapter", model)
     env = {"VLLM_GEMLITE_ONTHEFLY_QUANT": "A16W8_INT8", "VLLM_GEMLITE_SKIP_MODULES": "o_proj"}
     options = {"model": str(tmp_path / "model"), "tensor_parallel_size": 2}
-    options |= {"linear_backend": "gemlite", "gemlite_autotune": "off"}
+    options |= {"linear_backend": "gemlite"}
 
     env["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
     log, result = offline.run(tmp_path, options, tmp_path / "adapter", env)
@@ -101,11 +100,12 @@ def test_forked_workers_quantize_as_they_load_when_the_plugins_variables_say_so(
     for expected, answer in zip((model, adapted), result["answers"], strict=True):
         assert_logprobs(expected, *answer, torch.float16)
     (worker,) = re.findall(
-        r"pid=(\d+).*gemlite took 6 of 8 layers \(6 int8.a16\). Left to vLLM: "
+        r"pid=(\d+).*gemlite took 6 of 8 layers \(6 int8.a16\). Kernels: 6 gemlite. Left to vLLM: "
         r"model.layers.0.self_attn.o_proj and 1 more: skipped, so left in 16 bits.",
         log,
     )
     assert int(worker) in result["forked"]
-    assert "and 0 benchmarks" in log
     assert "Unknown vLLM environment variable" not in log
-    assert not (tmp_path / "cache" / "gemlite").exists()
+    if "shipped" not in log:
+        assert len(list((tmp_path / "cache" / "gemlite").rglob("*.json"))) == 3 * 9
+    assert not list((tmp_path / "cache").rglob("*.tmp"))

@@ -14,8 +14,8 @@ from checkpoints import projections
 from low_bit import reference
 from peers import HERE, with_hqq
 from server import SMOL
-from vllm_gemlite.kernels import quantizers
-from vllm_gemlite.kernels.formats import FORMATS
+from vllm_gemlite.formats import quantizers
+from vllm_gemlite.formats.catalog import FORMATS
 from vllm_gemlite.quantization.names import PRESETS
 
 TEXT = HERE.parents[1] / "LICENSE"

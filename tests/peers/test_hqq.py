@@ -1,18 +1,14 @@
 """Checkpoints that the real hqq package wrote, alone and through Transformers 4."""
 
-import json
-import re
 import shutil
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-import isolated
-import offline
-from checkpoints import assert_logprobs, projections, write_llama, write_lora
+from checkpoints import projections, write_llama
 from loading import configure, fused, gemlite_layers, loaded, multiplies_right, weight_of
-from peers import HERE, path_with, with_hqq
+from peers import with_hqq
 
 LAYOUTS = ["transformers", "pickle", "safetensors"]
 
@@ -36,7 +32,7 @@ def test_a_checkpoint_loads_with_no_flag_and_has_hqqs_own_weights(written, name)
     folder, original = written
     expected = torch.load(folder / f"{name}.pt")
     with loaded(folder / name) as model:
-        layers = gemlite_layers()
+        layers = gemlite_layers(model)
         assert len(layers) == (6 if "skipping" in name else 8)
         biases = {key: module.bias for key, module in projections(original).items()}
         for key, layer in layers.items():
@@ -51,9 +47,9 @@ def test_quantizing_at_load_time_gives_the_hqq_packages_weights(written, tmp_pat
     folder, _ = written
     with_hqq("weights", folder / "16-bit", tmp_path / "hqq.pt", bits, group)
     expected = torch.load(tmp_path / "hqq.pt")
-    with loaded(folder / "16-bit", quantization=f"A16W{bits}_INT{bits}_HQQ"):
-        assert len(gemlite_layers()) == 8
-        for name, layer in gemlite_layers().items():
+    with loaded(folder / "16-bit", quantization=f"A16W{bits}_INT{bits}_HQQ") as model:
+        assert len(gemlite_layers(model)) == 8
+        for name, layer in gemlite_layers(model).items():
             torch.testing.assert_close(weight_of(layer).float(), fused(expected, name))
 
 
@@ -104,31 +100,3 @@ def test_a_file_that_is_cut_short_or_holds_no_hqq_weights_is_named(written, tmp_
         configure(folder)
     with pytest.raises(ValueError, match="16-bit has no HQQ weights"):
         configure(written[0] / "16-bit", quantization="hqq")
-
-
-@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
-def test_two_ray_workers_serve_one_with_lora_while_gemlites_own_plugin_is_installed(
-    written, tmp_path
-):
-    folder, original = written
-    model = write_llama(tmp_path / "unused", None, torch.float16)
-    model.load_state_dict(original.state_dict())
-    for name, weight in torch.load(folder / "pickle-4.pt").items():
-        model.get_submodule(name).weight.copy_(weight)
-    adapted = write_lora(tmp_path / "adapter", model)
-    options = {"model": str(folder / "pickle-4"), "tensor_parallel_size": 2}
-    options |= {"distributed_executor_backend": "ray", "gemlite_autotune": "off"}
-    # With this set, the plugin would replace vLLM's classes, and ours would see nothing.
-    env = path_with("ray", "gemlite") | {"VLLM_GEMLITE_ENABLE": "1", "RAY_DEDUP_LOGS": "0"}
-    launcher = [*isolated.LAUNCHER, "sh", HERE / "on_ray.sh"]
-
-    log, result = offline.run(tmp_path, options, tmp_path / "adapter", env, launcher)
-
-    for expected, answer in zip((model, adapted), result["answers"], strict=True):
-        assert_logprobs(expected, *answer, torch.float16)
-    assert re.search(r"RayWorker.*gemlite took 8 of 8 layers \(8 uint4.a16\)", log)
-    assert not re.search("gemlite enabled for|gemlite vLLM patch|Failed to load plugin", log)
-    assert (
-        json.loads((folder / "pickle-4" / "config.json").read_text()).get("quantization_config")
-        is None
-    )

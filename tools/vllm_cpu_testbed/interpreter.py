@@ -1,7 +1,8 @@
 """Make Triton's interpreter a faithful and strict stand-in for a GPU.
 
-It gains bfloat16 and FP8 arithmetic, loop counters that are tensors as in compiled code, and, for
-gemlite's kernels, a check of every memory access and a log line that names the kernel.
+It gains bfloat16 and FP8 arithmetic, the int4 kernel's lines of PTX, and loop counters that are
+tensors as in compiled code. For gemlite's kernels and ours it checks every memory access, and logs
+a line that names the kernel.
 """
 
 import dataclasses
@@ -18,7 +19,7 @@ import triton.language as tl
 from triton.runtime import autotuner
 from triton.runtime import interpreter as stock
 
-from vllm_cpu_testbed import small_floats
+from vllm_cpu_testbed import inline_ptx, small_floats
 
 Builder = stock.InterpreterBuilder
 
@@ -33,6 +34,7 @@ class OutOfBounds(Exception):
 @functools.cache
 def adapt() -> None:
     small_floats.install()
+    inline_ptx.install()
     _count_loops_with_tensors()
     _watch_launches()
     _skip_benchmarks()
@@ -61,7 +63,7 @@ def _watch_launches() -> None:
     def note_tensors(executor: Any, args: Any, kwargs: Any) -> Any:
         args, kwargs = prepare(executor, args, kwargs)
         extents.clear()
-        if "gemlite" not in executor.fn.__module__.split("."):
+        if executor.fn.__module__.partition(".")[0] not in ("gemlite", "vllm_gemlite"):
             return args, kwargs  # vLLM's own kernels follow pointers that they find in tensors.
         _announce(f"{executor.fn.__module__}.{executor.fn.__name__}", os.getpid())
         given = [a for a in (*args, *kwargs.values()) if isinstance(a, torch.Tensor)]

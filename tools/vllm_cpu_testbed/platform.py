@@ -51,11 +51,21 @@ class TestbedPlatform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
+        from vllm.config import CompilationMode
+
         # Upstream always spawns workers on a CPU. On a GPU it forks them unless told otherwise.
         asked = os.environ.get("VLLM_WORKER_MULTIPROC_METHOD")
+        # Upstream never runs its own torch.compile pipeline on a CPU. We do if it is asked for.
+        compilation = vllm_config.compilation_config
+        piecewise = compilation.mode == CompilationMode.VLLM_COMPILE
+        if piecewise:
+            compilation.mode = CompilationMode.NONE
         # On x86 upstream insists on triton-cpu, as its own build lacks the ops that ours has.
         with mock.patch("vllm.triton_utils.HAS_TRITON", True):
             super().check_and_update_config(vllm_config)
+        if piecewise:
+            compilation.mode = CompilationMode.VLLM_COMPILE
+            compilation.compile_sizes = compilation.compile_sizes or []
         if asked:
             os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = asked
         if asked == "fork":

@@ -20,7 +20,7 @@ class Gpu:
 
     name: str = "CPU testbed"
     capability: int = 90
-    processors: int = 4
+    sm_count: int = 4
 
     @property
     def shared_memory(self) -> int:
@@ -60,7 +60,7 @@ def present() -> Iterator[None]:
     triton.runtime.driver.set_active(installed)
     major, minor = divmod(installed.capability, 10)
     properties = SimpleNamespace(
-        name=installed.name, major=major, minor=minor, multi_processor_count=installed.processors
+        name=installed.name, major=major, minor=minor, multi_processor_count=installed.sm_count
     )
     with (
         mock.patch("torch.cuda.get_device_capability", return_value=(major, minor)),

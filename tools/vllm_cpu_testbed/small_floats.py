@@ -23,8 +23,8 @@ def install() -> None:
 
     def cast_impl(builder: Any, value: Any, target: Any) -> Any:
         if _is_small(target):
-            return _narrow(_widen(value).data, target)
-        return cast(builder, _widen(value), target)
+            return narrow(widen(value).data, target)
+        return cast(builder, widen(value), target)
 
     def create_fp_to_fp(builder: Any, value: Any, target: Any, rounding: Any) -> Any:
         if _is_small(target) or _is_small(value.dtype):
@@ -32,16 +32,16 @@ def install() -> None:
         return convert(builder, value, target, rounding)
 
     def binary_op(builder: Any, left: Any, right: Any, operator: Callable[..., Any]) -> Any:
-        result = binary(builder, _widen(left), _widen(right), operator)
+        result = binary(builder, widen(left), widen(right), operator)
         is_number = _is_small(left.dtype) and result.data.dtype != bool
-        return _narrow(result.data, left.dtype) if is_number else result
+        return narrow(result.data, left.dtype) if is_number else result
 
     def create_fma(builder: Any, *terms: Any) -> Any:
-        result = fma(builder, *map(_widen, terms))
-        return _narrow(result.data, terms[-1].dtype) if _is_small(terms[-1].dtype) else result
+        result = fma(builder, *map(widen, terms))
+        return narrow(result.data, terms[-1].dtype) if _is_small(terms[-1].dtype) else result
 
     def create_dot(builder: Any, left: Any, right: Any, *rest: Any) -> Any:
-        return dot(builder, _widen(left), _widen(right), *rest)
+        return dot(builder, widen(left), widen(right), *rest)
 
     def create_dot_scaled(_builder: Any, *args: Any) -> Any:
         left, left_scales, _, right, right_scales, *_, total = args
@@ -62,20 +62,20 @@ def install() -> None:
     arithmetic = binary_op, create_fma, create_dot, create_dot_scaled, create_atomic_rmw
     for method in (*conversions, *arithmetic):
         setattr(Builder, method.__name__, method)
-    Builder.get_bf16 = lambda _builder, value: _narrow(np.array([value]), tl.bfloat16)
+    Builder.get_bf16 = lambda _builder, value: narrow(np.array([value]), tl.bfloat16)
 
 
 def _is_small(dtype: Any) -> bool:
     return bool(dtype.scalar.is_bf16() or dtype.scalar.is_fp8e4nv())
 
 
-def _widen(value: Any) -> Any:
+def widen(value: Any) -> Any:
     if value.dtype.scalar.is_bf16():
         return Handle((value.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
     return Handle(_FP8_VALUES[value.data], tl.float32) if _is_small(value.dtype) else value
 
 
-def _narrow(values: Any, dtype: Any) -> Any:
+def narrow(values: Any, dtype: Any) -> Any:
     """Round to the nearest, and ties to even. A GPU saturates FP8."""
     values = values.astype(np.float32)
     if dtype.scalar.is_fp8e4nv():
@@ -88,12 +88,12 @@ def _narrow(values: Any, dtype: Any) -> Any:
 
 def _microscaled(values: Any, scales: Any) -> Any:
     """The numbers in an operand of `dot_scaled` whose last dimension is K."""
-    numbers = _widen(values).data
+    numbers = widen(values).data
     if values.dtype.scalar.is_uint8():
         numbers = _FP4_VALUES[np.stack([numbers & 15, numbers >> 4], -1)].reshape(len(numbers), -1)
     if scales is None:
         return numbers.astype(np.float32)
-    factors = _widen(scales).data
+    factors = widen(scales).data
     if not _is_small(scales.dtype):
         factors = np.exp2(factors.astype(np.float32) - 127)
     return numbers * np.repeat(factors, numbers.shape[1] // factors.shape[1], 1)

@@ -1,4 +1,4 @@
-"""`python -m vllm_gemlite`: show what the installed wheel holds, and check its files."""
+"""`python -m vllm_gemlite`: show what the installed wheel holds, check its files, or benchmark."""
 
 import argparse
 import base64
@@ -18,7 +18,24 @@ def main() -> int:
     action = parser.add_mutually_exclusive_group()
     action.add_argument("--json", action="store_true", help="print the wheel's manifest")
     action.add_argument("--verify", action="store_true", help="check every installed file")
+    bench = parser.add_subparsers(dest="command", metavar="COMMAND").add_parser(
+        "bench",
+        help="find the fastest linear backend for a model on this GPU",
+        description="Check and time each linear backend on a model's layers, with random weights.",
+    )
+    bench.add_argument(
+        "model", nargs="?", metavar="MODEL", help="a folder or a Hub name (default: Llama-8B)"
+    )
+    # SUPPRESS keeps a --json that comes before `bench`.
+    bench.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="print JSON")
+    bench.add_argument("--trust-remote-code", action="store_true", help="as for `vllm serve`")
     args = parser.parse_args()
+    if args.command == "bench":
+        if args.verify:
+            parser.error("--verify does not go with bench")
+        from vllm_gemlite.bench import command
+
+        return command.bench(args.model, args.json, args.trust_remote_code)
 
     installed = next(iter(metadata.distributions(name="vllm")), None)
     manifest = installed and installed.read_text("fork-manifest.json")

@@ -17,10 +17,22 @@ MODULES: dict[str, str] = {
     "vllm_gemlite.embedding.arguments": "vllm_gemlite.host.arguments",
     "vllm_gemlite.embedding.logs": "vllm_gemlite.host.logs",
     "vllm_gemlite.embedding.streams": "vllm_gemlite.host.streams",
+    "vllm_gemlite.engine": "vllm_gemlite.backend",
+    "vllm_gemlite.engine.building": "vllm_gemlite._legacy.gemlite",
+    "vllm_gemlite.engine.configuring": "vllm_gemlite._legacy.gemlite",
+    "vllm_gemlite.engine.startup": "vllm_gemlite._legacy.gemlite",
+    "vllm_gemlite.quantization.hqq_stream": "vllm_gemlite.backend.loading",
 }
 """A module or package that is gone, and the one that now has its attributes."""
 
-ATTRIBUTES: dict[str, str] = {}
+ATTRIBUTES: dict[str, str] = {
+    "vllm_gemlite.quantization.names:GEMLITE_METHODS": (
+        "vllm_gemlite.backend.registry:GEMLITE_METHODS"
+    ),
+    "vllm_gemlite.quantization.names:gemlite_configs": (
+        "vllm_gemlite.backend.registry:gemlite_configs"
+    ),
+}
 """`old.module:name` and `new.module:name`. The old module is in `MODULES`, or still exists."""
 
 

@@ -20,11 +20,12 @@ else:
 
 def can_run(format, dtype=torch.float16):
     """Triton 3.6 cannot compile NVFP4's product for sm_90. The wheel comes with a later one."""
-    from vllm_gemlite.kernels import cards, formats
+    from vllm_gemlite.formats.catalog import FORMATS
+    from vllm_gemlite.gemm import device
 
     if "nvfp4" in format and Version(triton.__version__) < Version("3.7"):
         return False
-    return formats.FORMATS[format].min_capability(dtype) <= cards.current().capability
+    return FORMATS[format].min_capability(dtype) <= device.current().capability
 
 
 def require(format, dtype=torch.float16):

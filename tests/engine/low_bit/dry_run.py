@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import torch
 import triton.testing
@@ -18,9 +19,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from low_bit import gemlite_alone, reference
 from vllm_cpu_testbed import pretend_gpu
-from vllm_gemlite.kernels import cards, launch, library, op, tables, tiles, tuning
-from vllm_gemlite.kernels.formats import FORMATS, Operands, Problem
-from vllm_gemlite.kernels.results import Results
+from vllm_gemlite.formats.catalog import FORMATS, Operands
+from vllm_gemlite.gemm import device
+from vllm_gemlite.gemm.gemlite import api, configs, launch, op, shipped_configs, tuning
+from vllm_gemlite.gemm.gemlite.problem import Problem
+from vllm_gemlite.gemm.int4 import op as int4_op
+from vllm_gemlite.gemm.int4 import self_check
+from vllm_gemlite.gemm.int4.configs import Int4Problem
+from vllm_gemlite.gemm.int4.tuning import Int4Tuner
+from vllm_gemlite.gemm.tuning_cache import TuningCache
 
 LLAMA_8B = [(4096, 6144), (4096, 4096), (4096, 28672), (14336, 4096)]
 CARDS = {
@@ -35,7 +42,7 @@ CARDS = {
     "l40s": ("NVIDIA L40S", 89, 142),
     "5090": ("NVIDIA GeForce RTX 5090", 120, 170),
     "b200": ("NVIDIA B200", 100, 148),
-    "small-h100": ("NVIDIA H100 with a gaming card's shared memory", 86, 132),
+    "small-h100": ("NVIDIA H100 with a gaming gpu's shared memory", 86, 132),
 }
 
 # Formats, with the batch sizes to compile them for. The brief list reaches every kernel.
@@ -55,13 +62,13 @@ def ask(*job):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def plug_in(card):
+def plug_in(gpu):
     class Recording(pretend_gpu.Gpu):
         def launcher_cls(self, _source, metadata):
             return lambda *_: launched.append(metadata)
 
-    gpu = pretend_gpu.installed = Recording(*CARDS[card])
-    gemlite = library.gemlite()
+    gpu = pretend_gpu.installed = Recording(*CARDS[gpu])
+    gemlite = api.load()
     triton.runtime.driver.set_active(gpu)
     # What gemlite works out as it is imported.
     gemlite.triton_kernels.utils.GPU_COMPUTE_CAPABILITY = gpu.capability // 10
@@ -81,8 +88,8 @@ def llama_layer(inputs, outputs, format="uint4.a16", group=128):
 def every_kernel(extent, *cards_wanted):
     """The kernels that each architecture compiles, on a shape that needs every mask."""
     found = {}
-    for card in cards_wanted:
-        capability = plug_in(card).capability
+    for gpu in cards_wanted:
+        capability = plug_in(gpu).capability
         compiled.clear()
         for name, batches in BRIEF.items() if extent == "brief" else THOROUGH.items():
             format = FORMATS[name]
@@ -95,11 +102,11 @@ def every_kernel(extent, *cards_wanted):
 
 
 def _launch_each(format, dtype, batches):
-    gemlite = library.gemlite()
+    gemlite = api.load()
     operands = reference.random_layer(format, dtype, 672, 200, 24 if format.bits == 2 else 96)
     problem = Problem.of(format, dtype, operands)
     for rows in batches:
-        tile = tiles.guesses(problem, rows, cards.current())[0]
+        tile = configs.default_configs(problem, rows, device.current())[0]
         launch.multiply(torch.zeros(max(rows - 1, 1), 672, dtype=dtype), operands, problem, tile)
     if format.name in ("uint2.a16", "mxfp4.a16"):  # Only gemlite's own users run GEMV.
         config = gemlite_alone.tuner(gemlite, "GEMV", format).configs[0]
@@ -118,10 +125,10 @@ class Forbidding(TorchDispatchMode):
         return function(*args, **kwargs or {})
 
 
-def start(card, cache, mode="fast", format="uint4.a16", layers="4", group="128"):
+def start(gpu, cache, mode="fast", format="uint4.a16", layers="4", group="128"):
     """Prepare Llama-8B's layers as a worker does, then serve batches of many sizes."""
-    gpu = plug_in(card)
-    tuner = tuning.Tuner(cards.current(), mode, Results(Path(cache), cards.current()))
+    gpu = plug_in(gpu)
+    tuner = tuning.Tuner(device.current(), mode, TuningCache(Path(cache), device.current()))
     model = [llama_layer(*shape, format, int(group)) for shape in LLAMA_8B[: int(layers)]]
     for operands in model:
         op.prepare(Problem.of(FORMATS[format], torch.float16, operands), operands, tuner)
@@ -143,15 +150,97 @@ def start(card, cache, mode="fast", format="uint4.a16", layers="4", group="128")
     }
 
 
-def serve(card, *formats):
+def start_int4(gpu, zeros="symmetric", group="128", pdl=""):
+    """The same for the int4 kernel, with a layer whose width is odd as well."""
+    driver = plug_in(gpu)
+    tuner = Int4Tuner(device.current(), "fast", pdl=bool(pdl))
+    shapes = [*LLAMA_8B, (640, 1001)]
+    problems = [Int4Problem(torch.bfloat16, n, k, int(group), zeros) for k, n in shapes]
+
+    def launch_unchecked(sample, multiply, rows):
+        multiply(torch.empty(rows, sample.weights.k, dtype=torch.bfloat16), None)
+
+    counts = []
+    with mock.patch.object(self_check.Sample, "check", launch_unchecked):
+        for problem in problems:
+            assert int4_op.prepare(problem, torch.device("cpu"), tuner), tuner.faults
+            counts.append(len(compiled))
+    for problem in problems:
+        weights = self_check.random_weights(problem, torch.Generator())
+        for rows in [*range(1, 300), 511, 512, 1000, 1024, 1025, 2048, 8191, 8192]:
+            x = torch.empty(rows, problem.k, dtype=torch.bfloat16)
+            bias = torch.empty(problem.n + 1, dtype=torch.bfloat16)[1:] if rows % 2 else None
+            with Forbidding():
+                int4_op.run(x, weights, bias)
+    return {
+        "compiles for Llama": counts[-2],
+        "compiles": counts[-1],
+        "compiles while serving": len(compiled) - counts[-1],
+        "faults": tuner.faults,
+        "most shared memory": max(each.shared for each in launched) / driver.shared_memory,
+    }
+
+
+def start_alone(gpu):
+    """What released gemlite does for the same layers, at one batch size for each of its buckets."""
+    plug_in(gpu)
+    gemlite, benchmarks = gemlite_alone.released(), []
+    gemlite.core.load_config(str(api.FOLDER / "configs" / f"{gpu}.json"))
+    bench = triton.runtime.Autotuner._bench
+
+    def counted(*args, **kwargs):
+        benchmarks.append(None)
+        return bench(*args, **kwargs)
+
+    buckets = sorted({gemlite.triton_kernels.utils.get_closest_m(m) for m in range(1, 4097)})
+    with mock.patch.object(triton.runtime.Autotuner, "_bench", counted), _compiling_each_once():
+        for k, n in LLAMA_8B:
+            operands = llama_layer(k, n)
+            for rows in buckets:
+                kernel = gemlite.core.get_matmul_type(rows, 4, False)
+                x = torch.empty(rows, k, dtype=torch.float16)
+                gemlite_alone.multiply(gemlite, kernel, x, FORMATS["uint4.a16"], operands)
+    return {"compiles": len(compiled), "benchmarks": len(benchmarks), "batch sizes": len(buckets)}
+
+
+def batch_size_variants(gpu):
+    """How often one config of one layer is compiled for 1 to 300 rows: ours, and as released."""
+    plug_in(gpu)
+    format, operands, counts = FORMATS["uint4.a16"], llama_layer(256, 64), []
+    problem = Problem.of(format, torch.float16, operands)
+    config = configs.default_configs(problem, 16, device.current())[0]
+    for gemlite in api.load(), gemlite_alone.released():
+        autotuner = gemlite_alone.tuner(gemlite, config.kernel, format)
+        compiled.clear()
+        with api.fixed_config(autotuner, launch.triton_config(problem, config)):
+            for rows in range(1, 301):
+                x = torch.empty(rows, 256, dtype=torch.float16)
+                gemlite_alone.multiply(gemlite, config.kernel, x, format, operands)
+        counts.append(len(compiled))
+    return counts
+
+
+def _compiling_each_once():
+    """Triton still asks for each variant, and is given the first. Only the count matters."""
+    compile, first = triton.compiler.compile, {}
+
+    def once(source, *args, **kwargs):
+        if source.name not in first:
+            first[source.name] = compile(source, *args, **kwargs)
+        return first[source.name]
+
+    return mock.patch.object(triton.compiler, "compile", once)
+
+
+def serve(gpu, *formats):
     """How many kernels each format compiles after its warm-up."""
-    plug_in(card)
+    plug_in(gpu)
     late = {}
     for name in formats:
         format = FORMATS[name]
         operands = reference.random_layer(format, torch.float16, 128, 16, calibrated=False)
         op.prepare(
-            Problem.of(format, torch.float16, operands), operands, tuning.Tuner(cards.current())
+            Problem.of(format, torch.float16, operands), operands, tuning.Tuner(device.current())
         )
         before = len(compiled)
         for rows in range(1, 140):
@@ -163,20 +252,20 @@ def serve(card, *formats):
     return late
 
 
-def cost_of_fixes(card, layers="4"):
+def cost_of_fixes(gpu, layers="4"):
     """For each Llama-8B layer and batch size: our instructions and released gemlite's."""
-    plug_in(card)
+    plug_in(gpu)
     format, counts = FORMATS["uint4.a16"], {}
-    both = library.gemlite(), gemlite_alone.released()
+    both = api.load(), gemlite_alone.released()
     for inputs, outputs in LLAMA_8B[: int(layers)]:
         operands = llama_layer(inputs, outputs)
         problem = Problem.of(format, torch.float16, operands)
         for rows in 1, 4, 16, 64, 256:
-            tile = tables.measured(problem, rows, cards.current())
+            tile = shipped_configs.nearest_config(problem, rows, device.current())
             x, code = torch.empty(rows, inputs, dtype=torch.float16), []
             for gemlite in both:
                 autotuner = gemlite_alone.tuner(gemlite, tile.kernel, format)
-                autotuner.configs = [launch.config(problem, tile)]
+                autotuner.configs = [launch.triton_config(problem, tile)]
                 launched.clear()
                 gemlite_alone.multiply(gemlite, tile.kernel, x, format, operands)
                 kernel = next(each for each in compiled if each.metadata.hash == launched[0].hash)

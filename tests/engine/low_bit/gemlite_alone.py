@@ -14,8 +14,8 @@ from unittest import mock
 
 import torch
 
-from vllm_gemlite.kernels import activations, launch, library
-from vllm_gemlite.kernels.formats import Problem
+from vllm_gemlite.gemm.gemlite import activations, api, launch
+from vllm_gemlite.gemm.gemlite.problem import Problem
 
 KERNELS = ["GEMM", "GEMM_SPLITK", "GEMV", "GEMV_SPLITK", "GEMV_REVSPLITK"]
 _MODULES = ["gemm", "gemm_splitK", "gemv", "gemv_splitK", "gemv_revsplitK"]
@@ -25,7 +25,7 @@ _scratch = []
 def unpatch(folder):
     """Write gemlite as released into the folder: our copy, with the series taken off again."""
     series = Path(__file__).parents[3] / "patchset" / "gemlite"
-    shutil.copytree(library.FOLDER, folder / "gemlite", ignore=shutil.ignore_patterns("*.pyc"))
+    shutil.copytree(api.FOLDER, folder / "gemlite", ignore=shutil.ignore_patterns("*.pyc"))
     for name in reversed((series / "series").read_text().split()):
         command = ["git", "apply", "--reverse", "--whitespace=nowarn", series / name]
         subprocess.run(command, cwd=folder, env=os.environ | {"GIT_DIR": os.devnull}, check=True)
@@ -33,7 +33,7 @@ def unpatch(folder):
 
 @cache
 def released():
-    library.gemlite()
+    api.load()
     if not importlib.util.find_spec("gemlite"):
         _scratch.append(tempfile.TemporaryDirectory())
         unpatch(Path(_scratch[0].name))
@@ -42,7 +42,7 @@ def released():
     gemlite = sys.modules.get("gemlite") or importlib.import_module("gemlite")
     if not torch.cuda.is_available():  # Its tables are by the GPU's index.
         gemlite.triton_kernels.gemv_kernels.fp4_mapping = {
-            None: library.gemlite().triton_kernels.gemv_kernels.fp4_mapping[None]
+            None: api.load().triton_kernels.gemv_kernels.fp4_mapping[None]
         }
     return gemlite
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from vllm_gemlite.kernels.formats import Operands
+from vllm_gemlite.formats.catalog import Operands
 
 FP8 = torch.float8_e4m3fn
 FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)

@@ -12,8 +12,10 @@ from functools import cache
 import torch
 
 from low_bit import DEVICE, can_run, gemlite_alone, gpu_present, reference
-from vllm_gemlite.kernels import cards, launch, library, tables, tiles, tuning
-from vllm_gemlite.kernels.formats import FORMATS, Format, Problem
+from vllm_gemlite.formats.catalog import FORMATS, Format
+from vllm_gemlite.gemm import device
+from vllm_gemlite.gemm.gemlite import api, configs, launch, shipped_configs, tuning
+from vllm_gemlite.gemm.gemlite.problem import Problem
 
 GROUPS = [8, 16, 24, 32, 48, 64, 96, 128, 160, 256, -1]
 OUTPUTS = [1, 7, 16, 24, 40, 64, 72, 100, 128, 136, 200, 264]
@@ -40,15 +42,17 @@ class Case:
 @cache
 def shipped(kernel):
     """Every tile in gemlite's tables for NVIDIA cards, once."""
-    names = sorted(path.stem for path in library.FOLDER.glob("configs/*.json"))
-    entries = (entry for name in names if name != "mi300x" for entry in tables._entries(name))
+    names = sorted(path.stem for path in api.FOLDER.glob("configs/*.json"))
+    entries = (
+        entry for name in names if name != "mi300x" for entry in shipped_configs._entries(name)
+    )
     return list(dict.fromkeys(tile for _, tile in entries if tile.kernel == kernel))
 
 
 @cache
 def own_configs(kernel, kind):
     with gpu_present():
-        return getattr(gemlite_alone.module(library.gemlite(), kernel), f"get_{kind}_config")()
+        return getattr(gemlite_alone.module(api.load(), kernel), f"get_{kind}_config")()
 
 
 def draw(seed):
@@ -74,22 +78,22 @@ def draw(seed):
         if alone:
             kind = rng.choice(["default", "fast_autotune", "fast_autotune", "max_autotune"])
             case.kernel, case.tile = own_kernel, rng.choice(own_configs(own_kernel, kind))
-            tile = tiles.Tile.from_gemlite(own_kernel, case.tile.all_kwargs())
+            tile = configs.LaunchConfig.from_gemlite(own_kernel, case.tile.all_kwargs())
             k = min(tile.k, max(32, span & -span)) if format.packed_integers else tile.k
             if few_rows:
                 tile = replace(tile, m=1)
             if case.tile.num_stages == 1 and format.per_word == 1 and "GEMV" not in own_kernel:
                 continue  # gemlite leaves these out.
         else:
-            case.kernel = rng.choice(tiles.kernels(problem, bucket))
-            offered = tiles.guesses(problem, bucket, cards.current())
-            offered += tables.candidates(problem, bucket)
+            case.kernel = rng.choice(configs.kernels(problem, bucket))
+            offered = configs.default_configs(problem, bucket, device.current())
+            offered += shipped_configs.candidates(problem, bucket)
             offered = [each for each in offered if each.kernel == case.kernel]
-            tile = tiles.fit(
+            tile = configs.clamp_to_problem(
                 rng.choice(rng.choice([offered, shipped(case.kernel)])), problem, bucket
             )
             if rng.random() < 0.25:
-                tile = rng.choice(tiles.neighbours(tile, problem, bucket))
+                tile = rng.choice(configs.neighbours(tile, problem, bucket))
             case.tile, k = tile, tile.k
         steps = -(-rows // tile.m) * -(-case.outputs // tile.n) * -(-inputs // k)
         if format.activations != "a16":
@@ -109,11 +113,11 @@ def run(seed):
     x = (torch.randn(case.rows, case.inputs) * (0.5 + torch.rand(case.rows, 1))).to(case.dtype)
     operands = reference.to(DEVICE, layer)
     try:
-        if isinstance(case.tile, tiles.Tile):
+        if isinstance(case.tile, configs.LaunchConfig):
             problem = Problem.of(format, case.dtype, operands)
             actual = launch.multiply(x.to(DEVICE), operands, problem, case.tile)
         else:
-            gemlite = library.gemlite()
+            gemlite = api.load()
             with gemlite_alone.offering(gemlite, case.kernel, format, case.tile):
                 actual = gemlite_alone.multiply(
                     gemlite, case.kernel, x.to(DEVICE), format, operands

@@ -14,8 +14,9 @@ import torch
 import triton
 
 from low_bit import DEVICE, gemlite_alone, gpu_present, reference, require
-from vllm_gemlite.kernels import activations, launch, library
-from vllm_gemlite.kernels.formats import FORMATS, Problem
+from vllm_gemlite.formats.catalog import FORMATS
+from vllm_gemlite.gemm.gemlite import activations, api, launch
+from vllm_gemlite.gemm.gemlite.problem import Problem
 
 OUT_OF_BOUNDS = "OutOfBounds.*create_masked_load"
 WRONG = "wrong by"
@@ -77,7 +78,7 @@ def check_several_tiles(gemlite, kernel, name, *shape):
 @pytest.mark.parametrize("fault", [pytest.param(p.values[1:], id=p.id) for p in EACH_FAULT])
 def test_our_copy_is_right(fault):
     require(fault[1])
-    check_several_tiles(library.gemlite(), *fault)
+    check_several_tiles(api.load(), *fault)
 
 
 @on_the_testbed
@@ -112,8 +113,8 @@ def without_autotuning(gemlite):
 def test_default_configs(case):
     with without_autotuning(gemlite_alone.released()), pytest.raises(AssertionError, match=WRONG):
         check(gemlite_alone.released(), *case)
-    with without_autotuning(library.gemlite()):
-        check(library.gemlite(), *case)
+    with without_autotuning(api.load()):
+        check(api.load(), *case)
 
 
 @on_the_testbed
@@ -122,7 +123,7 @@ def test_group_tiles_when_a_table_has_the_tile_of_another_scaling():
     tile = {"BLOCK_SIZE_M": 1, "BLOCK_SIZE_N": 8, "BLOCK_SIZE_K": 512, "GROUP_SIZE_M": 8}
     tile |= {"SPLIT_K": 1, "A_load_order": 0, "dot_prod_mode": 0, "num_warps": 4, "num_stages": 1}
     table = {"GEMV_SPLITK": {"(1, 8, 512, 512, 1, 308)": tile}}
-    released, ours = gemlite_alone.released(), library.gemlite()
+    released, ours = gemlite_alone.released(), api.load()
     with (
         mock.patch.dict(released.core.GEMLITE_TRITON_CONFIG_CACHE, table),
         pytest.raises(AssertionError, match=WRONG),
@@ -138,7 +139,7 @@ def test_gemv_mx_formats():
     with pytest.raises(AssertionError, match=WRONG):
         check(gemlite_alone.released(), *case)
     with pytest.raises(NotImplementedError, match="only MXFP4 weights with 16-bit activations"):
-        check(library.gemlite(), *case)
+        check(api.load(), *case)
 
 
 @on_the_testbed
@@ -148,7 +149,7 @@ def test_fp4_saturation():
     assert ours[0, 0] == 0b1111_0111, "6 and -6"
 
     released = gemlite_alone.released().quant_utils
-    thresholds = library.gemlite().quant_utils.thr_pos[None].nan_to_num(posinf=7)
+    thresholds = api.load().quant_utils.thr_pos[None].nan_to_num(posinf=7)
     assert "5.0, 7.0]" in inspect.getsource(released)
     with mock.patch.multiple(
         released, thr_pos={None: thresholds}, GEMLITE_ENABLE_PTX_FP4_PACK=False
@@ -161,14 +162,14 @@ def test_fp4_packing():
     """The testbed's GPU is an sm_90."""
     with mock.patch.object(type(triton.knobs.nvidia), "ptxas_blackwell", mock.Mock(version="13.1")):
         assert gemlite_alone.released().auto_detect_ptx_fp4_pack()
-        assert not library.gemlite().auto_detect_ptx_fp4_pack()
+        assert not api.load().auto_detect_ptx_fp4_pack()
 
 
 @on_the_testbed
 def test_partial_blocks():
     with pytest.raises(AssertionError, match="K must be divisible"):
         gemlite_alone.released().core.scale_activations_per_block(torch.ones(1, 576), reference.FP8)
-    check(library.gemlite(), "GEMM_SPLITK", "fp8_block.fp8_block", 3, 576, 40, -1)
+    check(api.load(), "GEMM_SPLITK", "fp8_block.fp8_block", 3, 576, 40, -1)
 
 
 @on_the_testbed
@@ -194,11 +195,11 @@ def test_quiet_import():
         return len(devices), set_allocator.called
 
     assert effects(gemlite_alone.released()) == (8, True)
-    assert effects(library.gemlite()) == (1, False)
+    assert effects(api.load()) == (1, False)
 
 
 def test_our_copy_and_an_installed_gemlite_keep_apart():
-    ours, released = library.gemlite(), gemlite_alone.released()
+    ours, released = api.load(), gemlite_alone.released()
     format = FORMATS["uint4.a16"]
     layer = reference.random_layer(format, torch.float16, 128, 128, 64)
     x, operands = torch.randn(64, 128).half(), reference.to(DEVICE, layer)

@@ -9,8 +9,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from low_bit import DEVICE, reference, require
-from vllm_gemlite.kernels import launch, op, tiles
-from vllm_gemlite.kernels.formats import FORMATS, Problem
+from vllm_gemlite.formats.catalog import FORMATS
+from vllm_gemlite.gemm.gemlite import configs, launch, op
+from vllm_gemlite.gemm.gemlite.problem import Problem
 
 SOME = ["uint4.a16", "int8.int8", "fp8_block.fp8_block", "mxfp4.a16", "nvfp4.nvfp4"]
 
@@ -55,7 +56,7 @@ def test_hundreds_of_partial_sums_lose_nothing_in_bfloat16():
     format = FORMATS["uint4.a16"]
     operands = reference.random_layer(format, torch.bfloat16, 4096, 16, 128)
     problem, x = Problem.of(format, torch.bfloat16, operands), random(1, 4096)
-    tile = tiles.Tile(tiles.GEMV_REVSPLITK, 1, 16, 8, warps=1)
+    tile = configs.LaunchConfig(configs.GEMV_REVSPLITK, 1, 16, 8, warps=1)
     actual = launch.multiply(x, reference.to(DEVICE, operands), problem, tile)
     assert reference.error(actual, x, reference.dequantize(format, operands)) < 2
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from low_bit import DEVICE, reference, sweep
-from vllm_gemlite.kernels.formats import FORMATS
+from vllm_gemlite.formats.catalog import FORMATS
 
 
 @pytest.mark.parametrize("seed", range(96))

@@ -19,5 +19,5 @@ _KERNELS: dict[str, list[type]] = {
 
 
 def gemlite_first(kernels: list[type], quantization: str) -> list[type]:
-    """vLLM's own follow in their usual order, for a layer that gemlite declines."""
+    """Our kernels for that kind of layer, then vLLM's in their usual order."""
     return list(dict.fromkeys([*_KERNELS.get(quantization, []), *kernels]))

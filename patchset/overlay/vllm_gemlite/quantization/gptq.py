@@ -1,13 +1,14 @@
 """GPTQ checkpoints that stock vLLM refuses: 2 bits, zero points, or a group that Marlin lacks."""
 
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from vllm import envs
 from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.quantization import QuantizationMethods
 from vllm.model_executor.layers.quantization.auto_gptq import AutoGPTQConfig
-from vllm.model_executor.layers.quantization.utils.gptq_utils import get_linear_quant_method
+from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 from vllm.model_executor.layers.quantization.utils.marlin_utils import MARLIN_SUPPORTED_GROUP_SIZES
 from vllm.scalar_type import ScalarType
 
@@ -16,11 +17,10 @@ from vllm_gemlite.quantization import names, packed
 _USER_NAMES = (None, "gptq", "gptq_marlin", "auto_gptq", "marlin", names.GPTQ)
 
 
-class GemLiteGPTQConfig(AutoGPTQConfig):
-    needs_gemlite = True
+class GemLiteGPTQConfig(names.NeedsGemLite, AutoGPTQConfig):
     # Widths that gemlite lacks too are refused layer by layer, where the message can name one.
     TYPE_MAP: ClassVar[dict[tuple[int, bool], ScalarType]] = {  # type: ignore[misc]
-        (bits, symmetric): ScalarType.uint(bits, 2 ** (bits - 1) * symmetric)
+        (bits, symmetric): ScalarType.uint(bits, 2 ** (bits - 1) if symmetric else 0)
         for bits in range(1, 9)
         for symmetric in (False, True)
     }
@@ -28,14 +28,14 @@ class GemLiteGPTQConfig(AutoGPTQConfig):
     @classmethod
     def override_quantization_method(
         cls, hf_quant_cfg: dict[str, Any], user_quant: str | None, hf_config: Any = None
-    ) -> Any:
+    ) -> QuantizationMethods | None:
         if hf_quant_cfg.get("quant_method", "").lower() != "gptq" or user_quant not in _USER_NAMES:
             return None
         if user_quant == names.GPTQ or not all(map(_stock_takes, _settings(hf_quant_cfg))):
-            return names.GPTQ
+            return cast(QuantizationMethods, names.GPTQ)
         return None
 
-    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
+    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> QuantizeMethodBase | None:
         if isinstance(layer, RoutedExperts):
             kinds = {(each["bits"], each["sym"]) for each in _settings(self.full_config)}
             if not kinds <= AutoGPTQConfig.TYPE_MAP.keys():
@@ -44,12 +44,11 @@ class GemLiteGPTQConfig(AutoGPTQConfig):
                     "and vLLM's need symmetric GPTQ weights of 4 or 8 bits."
                 )
             return super().get_quant_method(layer, prefix)
-        choose: Any = lambda own: packed.gptq_method(own, layer, optional=False)  # noqa: E731
-        return get_linear_quant_method(self, layer, prefix, choose)
+        return packed.gptq_method(self, layer, prefix, optional=False)
 
 
 def _settings(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """The checkpoint's, and those of each rule for some of its layers."""
+    """The checkpoint's settings, and those of each rule for some of its layers."""
     base = {"bits": 4, "sym": True, "group_size": -1} | config
     yield base
     for pattern, rule in (config.get("dynamic") or {}).items():

@@ -1,28 +1,36 @@
 """Checkpoints written by the hqq package, or by Transformers 4 with it."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
-from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+from vllm.model_executor.layers.quantization.base_config import (
+    QuantizationConfig,
+    QuantizeMethodBase,
+)
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
-from vllm_gemlite.kernels.formats import MIN_CAPABILITY
-from vllm_gemlite.quantization import hqq_survey, names
-from vllm_gemlite.quantization.packed import GemLitePackedLinearMethod, packed_obstacle
+from vllm_gemlite.formats.catalog import MIN_CAPABILITY
+from vllm_gemlite.quantization import hqq_metadata, names
+from vllm_gemlite.quantization.packed import GemLitePackedLinearMethod, packed_unsupported_reason
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+    from vllm.model_executor.layers.quantization import QuantizationMethods
+    from vllm.model_executor.models.utils import WeightsMapper
 
 
-class HQQConfig(QuantizationConfig):
-    needs_gemlite = True
-
+class HQQConfig(names.NeedsGemLite, QuantizationConfig):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.layers: dict[str, hqq_survey.Layer] = {}
+        self.layers: dict[str, hqq_metadata.Layer] = {}
 
     @classmethod
-    def get_name(cls) -> Any:
-        return names.HQQ
+    def get_name(cls) -> QuantizationMethods:
+        return cast("QuantizationMethods", names.HQQ)
 
     @classmethod
     def get_supported_act_dtypes(cls) -> list[torch.dtype]:
@@ -37,18 +45,21 @@ class HQQConfig(QuantizationConfig):
         return []
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "HQQConfig":
+    def from_config(cls, config: dict[str, Any]) -> HQQConfig:
         return cls()
 
     def maybe_update_config(
-        self, model_name: str, hf_config: Any = None, revision: str | None = None
+        self,
+        model_name: str,
+        hf_config: PreTrainedConfig | None = None,
+        revision: str | None = None,
     ) -> None:
-        self.layers = hqq_survey.survey(model_name, revision)
+        self.layers = hqq_metadata.read_layers(model_name, revision)
 
-    def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
+    def apply_vllm_mapper(self, hf_to_vllm_mapper: WeightsMapper) -> None:
         self.layers = hf_to_vllm_mapper.apply_dict(self.layers)
 
-    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
+    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> QuantizeMethodBase | None:
         if isinstance(layer, RoutedExperts):
             if any(f"{prefix}." in f"{name}." for name in self.layers):
                 raise ValueError("gemlite has no kernels for mixtures of experts.")
@@ -58,11 +69,11 @@ class HQQConfig(QuantizationConfig):
         if (stored := self._stored(prefix)) is None:
             return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
         group = -1 if stored.group == layer.input_size else stored.group
-        if reason := packed_obstacle(layer, "hqq", stored.bits, group, optional=False):
+        if reason := packed_unsupported_reason(layer, "hqq", stored.bits, group, optional=False):
             raise ValueError(f"{reason}.")
         return GemLitePackedLinearMethod("hqq", stored.bits, group)
 
-    def _stored(self, prefix: str) -> hqq_survey.Layer | None:
+    def _stored(self, prefix: str) -> hqq_metadata.Layer | None:
         if whole := self._find(prefix):
             return whole
         parent, dot, leaf = prefix.rpartition(".")
@@ -76,6 +87,6 @@ class HQQConfig(QuantizationConfig):
             raise ValueError(f"vLLM fuses these, so they must be alike, but {', '.join(each)}.")
         return found[parts[0]]
 
-    def _find(self, prefix: str) -> hqq_survey.Layer | None:
+    def _find(self, prefix: str) -> hqq_metadata.Layer | None:
         """vLLM may nest a model one level deeper than the checkpoint does."""
         return self.layers.get(prefix) or self.layers.get(prefix.partition(".")[2])

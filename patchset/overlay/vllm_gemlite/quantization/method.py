@@ -1,21 +1,13 @@
-"""A quantization method that runs gemlite itself, with no choice of kernel."""
-
-from typing import Any
+"""A quantization method that runs our kernels itself, with no choice among vLLM's."""
 
 import torch
 from vllm.model_executor.layers.linear import LinearMethodBase
 
-from vllm_gemlite.linear.multiplier import Multiplier
+from vllm_gemlite.linear.repacking import RepackingBase
 
 
-class MultiplierMethod(Multiplier, LinearMethodBase):
+class GemLiteLinearMethod(RepackingBase, LinearMethodBase):
     def apply(
         self, layer: torch.nn.Module, x: torch.Tensor, bias: torch.Tensor | None = None
     ) -> torch.Tensor:
         return self.apply_weights(layer, x, bias)
-
-
-def layer_shape(layer: Any) -> tuple[int, int]:
-    """This rank's inputs and outputs, as far as a layer knows them before it has weights."""
-    inputs = getattr(layer, "input_size_per_partition", layer.input_size)
-    return inputs, getattr(layer, "output_size_per_partition", 1)

@@ -1,6 +1,4 @@
-"""The methods' names. vLLM lists them early, so their classes are imported late."""
-
-from typing import Any
+"""The methods' names. This imports nothing, since vLLM asks for them early."""
 
 HQQ = "hqq"
 GPTQ = "gemlite_gptq"
@@ -21,10 +19,6 @@ PRESETS = {  # The format, and its group size if it has a choice.
     "nvfp4_dynamic": ("nvfp4.nvfp4", -1),
 }
 
-GEMLITE_METHODS = [HQQ, GPTQ, *PRESETS]
 
-
-def gemlite_configs() -> dict[str, Any]:
-    from vllm_gemlite.quantization import gptq, hqq, load_time
-
-    return {HQQ: hqq.HQQConfig, GPTQ: gptq.GemLiteGPTQConfig, **load_time.CONFIGS}
+class NeedsGemLite:
+    """Marks a quantization config whose layers only we can run, so that it needs no flag."""

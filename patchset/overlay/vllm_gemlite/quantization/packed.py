@@ -1,6 +1,7 @@
 """GPTQ, AWQ and HQQ layers. vLLM's methods turn away what Marlin lacks, whatever the backend."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import cast
 
 import torch
 from vllm import envs
@@ -12,15 +13,22 @@ from vllm.model_executor.layers.linear import (
 )
 from vllm.model_executor.layers.quantization.auto_awq import AutoAWQConfig
 from vllm.model_executor.layers.quantization.auto_gptq import AutoGPTQConfig
+from vllm.model_executor.layers.quantization.base_config import (
+    QuantizationConfig,
+    QuantizeMethodBase,
+)
 from vllm.model_executor.layers.quantization.utils.gptq_utils import get_linear_quant_method
 from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped
-from vllm.model_executor.utils import replace_parameter, retire_parameter
+from vllm.model_executor.utils import retire_parameter
 
-from vllm_gemlite.kernels import packing
-from vllm_gemlite.kernels.formats import FORMATS, Operands
-from vllm_gemlite.linear.mixed_precision import ZERO_POINT, add_zero_point
-from vllm_gemlite.linear.multiplier import obstacle, verdict
-from vllm_gemlite.quantization.method import MultiplierMethod, layer_shape
+from vllm_gemlite.formats import packing
+from vllm_gemlite.formats.catalog import FORMATS, Operands
+from vllm_gemlite.layers import shape, state
+from vllm_gemlite.layers.shape import Layer
+from vllm_gemlite.linear.base import tensor, unsupported_reason
+from vllm_gemlite.linear.repacking import one_zero_point
+from vllm_gemlite.quantization import names
+from vllm_gemlite.quantization.method import GemLiteLinearMethod
 
 _LAYOUTS = ("gptq", "gptq_v2", "awq", "hqq")
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
@@ -28,11 +36,15 @@ _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
 
 
 @register_weight_loader_v2_supported_method
-class GemLitePackedLinearMethod(MultiplierMethod):
+class GemLitePackedLinearMethod(GemLiteLinearMethod):
+    parameter_names = ("qweight", "scales", "qzeros")
+
     def __init__(self, layout: str, bits: int, group: int, symmetric: bool = False) -> None:
         self.layout, self.group, self.symmetric = layout, group, symmetric
         self.format = FORMATS[f"uint{bits}.a16"]
-        self.claim()
+        self.zeros_kind = "float" if layout == "hqq" else "integer"
+        if symmetric:
+            self.zeros_kind = "symmetric"
 
     def create_weights(
         self,
@@ -42,7 +54,7 @@ class GemLitePackedLinearMethod(MultiplierMethod):
         input_size: int,
         output_size: int,
         params_dtype: torch.dtype,
-        **extra_weight_attrs: Any,
+        **extra_weight_attrs: object,
     ) -> None:
         inputs, outputs = input_size_per_partition, sum(output_partition_sizes)
         per_word = self.format.per_word
@@ -51,11 +63,11 @@ class GemLitePackedLinearMethod(MultiplierMethod):
             """A scale for the whole row is the same on every rank, so it has no input dimension."""
             options = {"output_dim": 1, "weight_loader": extra_weight_attrs["weight_loader"]}
             options |= {} if whole_row else {"input_dim": 0}
-            shape, kind = [rows, outputs], _PARAMETERS[packed_dim is not None, whole_row]
+            size, kind = [rows, outputs], _PARAMETERS[packed_dim is not None, whole_row]
             if packed_dim is not None:
-                shape[packed_dim] //= per_word
+                size[packed_dim] //= per_word
                 options |= {"packed_dim": packed_dim, "packed_factor": per_word}
-            data = torch.empty(shape, dtype=params_dtype if packed_dim is None else torch.int32)
+            data = torch.empty(size, dtype=params_dtype if packed_dim is None else torch.int32)
             layer.register_parameter(name, kind(data=data, **options))
 
         groups, whole_row = (1, True) if self.group == -1 else (inputs // self.group, False)
@@ -66,28 +78,24 @@ class GemLitePackedLinearMethod(MultiplierMethod):
     def unused_parameters(self) -> tuple[str, ...]:
         return ("qzeros",) if self.symmetric else ()
 
-    def convert(self, layer: Any) -> None:
+    def read(self, layer: torch.nn.Module) -> Operands:
         bits = self.format.bits
+        weight, scales, zeros = (tensor(layer, name).data for name in self.parameter_names)
         if self.layout == "awq":
-            codes = _unpack_awq(layer.qweight.data)
-            replace_parameter(layer, "qweight", packing.pack(codes.T, bits).T.contiguous())
+            weight = packing.pack(_unpack_awq(weight).T, bits).T.contiguous()
         if self.symmetric:
             retire_parameter(layer, "qzeros")
-            add_zero_point(layer, 2 ** (bits - 1), layer.qweight)
-        elif self.layout != "hqq":
-            words = layer.qzeros.data
-            if self.layout == "gptq":
-                # Version 1 takes 1 from each zero point, in one subtraction from the whole word.
-                words = words + (2**32 - 1) // (2**bits - 1)
-            zeros = _unpack_awq(words) if self.layout == "awq" else packing.unpack(words, bits)
-            replace_parameter(layer, "qzeros", zeros.to(layer.scales.dtype))
-
-    def operands(self, layer: Any) -> Operands:
-        zeros = getattr(layer, ZERO_POINT) if self.symmetric else layer.qzeros
-        return Operands(layer.qweight, layer.scales, zeros)
+            return Operands(weight, scales, one_zero_point(2 ** (bits - 1), weight))
+        if self.layout == "hqq":
+            return Operands(weight, scales, zeros)
+        if self.layout == "gptq":
+            # Version 1 takes 1 from each zero point, in one subtraction from the whole word.
+            zeros = zeros + (2**32 - 1) // (2**bits - 1)
+        zeros = _unpack_awq(zeros) if self.layout == "awq" else packing.unpack(zeros, bits)
+        return Operands(weight, scales, zeros.to(scales.dtype))
 
 
-_PARAMETERS: dict[tuple[bool, bool], Any] = {
+_PARAMETERS: dict[tuple[bool, bool], Callable[..., parameter.BasevLLMParameter]] = {
     (True, False): parameter.PackedvLLMParameter,
     (True, True): parameter.PackedColumnParameter,
     (False, False): parameter.GroupQuantScaleParameter,
@@ -99,48 +107,73 @@ def _unpack_awq(words: torch.Tensor) -> torch.Tensor:
     return packing.unpack(words, 4).view(len(words), -1, 8)[..., _AWQ_PLACES].flatten(1)
 
 
-def packed_obstacle(layer: Any, layout: str, bits: int, group: int, optional: bool) -> str | None:
-    if (format := FORMATS.get(f"uint{bits}.a16")) is None:
+def packed_unsupported_reason(
+    layer: Layer, layout: str, bits: int, group: int, optional: bool
+) -> str | None:
+    """Why `GemLitePackedLinearMethod` cannot take the layer, or None."""
+    format = FORMATS.get(f"uint{bits}.a16")
+    if format is None:
         return f"gemlite needs weights of 1, 2, 4 or 8 bits, not {bits}"
     if layout not in _LAYOUTS:
         return f"gemlite cannot read the checkpoint format {layout!r}"
-    widths = getattr(layer, "output_partition_sizes", [])
+    widths = shape.widths(layer)
     if layout != "hqq" and any(width % format.per_word for width in widths):
         return f"{bits}-bit zero points come {format.per_word} to a word, and {widths} splits one"
-    dtype = getattr(layer, "params_dtype", None)
-    return obstacle(format, dtype, layer_shape(layer), group, optional)
+    # An lm_head does not know its type yet.
+    dtype = layer.params_dtype if isinstance(layer, LinearBase) else None
+    return unsupported_reason(format, dtype, shape.k_and_n(layer), group, optional)
 
 
-def gptq_method(config: Any, layer: Any, optional: bool) -> GemLitePackedLinearMethod | None:
-    """`config` has this layer's own settings. Raises if gemlite declines and there is no choice."""
-    stated = config.full_config
-    layout = str(stated.get("checkpoint_format") or stated.get("format") or "gptq").lower()
-    bits, group = config.weight_bits, config.group_size
-    reason = packed_obstacle(layer, layout, bits, group, optional)
-    if reason and not optional:
-        raise ValueError(f"{reason}, and vLLM has no other kernel for this checkpoint.")
-    takes, _ = verdict(reason)
-    return GemLitePackedLinearMethod(layout, bits, group, config.is_sym) if takes else None
+def gptq_method(
+    config: AutoGPTQConfig, layer: torch.nn.Module, prefix: str, optional: bool
+) -> QuantizeMethodBase | None:
+    """Our method, or vLLM's for an unquantized layer. Raises if we decline and are not optional."""
+
+    def choose(own: AutoGPTQConfig) -> GemLitePackedLinearMethod | None:
+        assert isinstance(layer, Layer)
+        stated = own.full_config
+        layout = str(stated.get("checkpoint_format") or stated.get("format") or "gptq").lower()
+        reason = packed_unsupported_reason(layer, layout, own.weight_bits, own.group_size, optional)
+        if reason is None:
+            return GemLitePackedLinearMethod(layout, own.weight_bits, own.group_size, own.is_sym)
+        if not optional:
+            raise ValueError(f"{reason}, and vLLM has no other kernel for this checkpoint.")
+        state.record_fallback(layer, reason)
+        return None
+
+    # vLLM works out the layer's own settings, and only ever calls the class that it is given.
+    method = get_linear_quant_method(config, layer, prefix, cast(type, choose))
+    return cast(QuantizeMethodBase | None, method)
 
 
-def instead_of_stock(config: Any, layer: Any, prefix: str) -> GemLitePackedLinearMethod | None:
+def gemlite_method_for(
+    config: QuantizationConfig, layer: torch.nn.Module, prefix: str
+) -> GemLitePackedLinearMethod | None:
     """Our method for a GPTQ or AWQ layer, if gemlite has been asked for and takes it."""
     if (
         not isinstance(layer, LinearBase)
-        or getattr(config, "needs_gemlite", False)
+        or isinstance(config, names.NeedsGemLite)
         or config.online_quantization_config is not None
         or _get_linear_backend(quantization="mixed_precision") != "gemlite"
         or "GemLiteLinearKernel" in envs.VLLM_DISABLED_KERNELS
     ):
         return None
     if isinstance(config, AutoGPTQConfig):
-        choose: Any = lambda own: gptq_method(own, layer, optional=True)  # noqa: E731
-        method = get_linear_quant_method(config, layer, prefix, choose)
+        method = gptq_method(config, layer, prefix, optional=True)
         return method if isinstance(method, GemLitePackedLinearMethod) else None
     if isinstance(config, AutoAWQConfig) and config.zero_point:
-        skipped, fused = config.modules_to_not_convert, config.packed_modules_mapping
-        if not is_layer_skipped(prefix, skipped, fused, match_mode="substring"):
-            bits, group = config.weight_bits, config.group_size
-            if verdict(packed_obstacle(layer, "awq", bits, group, optional=True))[0]:
-                return GemLitePackedLinearMethod("awq", bits, group)
+        return _awq_method(config, layer, prefix)
     return None
+
+
+def _awq_method(
+    config: AutoAWQConfig, layer: LinearBase, prefix: str
+) -> GemLitePackedLinearMethod | None:
+    skipped, fused = config.modules_to_not_convert, config.packed_modules_mapping
+    if is_layer_skipped(prefix, skipped, fused, match_mode="substring"):
+        return None
+    bits, group = config.weight_bits, config.group_size
+    if reason := packed_unsupported_reason(layer, "awq", bits, group, optional=True):
+        state.record_fallback(layer, reason)
+        return None
+    return GemLitePackedLinearMethod("awq", bits, group)

@@ -1,0 +1,149 @@
+"""The GPU bundle's eight minutes, the most valuable step first. No failure stops a later step.
+
+What only checks or compiles runs side by side, and fills the caches. What is timed runs alone.
+Each step has a time by which it must end, so one that is quick leaves more for the next.
+
+The arguments go to layer_speed.py. With `--check`, nothing is timed and no engine starts.
+`STEPS` chooses among the steps, and `MINUTES` stretches them all.
+"""
+
+import json
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from jobs import Jobs
+
+OURS, STOCK = "this wheel", ("marlin", "machete", "humming")
+_PYTEST = ["-m", "pytest", "-q", "-p", "no:cacheprovider"]
+_ENGINE = {
+    "attention_backend": "TRITON_ATTN",
+    # Four engines share the GPU, so none may size its cache by the memory that is free.
+    "gpu_memory_utilization": 0.2,
+    "kv_cache_memory_bytes": 2 << 30,
+    "max_num_batched_tokens": 1024,
+    "compilation_config": {"cudagraph_capture_sizes": [1, 32]},
+}
+_VARIABLES = {
+    "DO_NOT_TRACK": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_OFFLINE": "1",
+    "OMP_NUM_THREADS": "2",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
+}
+
+
+class Steps:
+    def __init__(self, out: Path, options: list[str]) -> None:
+        self.jobs, self.out, self.options = Jobs(out), str(out), options
+        self.timed = "--check" not in options
+        self.failed: set[str] = set()
+
+    def tests(self, seconds: float) -> None:
+        """The int4 kernel's tests, and a check of each racer, which also compiles it."""
+        commands = {
+            "test_int4": [*_PYTEST, "-n", "auto", "--maxprocesses=8", "low_bit/test_int4.py"],
+            "test_int4_tuning": [*_PYTEST, "low_bit/test_int4_tuning.py", "low_bit/test_timing.py"],
+        }
+        checks = {f"check-{name.replace(' ', '-')}": name for name in (OURS, *STOCK)}
+        for job, name in checks.items():
+            commands[job] = ["layer_speed.py", *self.options, "--check", "--kernels", name]
+        self.jobs.run(commands, seconds)
+        outcomes = self.jobs.outcomes
+        self.failed = {name for job, name in checks.items() if outcomes[job]["outcome"] == "failed"}
+
+    def race(self, seconds: float) -> None:
+        """A kernel that failed its check stays out: one bad access would end the whole process."""
+        racers = [name for name in (OURS, *STOCK, "16-bit matmul") if name not in self.failed]
+        command = ["layer_speed.py", *self.options, "--out", self.out, "--kernels", *racers]
+        self.jobs.run({"layers": command}, seconds)
+
+    def variants(self, seconds: float) -> None:
+        started, program = time.monotonic(), ["variant_speed.py", *self._shape_options()]
+        self.jobs.run(
+            {
+                f"check-variants-{rows}": [*program, "--check", "--rows", rows]
+                for rows in ("1", "16", "64", "256")
+            },
+            seconds / 2 if self.timed else seconds,
+        )
+        if self.timed:
+            left = seconds - (time.monotonic() - started)
+            self.jobs.run({"variants": [*program, "--out", self.out]}, left)
+
+    def engine(self, seconds: float) -> None:
+        backends = ["gemlite", *(name for name in STOCK if name not in self.failed)]
+        command = ["serving_speed.py", "--out", self.out, "--options", json.dumps(_ENGINE)]
+        command += [
+            "--together",
+            str(max(seconds - 40, 1)),
+            "--tokens",
+            "128",
+            "--backends",
+            *backends,
+        ]
+        if self.timed:
+            self.jobs.run({"serving": command}, seconds)
+
+    def gemlite(self, seconds: float) -> None:
+        """The tests of gemlite's own kernels."""
+        files = ["test_op", "test_faults", "test_tuning"]
+        commands = {name: [*_PYTEST, f"low_bit/{name}.py"] for name in files}
+        commands["test_sweep"] = [
+            *_PYTEST,
+            "-n",
+            "auto",
+            "--maxprocesses=10",
+            "low_bit/test_sweep.py",
+        ]
+        self.jobs.run(commands, seconds)
+
+    def _shape_options(self) -> list[str]:
+        """Those of the options that variant_speed.py takes too."""
+        kept, keeping = [], False
+        for word in self.options:
+            if word.startswith("--"):
+                keeping = word.startswith(("--dtype", "--shapes"))
+            if keeping:
+                kept.append(word)
+        return kept
+
+
+def main(options: list[str]) -> int:
+    out = Path(os.environ["OUT"])
+    out.mkdir(parents=True, exist_ok=True)
+    os.environ.update(_VARIABLES)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # So that the jobs are ended too.
+    steps, started = Steps(out, options), time.monotonic()
+    schedule: list[tuple[Callable[[float], None], int]] = [
+        (steps.tests, 100),
+        (steps.race, 190),
+        (steps.variants, 260),
+        (steps.engine, 450),
+        (steps.gemlite, 475),
+    ]
+    names = [step.__name__ for step, _ in schedule]
+    wanted, stretch = (
+        os.environ.get("STEPS", "").split() or names,
+        float(os.environ.get("MINUTES", 8)) / 8,
+    )
+    if unknown := set(wanted) - set(names):
+        print(f"STEPS has {', '.join(unknown)}. It takes {', '.join(names)}.", file=sys.stderr)
+        return 2
+    for step, ends_by in schedule:
+        if step.__name__ in wanted:
+            step(started + ends_by * stretch - time.monotonic())
+    for name in "layers", "variants", "serving":
+        if name in steps.jobs.outcomes:
+            lines = (out / f"{name}.log").read_text(errors="replace").splitlines()
+            print("", *lines[-40:], sep="\n")
+    return 0 if steps.jobs.all_passed() else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,69 @@
+"""Choose each layer's quantization method, when gemlite has been asked for or is needed.
+
+vLLM's base classes import this module, so it imports the rest of vLLM late.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from vllm_gemlite.layers import state
+from vllm_gemlite.layers.state import LayerState
+from vllm_gemlite.quantization import names
+
+if TYPE_CHECKING:
+    from compressed_tensors.quantization import QuantizationArgs
+    from torch.nn import Module
+    from vllm.model_executor.layers.quantization.base_config import (
+        QuantizationConfig,
+        QuantizeMethodBase,
+    )
+    from vllm.model_executor.layers.quantization.utils.quant_utils import QuantKey
+
+    Resolve = Callable[[QuantizationConfig, Module, str], QuantizeMethodBase | None]
+
+
+def prefer_gemlite(resolve: Resolve) -> Resolve:
+    """Decorate `resolve_quant_method`: offer the layer to our methods first, and give it state."""
+
+    @functools.wraps(resolve)
+    def resolve_with_gemlite(
+        quant_config: QuantizationConfig, layer: Module, prefix: str
+    ) -> QuantizeMethodBase | None:
+        if not (isinstance(quant_config, names.NeedsGemLite) or is_requested()):
+            return resolve(quant_config, layer, prefix)
+        from vllm_gemlite.quantization import packed
+
+        own = LayerState(prefix or type(layer).__name__)
+        state.attach(layer, own)
+        with own.naming_errors():
+            ours = packed.gemlite_method_for(quant_config, layer, prefix)
+            return ours or resolve(quant_config, layer, prefix)
+
+    return resolve_with_gemlite
+
+
+def is_requested() -> bool:
+    """Whether gemlite is the backend for any kind of layer."""
+    from vllm.config import get_current_vllm_config_or_none
+
+    config = get_current_vllm_config_or_none()
+    if config is None:
+        return False
+    overrides = config.kernel_config.linear_backend_per_quant or {}
+    return "gemlite" in (config.kernel_config.linear_backend, *overrides.values())
+
+
+def mxfp4_activation_key(stated: QuantizationArgs | None) -> QuantKey | None:
+    """The activations to ask for with MXFP4 weights from compressed-tensors.
+
+    vLLM always asks for FP4. With gemlite, they stay in 16 bits if the checkpoint says so.
+    """
+    from vllm.model_executor.kernels.linear import _get_linear_backend
+    from vllm.model_executor.layers.quantization.utils.quant_utils import kMxfp4Dynamic
+
+    if stated is None and _get_linear_backend(quantization="mxfp4") == "gemlite":
+        return None
+    return kMxfp4Dynamic

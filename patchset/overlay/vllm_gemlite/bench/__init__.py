@@ -1,0 +1,1 @@
+"""`python -m vllm_gemlite bench`: race the linear backends on this GPU."""

@@ -1,0 +1,109 @@
+"""Choose a config for each bucket, compile it, and check it on this GPU."""
+
+import functools
+import hashlib
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+
+import torch
+
+from vllm_gemlite.gemm import timing
+from vllm_gemlite.gemm.device import Gpu
+from vllm_gemlite.gemm.int4 import configs, counters, launch, self_check
+from vllm_gemlite.gemm.int4.configs import Int4Config, Int4Problem
+from vllm_gemlite.gemm.int4.self_check import Sample
+from vllm_gemlite.gemm.tuning_cache import Mode, TuningCache
+
+
+@dataclass
+class Int4Tuner:
+    """Only the mode "max" measures. "fast" uses what that saved, and "off" the defaults."""
+
+    gpu: Gpu
+    mode: Mode = "off"
+    cache: TuningCache | None = None
+    pdl: bool = False
+    sources: Counter[str] = field(default_factory=Counter)
+    """How many configs came from where."""
+    benchmarks: int = 0
+    faults: list[str] = field(default_factory=list)
+    """What was wrong with each config that failed its check."""
+
+    def choose(self, sample: Sample, rows: int) -> Int4Config | None:
+        """The best config for the bucket `rows` that passes its check, or None."""
+        problem = Int4Problem.of(sample.weights)
+        for source, config in self._candidates(sample, rows):
+            for each in self._with_and_without_pdl(config):
+                if fault := self.find_fault(sample, each, rows):
+                    self.faults.append(f"{problem.name}: {fault}")
+                    continue
+                if source == "tuned" and self.cache:
+                    self.cache.save(_name(problem, rows), asdict(config))
+                self.sources[source] += 1
+                return each
+        return None
+
+    def time(self, sample: Sample, rows: int, choices: list[Int4Config]) -> dict[Int4Config, float]:
+        """The seconds that each config takes. Those that do not fit the GPU are left out."""
+        from triton.runtime.errors import OutOfResources
+
+        weights, x = sample.weights, sample.normal(rows, sample.weights.k)
+        count = timing.copies_needed(weights.words.nbytes, self.gpu)
+        copies = [weights._replace(words=weights.words.clone()) for _ in range(count)]
+        times = {}
+        for config in choices:
+            layer = functools.partial(launch.multiply, x, bias=None, config=config, gpu=self.gpu)
+            try:
+                with counters.short_lived_graphs():
+                    times[config] = timing.time_with_cuda_graph(layer, copies)
+            except OutOfResources:
+                continue
+            self.benchmarks += 1
+        return times
+
+    def _candidates(self, sample: Sample, rows: int) -> Iterator[tuple[str, Int4Config]]:
+        """The best first. Each is worked out only when those before it have failed."""
+        variants = configs.variants(rows, sample.weights.n, self.gpu)
+        if self.mode != "off" and self.cache:
+            saved = self.cache.load(_name(Int4Problem.of(sample.weights), rows))
+            yield from (("saved", config) for config in variants if asdict(config) == saved)
+        # The default is checked first, so that a kernel that is faulty throughout is not timed.
+        if self.mode == "max" and not self.find_fault(sample, variants[0], rows):
+            n, k = sample.weights.n, sample.weights.k
+            times = self.time(sample, rows, configs.distinct(variants, rows, n, k, self.gpu))
+            yield "tuned", min(times, key=times.__getitem__)
+        yield "default", variants[0]
+
+    def _with_and_without_pdl(self, config: Int4Config) -> list[Int4Config]:
+        if self.pdl and self.gpu.capability >= 90:
+            return [replace(config, pdl=True), config]
+        return [config]
+
+    def find_fault(self, sample: Sample, config: Int4Config, bucket: int) -> str | None:
+        """What is wrong with the config, or None. It is run with K split, and with K whole."""
+        rows = min(bucket - 1, config.m + 3, self_check.MOST_ROWS)
+        choices, weights = [config, replace(config, programs_per_sm=0)], sample.weights
+        try:
+            for each in configs.distinct(choices, rows, weights.n, weights.k, self.gpu):
+                sample.check(self._bound(sample, each), rows)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # Triton has many kinds, from each stage of its compiler.
+            counters.reset()
+            lines = str(error).strip().splitlines()
+            return lines[-1] if lines else type(error).__name__
+        return None
+
+    def _bound(self, sample: Sample, config: Int4Config) -> self_check.Multiply:
+        return lambda x, bias: launch.multiply(x, sample.weights, bias, config, self.gpu)
+
+
+def _name(problem: Int4Problem, rows: int) -> str:
+    return f"int4-{_kernel_digest()}/{problem.name}-m{rows}-max"
+
+
+@functools.cache
+def _kernel_digest() -> str:
+    return hashlib.sha256(Path(__file__).with_name("kernel.py").read_bytes()).hexdigest()[:10]

@@ -1,0 +1,134 @@
+"""What gemlite's linear kernels and quantization methods have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Generic, TypeVar
+
+import torch
+from vllm import envs
+from vllm.config import get_current_vllm_config_or_none
+from vllm.model_executor.kernels.linear.base import LinearKernel
+
+from vllm_gemlite.formats import plugin_formats
+from vllm_gemlite.formats.catalog import Format, Operands
+from vllm_gemlite.formats.int4 import Int4Weights
+from vllm_gemlite.gemm import device
+from vllm_gemlite.gemm.gemlite import op, problem
+from vllm_gemlite.layers import shape, state, weight_checks
+from vllm_gemlite.layers.state import LayerState
+
+ANY_SHAPE = (128, 128)
+"""For formats that take every shape, whose kernels vLLM chooses without knowing it."""
+
+_ATTRIBUTE = "gemlite_kernel"
+_Config = TypeVar("_Config")
+
+
+class GemLiteLinearBase(ABC):
+    format: Format
+
+    @abstractmethod
+    def operands(self, layer: torch.nn.Module) -> Operands:
+        """The layer's tensors as gemlite's kernels take them.
+
+        They are views of its parameters, which keep the names that LoRA and reloading use.
+        """
+
+    def int4_weights(self, layer: torch.nn.Module) -> Int4Weights | None:
+        """The layer's tensors if the int4 kernel runs it, and otherwise None."""
+        return None
+
+    def unused_parameters(self) -> tuple[str, ...]:
+        """The parameters that a checkpoint may leave out."""
+        return ()
+
+    def claim(self, layer: torch.nn.Module) -> LayerState:
+        """Note on the layer that this runs it, and return its state."""
+        vars(layer)[_ATTRIBUTE] = self
+        own = state.find(layer) or LayerState(shape.name_of(layer))
+        state.attach(layer, own)
+        return own
+
+    def apply_weights(
+        self,
+        layer: torch.nn.Module,
+        x: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        **_: object,
+    ) -> torch.Tensor:
+        return op.linear(x, self.operands(layer), self.format.name, bias)
+
+
+class FormatKernel(GemLiteLinearBase, LinearKernel[_Config], Generic[_Config]):
+    """A kernel for a format that has no group size, and takes every shape."""
+
+    def __init__(self, config: _Config, layer_param_names: Sequence[str] = ()) -> None:
+        self.config = config
+        self.format = self._format(config)
+
+    @classmethod
+    def _format(cls, config: _Config) -> Format:
+        return cls.format
+
+    @classmethod
+    def is_supported(cls, compute_capability: int | None = None) -> tuple[bool, str | None]:
+        """Always true. `can_implement` checks the GPU, and its reasons reach the start-up line."""
+        return True, None
+
+    @classmethod
+    def can_implement(cls, config: _Config) -> tuple[bool, str | None]:
+        reason = cls.refusal(config)
+        return reason is None, reason
+
+    @classmethod
+    def refusal(cls, config: _Config) -> str | None:
+        """Why this kernel does not take such a layer, or None."""
+        return unsupported_reason(cls._format(config))
+
+    @abstractmethod
+    def convert(self, layer: torch.nn.Module) -> None:
+        """Change the layer's parameters from the checkpoint's layout to gemlite's."""
+
+    def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
+        own = self.claim(layer)
+        self.convert(layer)
+        check_operands(self.operands(layer), own)
+
+
+def kernel_of(layer: torch.nn.Module) -> GemLiteLinearBase | None:
+    """Our kernel or method that runs the layer, or None."""
+    return vars(layer).get(_ATTRIBUTE)
+
+
+def tensor(layer: torch.nn.Module, name: str) -> torch.Tensor:
+    """The layer's parameter or buffer of that name. Raises if there is none."""
+    found = getattr(layer, name)
+    assert isinstance(found, torch.Tensor), name
+    return found
+
+
+def check_operands(operands: Operands, own: LayerState) -> None:
+    """Raise if the kernels cannot address the weights, or the checkpoint is damaged."""
+    if operands.weight.numel() > problem.MAX_ELEMENTS:
+        raise own.load_error("it has more weights than gemlite can address.")
+    weight_checks.check_finite(operands._asdict(), own)
+
+
+def unsupported_reason(
+    format: Format,
+    dtype: torch.dtype | None = None,
+    k_and_n: tuple[int, int] = ANY_SHAPE,
+    group: int = -1,
+    optional: bool = True,
+) -> str | None:
+    """Why gemlite does not take a layer. `gemlite_formats` applies if the layer has a choice."""
+    config = get_current_vllm_config_or_none()
+    wanted = config.kernel_config.gemlite_formats if config and optional else None
+    if wanted is not None and not plugin_formats.allow(wanted, format.name, group):
+        return f"{format.name} is not among the formats enabled for gemlite"
+    if envs.VLLM_BATCH_INVARIANT:
+        return "gemlite's results depend on the batch, and VLLM_BATCH_INVARIANT is set"
+    if dtype is None:
+        stated = config.model_config.dtype if config and config.model_config else None
+        dtype = stated if isinstance(stated, torch.dtype) else torch.float16
+    return problem.unsupported_reason(format, device.current(), dtype, k_and_n, group)

@@ -1,0 +1,216 @@
+"""The int4 kernel and its op. On the testbed, any access outside a kernel's tensors raises."""
+
+from unittest import mock
+
+import pytest
+import torch
+from triton.runtime.errors import OutOfResources
+
+from low_bit import DEVICE, int4_sweep, reference
+from low_bit.int4_sweep import is_right, random_layer
+from vllm_gemlite.formats import int4
+from vllm_gemlite.gemm import device
+from vllm_gemlite.gemm.int4 import configs, counters, launch, op
+from vllm_gemlite.gemm.int4.configs import Int4Problem
+
+SMALL = Int4Problem(torch.bfloat16, 40, 320, 64, "integer")
+LARGE = Int4Problem(torch.bfloat16, 4096, 4096, 128, "symmetric")
+
+on_a_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
+
+
+def random(*shape):
+    return torch.randn(shape, device=DEVICE).bfloat16()
+
+
+@pytest.mark.parametrize("seed", range(4 * len(int4_sweep.KINDS)))
+def test_the_kernel_is_within_epsilon_of_float64_and_repeats_bit_for_bit(seed):
+    try:
+        case, (whole, worst), repeats = int4_sweep.run(seed)
+    except OutOfResources:
+        pytest.skip("this variant does not fit the GPU")
+    assert whole < 1, case
+    assert worst < 2.5, case
+    assert repeats, case
+
+
+def test_those_seeds_reach_every_tile_and_shapes_that_no_tile_divides():
+    cases = [int4_sweep.draw(seed) for seed in range(4 * len(int4_sweep.KINDS))]
+    grids = [configs.grid(c.config, c.rows, *c.problem[1:3], device.current()) for c in cases]
+    assert {case.config.m for case in cases} == {8, 16, 32, 64, 128}
+    assert {case.config.n for case in cases} == {64, 128, 256}
+    assert {1, 2, 8} <= {grid.parts for grid in grids} or DEVICE == "cuda"
+    assert any(grid.parts > 1 and grid.m_tiles > 1 for grid in grids)
+    assert any(case.problem.k % 16 and case.problem.n % 2 for case in cases)
+
+
+def test_the_comparison_would_notice_one_misplaced_zero_point():
+    weights, weight = random_layer(SMALL)
+    x = random(4, SMALL.k)
+    assert is_right(op.linear(x, weights), x, weight)
+    weights.zeros[0, 0] ^= 1
+    assert not is_right(op.linear(x, weights), x, weight)
+
+
+@pytest.mark.parametrize(("dtype", "zeros", "group"), int4_sweep.KINDS[::2])
+def test_the_layout_loses_nothing_and_the_plain_reference_reads_it(dtype, zeros, group):
+    weights, weight = random_layer(Int4Problem(dtype, 136, 384 + max(group, 8), group, zeros))
+    assert torch.equal(reference.dequantize(int4_sweep.FORMAT, int4.unrepack(weights)), weight)
+    parts = [int4.dequantize(weights, *span) for span in ((0, 48), (48, 999))]
+    torch.testing.assert_close(torch.cat(parts).cpu(), weight.float())
+
+
+def test_the_layout_is_no_larger_than_the_checkpoint():
+    weights, _ = random_layer(Int4Problem(torch.float16, 256, 512, 128, "integer"))
+    assert [each.nbytes for each in weights[:3]] == [256 * 512 // 2, 256 * 4 * 2, 256 * 4 // 2]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("rows", [3, 70])
+def test_tiny_and_huge_scales_neither_underflow_nor_overflow(dtype, rows):
+    weights, weight = random_layer(Int4Problem(dtype, 16, 128, 128, "symmetric"))
+    config = configs.default(8 if rows == 3 else 256, device.current())
+    for scale, size in (2.0**-14, 2.0**8), (2.0**6, 2.0**-8):
+        unit_weight = weight / weights.scales[0, :16, None].cpu()
+        scaled = weights._replace(scales=torch.full_like(weights.scales, scale))
+        x = (torch.randn(rows, 128) * size).to(DEVICE, dtype)
+        actual = launch.multiply(x, scaled, None, config, device.current())
+        assert is_right(actual, x, unit_weight * scale)
+
+
+def test_any_shape_and_stride_of_input_and_bias():
+    weights, weight = random_layer(SMALL)
+    bias = random(81)[1::2]
+    for x in random(320), random(2, 3, 320), random(320, 5).T, random(5, 323)[:, 3:]:
+        assert is_right(op.linear(x, weights, bias), x, weight, bias)
+    assert op.linear(random(2, 0, 320), weights).shape == (2, 0, 40)
+    with pytest.raises(ValueError, match="320 input features, not 64"):
+        op.linear(random(2, 64), weights)
+    with pytest.raises(ValueError, match=r"takes torch\.bfloat16, not torch\.float16"):
+        op.linear(random(2, 320).half(), weights)
+
+
+def test_a_batch_beyond_32_bit_offsets_is_split():
+    weights, weight = random_layer(SMALL)
+    op.linear(x := random(50, 320), weights)
+    with (
+        mock.patch.object(configs, "most_rows", return_value=20),
+        mock.patch.object(launch, "multiply", wraps=launch.multiply) as multiply,
+    ):
+        assert is_right(op.linear(x, weights), x, weight)
+    assert [len(call.args[0]) for call in multiply.call_args_list] == [17, 17, 16]
+    for n, k in (128256, 4096), (8, 28672), (8, 8):
+        assert (configs.most_rows(n, k) + 127) * max(n, k) + 128 < 2**31
+        assert configs.most_rows(n, k) / 64 < 2**16
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize("rows", [4, 40])
+def test_rubbish_in_the_rows_that_pad_a_batch_spoils_no_other(rows):
+    weights, weight = random_layer(SMALL)
+    x = random(rows, 320)
+    x[2], x[3:] = torch.nan, torch.inf
+    assert is_right(op.linear(x, weights)[:2], x[:2], weight)
+    assert is_right(op.linear(x[:2], weights), x[:2], weight), "Nor does it linger."
+
+
+def test_torch_compile_traces_one_graph_for_every_batch_size(monkeypatch):
+    monkeypatch.delenv("TORCHDYNAMO_DISABLE", raising=False)
+    (weights, weight), bias, graphs = random_layer(SMALL), random(40), []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    torch._dynamo.reset()
+    traced = torch.compile(lambda x: op.linear(x, weights, bias), backend=backend, fullgraph=True)
+    for rows in 3, 17, 70:
+        torch._dynamo.mark_dynamic(x := random(rows, 320), 0)
+        assert is_right(traced(x), x, weight, bias)
+    assert [graph.code.count("vllm_gemlite.int4_linear") for graph in graphs] == [1]
+    torch.library.opcheck(
+        torch.ops.vllm_gemlite.int4_linear, (x[:3], bias, *weights), test_utils="test_faketensor"
+    )
+
+
+def addresses(tensor):
+    return set(range(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes, tensor.itemsize))
+
+
+def test_launches_that_can_overlap_share_no_counter():
+    """Two streams, and launches in graphs: more of those than there are counters in reserve."""
+    where, taken = torch.device(DEVICE), []
+    counters.reset()
+    for stream in 1, 2:
+        with mock.patch.object(counters, "current_stream", return_value=stream):
+            taken.append(counters.take(64, where))
+            assert counters.take(8, where) is taken[-1]
+    with mock.patch.object(counters, "is_capturing", return_value=True):
+        taken += [counters.take(100_000, where) for _ in range(4)]
+    assert not any(each.any() for each in taken)
+    assert len(set().union(*map(addresses, taken))) == sum(map(len, taken))
+
+
+def test_a_graphs_counters_outlive_a_reset_unless_the_graph_was_only_for_timing():
+    where = torch.device(DEVICE)
+
+    def capture():
+        counters.take(1, where)  # As the warm-up before any capture does.
+        with mock.patch.object(counters, "is_capturing", return_value=True):
+            return torch.multiprocessing.reductions.StorageWeakRef(
+                counters.take(8, where).untyped_storage()
+            )
+
+    counters.reset()
+    with counters.short_lived_graphs():
+        timed = capture()
+    served = capture()
+    counters.reset()
+    assert timed.expired()
+    assert not served.expired()
+
+
+@on_a_gpu
+@pytest.mark.parametrize("problem", [SMALL, LARGE], ids=["small", "large"])
+def test_cuda_graphs_replay_with_new_inputs_and_padding(problem):
+    weights, weight = random_layer(problem)
+    op.linear(random(1, problem.k), weights)
+    for rows in 1, 8, 16, 24, 64, 512:
+        x, graph = random(rows, problem.k), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            output = op.linear(x, weights)
+        for used in rows, (rows + 1) // 2, rows:
+            x.fill_(torch.nan)[:used] = random(used, problem.k)
+            graph.replay()
+            assert is_right(output[:used], x[:used], weight)
+
+
+@on_a_gpu
+@pytest.mark.parametrize("from_graphs", [False, True], ids=["eager", "graphs"])
+def test_two_streams_at_once_give_the_bits_of_one(from_graphs):
+    weights, _ = random_layer(LARGE)
+    inputs = [random(16, LARGE.k) for _ in range(2)]
+    alone = [op.linear(x, weights) for x in inputs]
+    streams, graphs = (
+        [torch.cuda.Stream() for _ in inputs],
+        [torch.cuda.CUDAGraph() for _ in inputs],
+    )
+    outputs = [[], []]
+    torch.cuda.synchronize()
+    if from_graphs:
+        for x, graph, own in zip(inputs, graphs, outputs, strict=True):
+            with torch.cuda.graph(graph):
+                own += [op.linear(x, weights) for _ in range(100)]
+    for stream in streams:
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(50_000_000)  # So that the launches queue up, and then overlap.
+    for _ in range(5 if from_graphs else 100):
+        for x, stream, graph, own in zip(inputs, streams, graphs, outputs, strict=True):
+            with torch.cuda.stream(stream):
+                if from_graphs:
+                    graph.replay()
+                else:
+                    own.append(op.linear(x, weights))
+    torch.cuda.synchronize()
+    for expected, own in zip(alone, outputs, strict=True):
+        assert all(torch.equal(each, expected) for each in own)
