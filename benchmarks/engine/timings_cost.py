@@ -10,34 +10,40 @@ import socket
 import statistics
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
 import requests
 import uvicorn
+from vllm.engine.protocol import EngineClient
 from vllm.entrypoints.common.cli_args import make_arg_parser
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.api_server.entry import build_async_engine_client
 from vllm.entrypoints.launchers.app import build_app
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionResponse
+from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
 from vllm.entrypoints.serve.engine.protocol import UsageInfo
+from vllm.outputs import RequestOutput
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1 import engine as messages
+from vllm.v1.engine.async_llm import AsyncLLM
 
-from vllm_gemlite.timings.hooks import timed_reply, timed_stream
+from vllm_gemlite.timings.completions import timed_chat, timed_chat_stream
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = 128
 HOOKED = ["chat_completion_stream_generator", "chat_completion_full_generator"]
 
 
-def replay_instead(engine: Any) -> None:
+def replay_instead(engine: EngineClient) -> None:
+    """Answer each request with fixed tokens, without the engine core."""
+    assert isinstance(engine, AsyncLLM)
     core, tasks = engine.engine_core, set()
 
-    async def replay(request: Any) -> None:
+    async def replay(request: messages.EngineCoreRequest) -> None:
         kinds = messages.EngineCoreEventType
         events = [messages.EngineCoreEvent.new_event(k) for k in (kinds.QUEUED, kinds.SCHEDULED)]
         for position in range(TOKENS):
@@ -49,7 +55,7 @@ def replay_instead(engine: Any) -> None:
             for _ in range(3):  # Let the token reach the socket, or vLLM merges it with the next.
                 await asyncio.sleep(0)
 
-    async def add_request(request: Any) -> None:
+    async def add_request(request: messages.EngineCoreRequest) -> None:
         tasks.add(task := asyncio.create_task(replay(request)))
         task.add_done_callback(tasks.discard)
 
@@ -57,7 +63,8 @@ def replay_instead(engine: Any) -> None:
 
 
 @contextmanager
-def upstreams_methods(handler: Any) -> Iterator[None]:
+def upstreams_methods(handler: OpenAIServingChat) -> Iterator[None]:
+    """Take the decorators off the handler's methods for a while."""
     for name in HOOKED:
         setattr(handler, name, getattr(handler, name).__wrapped__.__get__(handler))
     yield
@@ -66,8 +73,9 @@ def upstreams_methods(handler: Any) -> Iterator[None]:
 
 
 async def cost(url: str, stream: bool, has_timings: bool) -> float:
+    """Return the frontend's processor seconds for one request."""
     chat = [{"role": "user", "content": "Tell me a story."}]
-    body: Any = {"messages": chat, "stream": stream, "max_tokens": TOKENS}
+    body: dict[str, Any] = {"messages": chat, "stream": stream, "max_tokens": TOKENS}
     started = time.thread_time()
     reply = await asyncio.to_thread(requests.post, url, json=body)
     seconds = time.thread_time() - started
@@ -76,41 +84,51 @@ async def cost(url: str, stream: bool, has_timings: bool) -> float:
     return seconds
 
 
-async def hooks_alone(engine: Any, stream: bool) -> float:
-    """Seconds that the hooks add to a handler that does nothing else, which is far less noisy."""
+async def hooks_alone(engine: EngineClient, handler: OpenAIServingChat, stream: bool) -> float:
+    """Return the seconds that the hooks add to a method that does nothing else: far less noisy."""
     kind = RequestOutputKind.DELTA if stream else RequestOutputKind.FINAL_ONLY
     params = SamplingParams(max_tokens=TOKENS, output_kind=kind)
     outputs = [output async for output in engine.generate("Hi", params, f"alone-{stream}")]
     usage = UsageInfo(prompt_tokens=1, completion_tokens=TOKENS)
     request = SimpleNamespace(timings_per_token=None, n=1, final_usage_info=usage)
 
-    async def recorded() -> Any:
-        for output in outputs[:1] * (TOKENS - 1) * stream + outputs[-1:]:
-            yield output
+    async def recorded() -> AsyncIterator[RequestOutput]:
+        if stream:
+            for _ in range(TOKENS - 1):
+                yield outputs[0]
+        yield outputs[-1]
 
-    async def events(self: Any, request: Any, result_generator: Any, request_metadata: Any) -> Any:
+    async def events(
+        self: object,
+        request: object,
+        result_generator: AsyncIterator[RequestOutput],
+        request_metadata: object,
+    ) -> AsyncGenerator[str, None]:
         async for _ in result_generator:
             yield 'data: {"choices":[]}\n\n'
 
-    async def reply(self: Any, result_generator: Any) -> Any:
+    async def reply(
+        self: object, result_generator: AsyncIterator[RequestOutput]
+    ) -> ChatCompletionResponse:
         async for _ in result_generator:
             pass
         return ChatCompletionResponse(model=MODEL, choices=[], usage=usage)
 
-    async def seconds(method: Any) -> float:
+    async def seconds(method: Callable[..., Any]) -> float:
         started = time.perf_counter()
         if stream:
-            async for _ in method(None, request, recorded(), request):
+            async for _ in method(handler, request, recorded(), request):
                 pass
         else:
-            json.dumps((await method(None, recorded())).model_dump())
+            json.dumps((await method(handler, recorded())).model_dump())
         return time.perf_counter() - started
 
-    methods: Any = (timed_stream(events), events) if stream else (timed_reply(reply), reply)
-    least = []
-    for method in methods:
-        least.append(min([await seconds(method) for _ in range(500)]))
-    return least[0] - least[1]
+    async def least(method: Callable[..., Any]) -> float:
+        return min([await seconds(method) for _ in range(500)])
+
+    if stream:
+        return await least(timed_chat_stream(events)) - await least(events)
+    return await least(timed_chat(reply)) - await least(reply)
 
 
 async def main(rounds: int) -> None:
@@ -143,7 +161,7 @@ async def main(rounds: int) -> None:
                 f"{'streamed' if stream else 'whole'}: {median:.4f} ± {margin:.4f} times stock's "
                 f"{1000 * statistics.median(stock):.1f} ms, for {TOKENS} tokens"
             )
-            added = await hooks_alone(engine, stream)
+            added = await hooks_alone(engine, app.state.openai_serving_chat, stream)
             print(f"  the hooks alone: {1e6 * added:.0f} us, {added / min(stock):.2%} of its least")
         server.should_exit = True
         await serving

@@ -12,3 +12,7 @@ if os.environ.get("VLLM_NO_USAGE_STATS") != "1":
 def testbed():
     if "CPU_TESTBED_KERNELS" not in os.environ:
         pytest.skip("needs the CPU testbed")
+
+
+def pytest_configure(config):
+    config.pluginmanager.import_plugin("shared_engines")

@@ -10,11 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import openai
+import psutil
 import requests
 
 from replies import metric
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PLACES = 4
+"""How many sequences the shared server runs at a time."""
 
 
 @dataclass
@@ -32,11 +35,18 @@ class Server:
     def log(self):
         return self.log_file.read_text(errors="replace")
 
+    def listening_addresses(self):
+        """Those of all its processes."""
+        parent = psutil.Process(self.process.pid)
+        processes = [parent, *parent.children(recursive=True)]
+        sockets = [each for process in processes for each in process.net_connections()]
+        return {each.laddr for each in sockets if each.status == psutil.CONN_LISTEN}
+
     def wait_until_idle(self):
-        for _ in range(60):
+        for _ in range(600):
             if metric(self, "num_requests_running") + metric(self, "num_requests_waiting") == 0:
                 return
-            time.sleep(0.5)
+            time.sleep(0.05)
         raise AssertionError("A request is still running.")
 
 
@@ -83,5 +93,5 @@ def _wait_until_healthy(server):
         with contextlib.suppress(requests.RequestException):
             if requests.get(f"{server.url}/health", timeout=5).ok:
                 return
-        time.sleep(0.5)
+        time.sleep(0.2)
     raise AssertionError(f"The server did not come up:\n{server.log[-8000:]}")

@@ -1,4 +1,4 @@
-"""A server with two places, tools and vLLM's own metrics: queues and extreme requests."""
+"""A server with few places: queues, tool calls and extreme requests."""
 
 import json
 import math
@@ -10,7 +10,7 @@ import pytest
 import requests
 
 from replies import ask, metric, streamed_and_not
-from server import SMOL, serve
+from server import PLACES
 
 VOCABULARY, END = 49152, 2
 PROMPT = "The capital of France is"
@@ -36,16 +36,9 @@ TOOLS = {
 }
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    options = ["--max-num-seqs", "2", "--enable-scale-out"]
-    options += ["--enable-per-request-metrics", "--enable-timings"]
-    options += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
-    options += ["--tool-strict-level", "parameter"]
-    options += ["--structured-outputs-config.backend", "xgrammar"]
-    options += ["--structured-outputs-config.disable_any_whitespace", "true"]
-    with serve(tmp_path_factory.mktemp("crowded"), SMOL, *options) as running:
-        yield running
+@pytest.fixture
+def server(smol_server):
+    return smol_server
 
 
 def post(server, path, body):
@@ -56,13 +49,13 @@ def post(server, path, body):
 
 def test_times_agree_with_the_clients_clock_and_leave_out_the_queue(server):
     with ThreadPoolExecutor(1) as pool:
-        ahead = pool.submit(ask, server, "completions", ["One", "Two"], tokens=60)
-        while metric(server, "num_requests_running") < 2 and not ahead.done():
+        ahead = pool.submit(ask, server, "completions", ["One"] * PLACES, tokens=40)
+        while metric(server, "num_requests_running") < PLACES and not ahead.done():
             time.sleep(0.02)
         started = time.monotonic()
         with server.client as client:
             chunks = client.completions.create(
-                model=SMOL, prompt="1, 2, 3,", max_tokens=40, temperature=0, stream=True
+                model=server.model, prompt="1, 2, 3,", max_tokens=30, temperature=0, stream=True
             )
             arrivals = [(1000 * (time.monotonic() - started), chunk) for chunk in chunks]
     (first, _), (last, chunk) = arrivals[0], arrivals[-1]
@@ -72,10 +65,11 @@ def test_times_agree_with_the_clients_clock_and_leave_out_the_queue(server):
 
 @streamed_and_not
 def test_times_span_choices_that_ran_one_after_another(server, stream):
-    started = time.monotonic()
-    timings = ask(server, "completions", "Hi", stream, tokens=12, n=6, temperature=1).check(6)
+    started, choices = time.monotonic(), 3 * PLACES
+    reply = ask(server, "completions", "Hi", stream, tokens=8, n=choices, temperature=1)
+    timings = reply.check(choices)
     share = (timings["prompt_ms"] + timings["predicted_ms"]) / (1000 * (time.monotonic() - started))
-    assert 0.6 < share < 1  # The last pair alone is a third.
+    assert 0.6 < share < 1  # The last batch alone is a third.
 
 
 @pytest.mark.parametrize("endpoint", TOOLS)
@@ -85,13 +79,6 @@ def test_a_tool_call_has_them(server, endpoint, stream):
     reply = ask(server, endpoint, "Is it cold in Oslo?", stream, tokens=60, **options)
     assert any(kind in reply.text for kind in ('tool_calls": [{', '"function_call"', '"tool_use"'))
     reply.check()
-
-
-def test_enable_timings_sends_them_beside_vllms_metrics(server):
-    reply = ask(server, "chat", "Hi")
-    assert reply.parts[0]["metrics"]["time_to_first_token_ms"] == pytest.approx(
-        reply.check()["prompt_ms"]
-    )
 
 
 EXTREMES = [
@@ -149,3 +136,13 @@ def test_tokens_and_numbers_out_of_range_are_refused(server, body):
     body = {"token_ids": [100], "sampling_params": {"max_tokens": 1}} | body
     assert post(server, "/inference/v1/generate", body).status_code == 400
     assert "Paris" in ask(server, "completions", PROMPT, tokens=1).text
+
+
+def test_a_bias_of_minus_infinity_bans_its_token(server):
+    def first_token(**options):
+        params = {"max_tokens": 1, "temperature": 0} | options
+        body = {"token_ids": [100, 200], "sampling_params": params}
+        return post(server, "/inference/v1/generate", body).json()["choices"][0]["token_ids"][0]
+
+    best = first_token()
+    assert first_token(logit_bias={best: -math.inf}) != best

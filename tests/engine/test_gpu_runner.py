@@ -4,6 +4,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from vllm.usage.usage_lib import is_usage_stats_enabled
 
 from checkpoints import write_parrot
 from replies import DRAFT_FIELDS, ask, every_endpoint, metric, streamed_and_not
@@ -21,9 +22,24 @@ def server(tmp_path_factory):
     options += ["--speculative-config.prompt_lookup_max", "2"]
     options += ["--reasoning-parser", "deepseek_r1", "--logprobs-mode", "processed_logprobs"]
     options += ["--max-num-seqs", "4", "--dtype", "float32"]
+    options += ["--enable-per-request-metrics", "--enable-timings"]
     env = {"CUDA_VISIBLE_DEVICES": ""} if "CPU_TESTBED_KERNELS" in os.environ else {}
     with serve(folder, write_parrot(folder / "model", VOCABULARY), *options, env=env) as running:
         yield running
+
+
+def test_the_testbed_keeps_a_server_on_loopback_with_usage_statistics_off(server, testbed):
+    """This is what `vllm-fork run` promises. The server was given no --host."""
+    assert {ip for ip, _ in server.listening_addresses()} == {"127.0.0.1"}
+    assert not is_usage_stats_enabled()
+    # vLLM writes whatever it reports to this file first.
+    assert not list(server.log_file.parent.rglob("usage_stats.json"))
+
+
+def test_enable_timings_sends_them_beside_vllms_metrics(server):
+    reply = ask(server, "chat", PROMPT)
+    first_token_ms = reply.parts[0]["metrics"]["time_to_first_token_ms"]
+    assert first_token_ms == pytest.approx(reply.check()["prompt_ms"])
 
 
 def drafts_so_far(server):

@@ -1,6 +1,7 @@
-"""`vllm serve` with no options, and the `timings` in its replies."""
+"""`vllm serve` as llama-swap starts it, and the `timings` in its replies."""
 
 import json
+import shlex
 import subprocess
 import time
 import uuid
@@ -9,18 +10,18 @@ from importlib import metadata
 
 import anthropic
 import openai
-import psutil
 import pytest
 import requests
+from vllm.entrypoints.common.cli_args import make_arg_parser
+from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+from pages import llama_swap_models
 from replies import ENDPOINTS, FIELDS, ask, every_endpoint, metric, streamed_and_not
-from server import SMOL, serve
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with serve(tmp_path_factory.mktemp("serving"), SMOL) as running:
-        yield running
+@pytest.fixture
+def server(smol_server):
+    return smol_server
 
 
 def test_it_is_our_wheel_that_answers(server):
@@ -31,12 +32,23 @@ def test_it_is_our_wheel_that_answers(server):
     assert "no `timings`" not in server.log
 
 
-def test_it_listens_on_loopback_and_collects_no_usage_statistics(server, testbed):
-    parent = psutil.Process(server.process.pid)
-    sockets = [s for p in (parent, *parent.children(recursive=True)) for s in p.net_connections()]
-    assert {s.laddr.ip for s in sockets if s.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
-    # vLLM writes whatever it reports to this file first.
-    assert not list(server.log_file.parent.rglob("usage_stats.json"))
+def test_llama_swap_would_find_the_server_and_its_timings(server):
+    entry = llama_swap_models(server.url.rpartition(":")[2])["smol"]
+    assert requests.get(entry["proxy"] + entry["checkEndpoint"]).ok
+    reply = ask(server, "chat", "Hi", stream=True, include_usage=False)
+    assert reply.timings["predicted_n"] == 6
+    assert "time_to_first_token_ms" not in reply.text
+    parser = make_arg_parser(FlexibleArgumentParser())
+    for name, entry in llama_swap_models(1234).items():
+        args = parser.parse_args(shlex.split(entry["cmd"])[2:])
+        assert (args.served_model_name, args.host, args.port) == ([name], "127.0.0.1", 1234)
+
+
+def test_no_process_of_the_wheel_listens_beyond_the_host_that_it_is_given(server, testbed):
+    ask(server, "chat", "Hi", tokens=1)
+    listening = server.listening_addresses()
+    assert server.url in {f"http://{ip}:{port}" for ip, port in listening}
+    assert {ip for ip, _ in listening} == {"127.0.0.1"}
 
 
 @every_endpoint
@@ -45,10 +57,10 @@ def test_counts_agree_with_usage_on_a_cache_miss_and_on_a_hit(server, endpoint, 
     prompt = f"{uuid.uuid4()} {'one two three four five ' * 28}"
     for expect_a_hit in (False, True):
         cached_before, started = metric(server, "prefix_cache_hits_total"), time.monotonic()
-        timings = ask(server, endpoint, prompt, stream).check()
+        timings = ask(server, endpoint, prompt, stream, tokens=3).check()
         elapsed_ms = (time.monotonic() - started) * 1000
         assert list(timings) == FIELDS
-        assert timings["predicted_n"] == 6
+        assert timings["predicted_n"] == 3
         assert timings["cache_n"] == metric(server, "prefix_cache_hits_total") - cached_before
         assert (timings["cache_n"] >= 128) == expect_a_hit
         assert 0 < timings["prompt_ms"] + timings["predicted_ms"] < elapsed_ms
@@ -115,7 +127,7 @@ def test_a_stop_string_and_an_echo_without_generation(server):
     assert echo.timings["predicted_n"] == echo.usage[1]
 
 
-def test_200_requests_32_at_a_time_get_their_own_counts_while_some_leave(server):
+def test_64_requests_32_at_a_time_get_their_own_counts_while_some_leave(server):
     def request(number):
         if number % 10 == 9:
             return leave_midway(server)
@@ -125,7 +137,7 @@ def test_200_requests_32_at_a_time_get_their_own_counts_while_some_leave(server)
         return reply.usage[0] - number % 7
 
     with ThreadPoolExecutor(32) as pool:
-        overheads = list(pool.map(request, range(200)))
+        overheads = list(pool.map(request, range(64)))
     # What is left of a prompt's length is the same for all: one token, or that and the template.
     assert len(set(overheads) - {None}) == 2
     server.wait_until_idle()

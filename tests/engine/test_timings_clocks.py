@@ -5,9 +5,10 @@ import json
 from types import SimpleNamespace
 
 import pytest
+from vllm.outputs import CompletionOutput
 from vllm.v1.metrics.stats import RequestStateStats
 
-from vllm_gemlite.timings.hooks import _final, timed_stream
+from vllm_gemlite.timings.completions import _final_timings, timed_chat_stream
 from vllm_gemlite.timings.timer import Counts, Timer
 
 
@@ -15,7 +16,7 @@ def output(scheduled, first, last, *, cached=0, finished=True):
     return SimpleNamespace(
         metrics=RequestStateStats(scheduled_ts=scheduled, first_token_ts=first, last_token_ts=last),
         num_cached_tokens=cached,
-        outputs=[SimpleNamespace(index=0, token_ids=[7])],
+        outputs=[CompletionOutput(0, "", [7], None, None)],
         finished=finished,
     )
 
@@ -41,7 +42,7 @@ def test_several_prompts_divide_the_whole_time_between_the_phases():
     timer.observe(output(1.0, 2.0, 5.0, cached=1), 0)
     timer.observe(output(1.5, 3.0, 4.0, cached=2), 1)
     assert not timer.finished
-    assert _final(timer, SimpleNamespace(prompt_tokens=9, completion_tokens=9)) is None
+    assert _final_timings(timer, SimpleNamespace(prompt_tokens=9, completion_tokens=9)) is None
     timer.observe(output(5.0, 6.0, 8.0), 2)
     timings = timer.timings(Counts(9, 11))
     assert (timings["cache_n"], timings["prompt_ms"], timings["predicted_ms"]) == (3, 3000, 4000)
@@ -57,12 +58,14 @@ def test_nothing_is_made_up_without_statistics(metrics):
 
 
 class Serving:
+    enable_timings = None
+
     def __init__(self, last_event, enable_per_request_metrics=False):
         self.last_event = last_event
         self.enable_per_request_metrics = enable_per_request_metrics
         self.produced = 0
 
-    @timed_stream
+    @timed_chat_stream
     async def stream(self, request, result_generator, request_metadata):
         async for _ in result_generator:
             self.produced += 1
@@ -105,4 +108,4 @@ def test_no_timings_after_an_error_or_beside_vllms_own_metrics(serving):
 
 def test_a_renamed_argument_upstream_fails_at_import():
     with pytest.raises(TypeError, match="to take result_generator"):
-        timed_stream(lambda self, request, results, request_metadata: None)
+        timed_chat_stream(lambda self, request, results, request_metadata: None)

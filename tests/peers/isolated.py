@@ -13,7 +13,10 @@ import sys
 _UNSHARE = ["unshare", "--net", "--pid", "--mount-proc", "--fork", "--kill-child"]
 _SET_INTERFACE_FLAGS, _UP = 0x8914, 1
 
-LAUNCHER = [*_UNSHARE, *["--map-root-user"] * (os.geteuid() != 0), sys.executable, __file__]
+if os.geteuid() != 0:
+    _UNSHARE.append("--map-root-user")
+
+LAUNCHER = [*_UNSHARE, sys.executable, __file__]
 
 if __name__ == "__main__":
     if os.getpid() != 1:

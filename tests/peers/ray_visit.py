@@ -1,4 +1,4 @@
-"""Beside a Ray cluster: deploy a Serve configuration, use it, and write down what happened."""
+"""Beside a Ray cluster: run what test_ray.py has planned, and write down what happened."""
 
 import json
 import subprocess
@@ -10,7 +10,7 @@ import ray
 import requests
 from ray import serve
 
-from offline import SMALL
+import offline
 
 URL = "http://127.0.0.1:8000"
 DEPLOYMENT = "LLMServer:smol"
@@ -40,19 +40,33 @@ class Generator:
     def generate(self, model, options):
         from vllm import LLM, SamplingParams
 
-        llm = LLM(model, **SMALL | options)
+        llm = LLM(model, **offline.SMALL | options)
         params = SamplingParams(max_tokens=2, temperature=0)
         return [list(out.outputs[0].token_ids) for out in llm.stream("w5 w9", params)]
 
 
+def on_two_workers(folder, model, adapter):
+    options = {"model": model, "tensor_parallel_size": 2}
+    options |= {"distributed_executor_backend": "ray", "gemlite_autotune": "off"}
+    # With the first, gemlite's plugin would replace vLLM's classes, and ours would see nothing.
+    # With the second, vLLM lists the plugins that it finds.
+    env = {"VLLM_GEMLITE_ENABLE": "1", "VLLM_LOGGING_LEVEL": "DEBUG"}
+    folder.mkdir()
+    return offline.run(folder, options, adapter, env)
+
+
 def main(folder, command):
     plan = json.loads((folder / "plan.json").read_text())
+    seen = {}
+    if "two workers" in plan:
+        seen["two workers"] = on_two_workers(folder / "workers", *plan["two workers"])
+
     ray.init()
     subprocess.run(
         [sys.executable, "-m", "ray.serve.scripts", *command, "--non-blocking"], check=True
     )
     actor = Generator.remote()
-    seen = {"actor": ray.get(actor.generate.remote(*plan["actor"]))}
+    seen["actor"] = ray.get(actor.generate.remote(*plan["actor"]))
     ray.kill(actor)
     seen["replicas"] = wait_until_running().replica_states["RUNNING"]
     seen["health"] = requests.get(f"{URL}/-/healthz").status_code

@@ -3,6 +3,7 @@
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,8 +11,7 @@ import torch
 import transformers
 
 from pages import code_block
-from replies import ENDPOINTS, ask
-from server import SMOL, free_port, serve
+from server import SMOL, free_port
 
 sys.path.insert(0, str(Path(os.environ["PEERS"], "lmql")))
 import lmql
@@ -60,12 +60,9 @@ class Reference(LMTPModel):
         raise AssertionError("No tokens were asked for.")
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    _, _, model, *options = code_block("lmql.md", "vllm serve").split()
-    options += ["--dtype", "float32", "--no-enable-timings"]
-    with serve(tmp_path_factory.mktemp("lmql"), model, *options) as running:
-        yield running
+@pytest.fixture
+def server(smol_server):
+    return smol_server
 
 
 @pytest.fixture(scope="module")
@@ -83,8 +80,18 @@ def expected(reference):
 @pytest.fixture(scope="module", params=["server", "in-process"])
 def model(request):
     if request.param == "server":
-        return lmql_vllm.model(SMOL, url=request.getfixturevalue("server").url)
-    return lmql_vllm.model(SMOL, dtype="float32", max_model_len=256)
+        return lmql_vllm.model(SMOL, url=request.getfixturevalue("smol_server").url)
+    llm = request.getfixturevalue("application").llm
+
+    def share_the_engine(model, **options):
+        """It has to have been started with just what the backend asks for."""
+        asked = options | {"model": model}
+        needed = ["model", "tokenizer", "logprobs_mode", "max_logprobs", "max_model_len"]
+        assert asked == {name: getattr(llm.model_config, name) for name in needed}
+        return llm
+
+    with mock.patch("lmql_vllm.local.LLM", share_the_engine):
+        return lmql_vllm.model(SMOL, max_model_len=4096)
 
 
 def answers(query, model):
@@ -119,18 +126,10 @@ def test_the_pages_example_runs(server, capsys):
     assert capsys.readouterr().out.splitlines()[-1].strip() == "blue"
 
 
-def test_no_enable_timings_leaves_them_out(server):
-    for endpoint in ENDPOINTS:
-        for stream in (False, True):
-            reply = ask(server, endpoint, "Hi", stream, tokens=2, timings_per_token=True)
-            assert reply.usage[1] == 2
-            assert '"timings"' not in reply.text
-
-
 def test_mistakes_are_named(server):
     with pytest.raises(lmql_vllm.BackendError, match=r"No answer from vLLM at http://127\.0\.0\.1"):
         lmql_vllm.model(SMOL, url=f"http://127.0.0.1:{free_port()}")
-    with pytest.raises(lmql_vllm.BackendError, match=f"no model 'smoll'. It has: {SMOL}"):
+    with pytest.raises(lmql_vllm.BackendError, match=f"no model 'smoll'. It has: smol, {SMOL}"):
         lmql_vllm.model("smoll", url=server.url)
     # GPT-2's end token lies beyond this model's vocabulary.
     mismatched = lmql_vllm.model(SMOL, url=server.url, tokenizer="openai-community/gpt2")

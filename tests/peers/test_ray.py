@@ -1,4 +1,4 @@
-"""The real `ray.serve.llm` with two gemlite replicas, beside `vllm serve` on the same model."""
+"""One real Ray cluster: two workers of one engine, an actor, and two `ray.serve.llm` replicas."""
 
 import base64
 import io
@@ -9,6 +9,7 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import requests
@@ -18,13 +19,14 @@ import yaml
 from PIL import Image
 
 import isolated
-from checkpoints import write_parrot
+from checkpoints import assert_logprobs, write_llama, write_lora, write_parrot
 from pages import ROOT, code_block
-from peers import HERE, path_with
-from replies import Reply
+from peers import HERE, path_with, with_hqq
+from replies import ENDPOINTS, Reply, ask
 from server import serve
 
 VISION = "HuggingFaceTB/SmolVLM-256M-Instruct"
+HAS_ONE_GPU = torch.cuda.device_count() == 1
 TEMPLATE = """{% for tool in tools or [] %}Tool: {{ tool.function | tojson }} {% endfor %}
 {%- for message in messages %}{{ message.role }}:
 {%- if message.content is string %}{{ message.content }}{% else %}
@@ -87,7 +89,21 @@ def model(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def visit(model, tmp_path_factory):
+def hqq(tmp_path_factory):
+    """A checkpoint by the real hqq package, an adapter, and their twins in Transformers."""
+    folder = tmp_path_factory.mktemp("hqq")
+    model = write_llama(folder / "16-bit", None, torch.float16)
+    with_hqq("checkpoints", folder / "16-bit", folder)
+    for name, weight in torch.load(folder / "pickle-4.pt").items():
+        model.get_submodule(name).weight.copy_(weight)
+    adapted = write_lora(folder / "adapter", model)
+    return SimpleNamespace(
+        checkpoint=folder / "pickle-4", adapter=folder / "adapter", twins=[model, adapted]
+    )
+
+
+@pytest.fixture(scope="module")
+def visit(model, hqq, tmp_path_factory):
     """The page's command and the shipped configuration, on a loopback of their own."""
     folder = tmp_path_factory.mktemp("ray")
     _, command, path = code_block("ray.md", "serve run").split()
@@ -109,10 +125,12 @@ def visit(model, tmp_path_factory):
     chats["wrong token"] = chats["system"] | {"logit_bias": {"999999": 1}}
     gemlite = {"quantization": "A16W8_INT8", "gemlite_autotune": "off"}
     plan = {"chats": chats, "actor": [str(write_parrot(folder / "parrot")), gemlite]}
+    if not HAS_ONE_GPU:
+        plan["two workers"] = [str(hqq.checkpoint), str(hqq.adapter)]
     (folder / "plan.json").write_text(json.dumps(plan))
 
     program = [sys.executable, HERE / "ray_visit.py", folder, command, folder / "serve.yaml"]
-    env = os.environ | path_with("ray") | {"CPUS": "8", "RAY_DEDUP_LOGS": "0"}
+    env = os.environ | path_with("ray", "gemlite") | {"CPUS": "8", "RAY_DEDUP_LOGS": "0"}
     # Two cores start a dozen processes at once, and Ray would give up on the slowest.
     env |= {f"RAY_SERVE_PROXY_{check}_CHECK_TIMEOUT_S": "120" for check in ("READY", "HEALTH")}
     with (folder / "log").open("w") as file:
@@ -125,14 +143,22 @@ def visit(model, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def direct(model, tmp_path_factory):
+    """The replies of `vllm serve`, which also shows --no-enable-timings at work."""
     folder = tmp_path_factory.mktemp("direct")
     options = OPTIONS | {"served_model_name": "smol", "quantization": "A16W4_INT4_HQQ"}
     (folder / "options.yaml").write_text(yaml.safe_dump(options))
-    with serve(folder, model, "--config", folder / "options.yaml") as server:
+    with serve(folder, model, "--config", folder / "options.yaml", "--no-enable-timings") as server:
         url = f"{server.url}/v1/chat/completions"
-        return {
+        replies = {
             name: requests.post(url, json=body).json() for name, body in conversations().items()
         }
+        server.model = "smol"
+        replies["without timings"] = [
+            ask(server, endpoint, "Hi", stream, tokens=2, timings_per_token=True)
+            for endpoint in ENDPOINTS
+            for stream in (False, True)
+        ]
+        return replies
 
 
 @pytest.mark.parametrize(
@@ -159,6 +185,11 @@ def test_timings_arrive(visit, name):
     assert Reply(visit["chats"][name]["parts"]).check()["predicted_n"] == 2
 
 
+def test_no_enable_timings_leaves_them_out(direct):
+    replies = direct["without timings"]
+    assert [(reply.usage[1], '"timings"' in reply.text) for reply in replies] == [(2, False)] * 8
+
+
 def test_two_healthy_replicas_run_gemlites_kernels(visit):
     assert (visit["replicas"], visit["health"]) == (2, 200)
     assert len(re.findall(r"gemlite took \d+ of \d+ layers \(\d+ uint4", visit["log"])) == 2
@@ -179,6 +210,24 @@ def test_mistakes_are_named(visit):
 def test_llm_with_gemlite_streams_in_an_actor(visit):
     assert visit["actor"] == [[9], [9]]
     assert re.search(r"Generator.*gemlite took 4 of 4 layers \(4 int8", visit["log"])
+
+
+@pytest.mark.skipif(HAS_ONE_GPU, reason="needs two GPUs, or none")
+def test_two_workers_serve_an_hqq_checkpoint_with_lora(visit, hqq):
+    log, result = visit["two workers"]
+    for expected, answer in zip(hqq.twins, result["answers"], strict=True):
+        assert_logprobs(expected, *answer, torch.float16)
+    assert re.search(r"RayWorker.*gemlite took 8 of 8 layers \(8 uint4.a16\)", log)
+    assert "quantization_config" not in json.loads((hqq.checkpoint / "config.json").read_text())
+
+
+@pytest.mark.skipif(HAS_ONE_GPU, reason="needs two GPUs, or none")
+def test_workers_find_gemlites_own_plugin_and_do_not_load_it(visit):
+    log, _ = visit["two workers"]
+    assert re.search(r"RayWorker.*- gemlite -> gemlite\.vllm\.backend:register", log)
+    assert not re.search(
+        "gemlite (enabled for|vLLM patch|plugin register)|Failed to load plugin", log
+    )
 
 
 def test_the_install_line_keeps_the_wheel_and_stops_the_extra_that_would_not(tmp_path):

@@ -24,7 +24,7 @@ def model(
     timeout: float = 600,
     **engine_options: Any,
 ) -> lmql.LLM:
-    """A model for LMQL's queries: served at `url`, or else loaded here with `engine_options`.
+    """Return a model for LMQL: served at `url`, or else loaded here with `engine_options`.
 
     It connects or loads now, since LMQL waits for ever for a backend that fails to start.
     """

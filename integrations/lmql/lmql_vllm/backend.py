@@ -19,6 +19,8 @@ _NEUTRAL = {
 
 
 class Backend(LMTPModel):  # type: ignore[misc]
+    """Answers LMQL's batches with an `Engine`."""
+
     max_batch_size = 32
 
     def __init__(self, engine: Engine, end: int) -> None:
@@ -48,7 +50,8 @@ class Backend(LMTPModel):  # type: ignore[misc]
         streamer: Any,
         **sampling: Any,
     ) -> LMTPModelResult:
-        if unknown := sampling.keys() - _NEUTRAL.keys():
+        unknown = sampling.keys() - _NEUTRAL.keys()
+        if unknown:
             raise BackendError(f"vLLM has no sampling parameter {', '.join(sorted(unknown))}.")
         prompts = _unpadded(input_ids, attention_mask)
         room = self._engine.context_length - max(map(len, prompts))
@@ -64,7 +67,7 @@ class Backend(LMTPModel):  # type: ignore[misc]
         return self._replay(input_ids, self._engine.generate(prompts, options), streamer)
 
     def _replay(self, ids: np.ndarray, rows: list[list[Step]], streamer: Any) -> LMTPModelResult:
-        """LMQL takes the last step from the result, and the others through `streamer`."""
+        """Hand the steps to LMQL: the last in the result, and the others through `streamer`."""
         width = 1 + max(self._end, *(max(step.logprobs) for row in rows for step in row))
         ended = Step(self._end, {self._end: 0.0})
         length = max(map(len, rows))

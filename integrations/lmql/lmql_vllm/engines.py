@@ -8,6 +8,8 @@ class BackendError(RuntimeError):
 
 
 class Step(NamedTuple):
+    """One generated token."""
+
     token: int
     logprobs: dict[int, float]
     """Of the token and of the likeliest others, after the mask."""
@@ -19,7 +21,10 @@ class Engine(Protocol):
     context_length: int
 
     def generate(self, prompts: list[list[int]], options: list[dict[str, Any]]) -> list[list[Step]]:
-        """`options` are fields that `SamplingParams` and the completions API have in common."""
+        """Return the steps generated for each prompt.
+
+        `options` are fields that `SamplingParams` and the completions API have in common.
+        """
 
     def score(self, prompts: list[list[int]]) -> list[list[float]]:
-        """The log probability of each token but the first."""
+        """Return the log probability of each token but the first."""

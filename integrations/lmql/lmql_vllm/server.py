@@ -11,6 +11,8 @@ _CONNECT_SECONDS = 10
 
 
 class Server:
+    """Implements `Engine` with the completions API."""
+
     def __init__(self, url: str, name: str, api_key: str | None, timeout: float) -> None:
         self._url = url.rstrip("/").removesuffix("/v1") + "/v1"
         self._name, self._timeout = name, timeout

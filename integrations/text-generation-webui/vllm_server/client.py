@@ -18,6 +18,8 @@ class ServerError(RuntimeError):
 
 
 class Server:
+    """A client for one `vllm serve`."""
+
     def __init__(self, url: str, api_key: str, timeout: float) -> None:
         self._url = url.rstrip("/").removesuffix("/v1")
         if urlsplit(self._url).scheme not in ("http", "https"):
@@ -28,7 +30,7 @@ class Server:
             self._headers["Authorization"] = f"Bearer {api_key}"
 
     def model(self, name: str) -> tuple[str, int]:
-        """A model's name and context length. Without a name, the first that is served."""
+        """Return a model's name and context length; without a name, those of the first."""
         with self._call("/v1/models") as reply:
             cards = {card["id"]: card for card in json.load(reply)["data"]}
         name = name or next(iter(cards), "")
@@ -37,12 +39,13 @@ class Server:
         return name, cards.get(cards[name].get("parent"), cards[name])["max_model_len"]
 
     def tokenize(self, model: str, text: str, add_bos: bool) -> list[int]:
+        """Return the ids of the text's tokens."""
         body = {"model": model, "prompt": text, "add_special_tokens": add_bos}
         with self._call("/tokenize", body) as reply:
             return list(json.load(reply)["tokens"])
 
     def complete(self, body: dict[str, Any], is_stopped: Callable[[], bool]) -> Iterator[str]:
-        """Pieces of text. Hanging up aborts the request, whether it runs or waits its turn."""
+        """Yield pieces of text. Once `is_stopped()`, hang up, which aborts the request."""
         try:
             with self._call("/v1/completions", body | {"stream": True}, is_stopped) as reply:
                 for line in reply:

@@ -20,10 +20,12 @@ _MOST_STOP_STRINGS = 4
 def request(
     tokens: list[int], context_length: int, state: dict[str, Any], stopping_strings: Any
 ) -> dict[str, Any]:
+    """Return the body of a completion request, with the prompt cut from the left to fit."""
     context = min(state.get("truncation_length") or context_length, context_length)
     # A reply that could fill the context leaves at least half of it to the prompt.
     wanted = state["max_new_tokens"]
-    prompt = tokens[-(context - (wanted if wanted < context else context // 2)) :]
+    reserved = wanted if wanted < context else context // 2
+    prompt = tokens[-(context - reserved) :]
     room = context - len(prompt)
 
     body = {name: state[name] for name in _SAME_NAME if state.get(name) is not None}
@@ -33,12 +35,14 @@ def request(
     body["logit_bias"] = (state.get("logit_bias") or {}) | _bans(state.get("custom_token_bans"))
     if not state.get("do_sample", True):
         body["temperature"] = 0
-    if (seed := int(state.get("seed", -1))) != -1:
+    seed = int(state.get("seed", -1))
+    if seed != -1:
         body["seed"] = seed
     if state.get("ban_eos_token"):
         body["min_tokens"] = body["max_tokens"]
         body["stop"] = []  # min_tokens would hold these back too.
-    if grammar := (state.get("grammar_string") or "").strip():
+    grammar = (state.get("grammar_string") or "").strip()
+    if grammar:
         body["structured_outputs"] = {"grammar": grammar}
     return body
 
@@ -46,7 +50,10 @@ def request(
 def _stop_strings(*sources: Any) -> list[str]:
     strings: list[str] = []
     for source in sources:
-        strings += ast.literal_eval(f"[{source}]") if isinstance(source, str) else source or []
+        if isinstance(source, str):
+            strings += ast.literal_eval(f"[{source}]")
+        elif source:
+            strings += source
     return list(dict.fromkeys(filter(None, strings)))[:_MOST_STOP_STRINGS]
 
 

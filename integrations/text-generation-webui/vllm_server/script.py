@@ -20,7 +20,7 @@ params: dict[str, Any] = {
 def custom_generate_reply(
     question: str, original_question: str, *rest: Any, is_chat: bool = False
 ) -> Iterator[str]:
-    """Yields the whole reply so far. Older versions of the web UI pass a seed before the state."""
+    """Yield the whole reply so far. Older versions of the web UI pass a seed before the state."""
     state, stopping_strings = rest[-2:]
     stop_event = state.get("stop_event")
 
@@ -39,7 +39,7 @@ def custom_generate_reply(
 
 
 def custom_tokenized_length(prompt: str) -> int:
-    """The web UI has no tokenizer of its own while it has no model loaded."""
+    """Return the prompt's length in tokens. With no model loaded, the web UI has no tokenizer."""
     server = _server()
     return len(server.tokenize(server.model(params["model"])[0], prompt, True))
 

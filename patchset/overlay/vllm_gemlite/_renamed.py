@@ -17,10 +17,30 @@ MODULES: dict[str, str] = {
     "vllm_gemlite.embedding.arguments": "vllm_gemlite.host.arguments",
     "vllm_gemlite.embedding.logs": "vllm_gemlite.host.logs",
     "vllm_gemlite.embedding.streams": "vllm_gemlite.host.streams",
+    "vllm_gemlite.timings.hooks": "vllm_gemlite._legacy.timings_hooks",
+    "vllm_gemlite.timings.switch": "vllm_gemlite.timings.options",
 }
 """A module or package that is gone, and the one that now has its attributes."""
 
-ATTRIBUTES: dict[str, str] = {}
+ATTRIBUTES: dict[str, str] = {
+    "vllm_gemlite.embedding.arguments:sharing_argv": (
+        "vllm_gemlite._legacy.host_arguments:sharing_argv"
+    ),
+    "vllm_gemlite.embedding.streams:stream": "vllm_gemlite._legacy.host_streams:stream",
+    "vllm_gemlite.timings.drafts:send_drafts": "vllm_gemlite._legacy.timings_drafts:send_drafts",
+    "vllm_gemlite.timings.responses:timed_response": (
+        "vllm_gemlite._legacy.timings_responses:timed_response"
+    ),
+    "vllm_gemlite.timings.responses:timed_response_stream": (
+        "vllm_gemlite._legacy.timings_responses:timed_response_stream"
+    ),
+    "vllm_gemlite.timings.switch:switch_timings": (
+        "vllm_gemlite.timings.options:apply_timings_option"
+    ),
+    "vllm_gemlite.timings.switch:warn_without_timings": (
+        "vllm_gemlite._legacy.timings_switch:warn_without_timings"
+    ),
+}
 """`old.module:name` and `new.module:name`. The old module is in `MODULES`, or still exists."""
 
 

@@ -10,7 +10,7 @@ _ours: weakref.WeakSet[logging.Handler] = weakref.WeakSet()
 
 
 def configure_beside_host(config: dict[str, Any]) -> None:
-    """As `dictConfig`, which closes every handler. This closes only those that it made before."""
+    """Apply `config` as `dictConfig` does, but close only the handlers of earlier calls."""
     with _internals._lock:
         handlers, by_name = _internals._handlerList, _internals._handlers
         hosts = [reference for reference in handlers if reference() not in _ours]

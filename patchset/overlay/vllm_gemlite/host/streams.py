@@ -3,45 +3,45 @@
 from __future__ import annotations
 
 import copy
-import threading
 import weakref
-from collections.abc import Callable
+from collections import deque
 from typing import TYPE_CHECKING, Any
 
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-from vllm_gemlite.host.switchboard import Switchboard
+from vllm_gemlite.host.shared_engine import SharedEngine
 
 if TYPE_CHECKING:
+    from vllm.entrypoints.llm import LLM
     from vllm.inputs import PromptType
     from vllm.lora.request import LoRARequest
     from vllm.outputs import RequestOutput
-
-_creating = threading.Lock()
 
 
 class Stream:
     """An iterator over one request's outputs, each with the text and tokens that are new."""
 
-    def __init__(self, board: Switchboard, name: str, render: Callable[[], dict[str, Any]]) -> None:
-        self._board, self._name = board, name
-        self._outputs = board.open(name, render)
-        weakref.finalize(self, board.abandon, name).atexit = False
+    def __init__(
+        self, engine: SharedEngine, request_id: str, outputs: deque[RequestOutput]
+    ) -> None:
+        self._engine = engine
+        self._request_id = request_id
+        self._outputs = outputs
+        weakref.finalize(self, engine.close_stream_soon, request_id).atexit = False
 
     def __iter__(self) -> Stream:
         return self
 
     def __next__(self) -> RequestOutput:
-        self._board.fill(self._name, self._outputs)
+        self._engine.wait_for_output(self._request_id, self._outputs)
         try:
-            output: RequestOutput = self._outputs.popleft()
+            return self._outputs.popleft()
         except IndexError:
             raise StopIteration from None
-        return output
 
     def close(self) -> None:
         """Abort the request. Any thread may call this."""
-        self._board.close(self._name)
+        self._engine.close_stream(self._request_id)
         self._outputs.clear()
 
     def __enter__(self) -> Stream:
@@ -52,7 +52,7 @@ class Stream:
 
 
 def stream(
-    self: Any,
+    self: LLM,
     prompt: PromptType,
     sampling_params: SamplingParams | None = None,
     *,
@@ -73,12 +73,12 @@ def stream(
     params = copy.copy(sampling_params or self.get_default_sampling_params())
     params.output_kind = RequestOutputKind.DELTA
 
-    def render() -> dict[str, Any]:
+    engine = self.llm_engine
+    if not isinstance(engine, SharedEngine):
+        raise TypeError("LLM.stream() needs the engine that LLM made, but it has been replaced.")
+    with engine.locked():  # Tokenizers are not thread-safe either.
+        request_id = str(next(self.request_counter))
         rendered = self._preprocess_cmpl_one(prompt, tokenization_kwargs, mm_processor_kwargs)
-        lora = self._resolve_mm_lora(rendered, lora_request)
-        return {"prompt": rendered, "params": params, "lora_request": lora, "priority": priority}
-
-    with _creating:
-        if not hasattr(self, "_switchboard"):
-            self._switchboard = Switchboard(self.llm_engine)
-    return Stream(self._switchboard, str(next(self.request_counter)), render)
+        lora_request = self._resolve_mm_lora(rendered, lora_request)
+        outputs = engine.open_stream(request_id, rendered, params, lora_request, priority)
+    return Stream(engine, request_id, outputs)

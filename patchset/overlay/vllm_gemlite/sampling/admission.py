@@ -17,41 +17,61 @@ _LONGER_THAN_ANY_CONTEXT = 2**30
 
 
 def admit(params: SamplingParams, priority: int) -> None:
-    """For the engine's own copy of the parameters, once the model's stop tokens are in it."""
-    repetition = params.repetition_detection
-    integers = {
-        "priority": [priority],
-        # Each of `n` sequences takes the next seed.
-        "seed": [] if params.seed is None else [params.seed, params.seed + params.n - 1],
-        "top_k": [params.top_k],
-        "stream_interval": [params.stream_interval or 0],
-        "thinking_token_budget": [params.thinking_token_budget or 0],
-        "repetition_detection": (
-            [repetition.max_pattern_size, repetition.min_count] if repetition else []
-        ),
-    }
-    for name, values in integers.items():
-        if any(int(value) not in _INT64 for value in values):
-            raise VLLMValidationError(f"{name} must fit in 64 bits.", parameter=name)
+    """Raise `VLLMValidationError` for what a worker cannot take, and lower lengths in place.
 
-    if not _SMALLEST <= params.repetition_penalty <= _LARGEST:
-        raise VLLMValidationError(
-            "repetition_penalty must fit in a 32-bit float.", parameter="repetition_penalty"
-        )
-    if any(math.isnan(bias) or bias > _LARGEST for bias in (params.logit_bias or {}).values()):
-        raise VLLMValidationError("logit_bias must not be NaN or infinite.", parameter="logit_bias")
-
-    if params.min_tokens > 0:
-        from vllm.v1.worker.gpu.sample.logit_bias import MAX_NUM_STOP_TOKEN_IDS
-
-        if (count := len(params.all_stop_token_ids)) > MAX_NUM_STOP_TOKEN_IDS:
-            raise VLLMValidationError(
-                f"With min_tokens there can be at most {MAX_NUM_STOP_TOKEN_IDS} stop_token_ids, "
-                f"the model's own included, not {count}.",
-                parameter="stop_token_ids",
-            )
+    `params` is the engine's own copy, with the model's stop tokens already in it.
+    """
+    _check_integers(params, priority)
+    _check_floats(params)
+    _check_stop_tokens(params)
 
     # The worker keeps lengths in 32 bits. The context ends first, so this changes no reply.
     params.min_tokens = min(params.min_tokens, _LONGER_THAN_ANY_CONTEXT)
     if params.max_tokens is not None:
         params.max_tokens = min(params.max_tokens, _LONGER_THAN_ANY_CONTEXT)
+
+
+def _check_integers(params: SamplingParams, priority: int) -> None:
+    _check_int64("priority", priority)
+    if params.seed is not None:
+        # Each of `n` sequences takes the next seed.
+        _check_int64("seed", params.seed, params.seed + params.n - 1)
+    _check_int64("top_k", params.top_k)
+    _check_int64("stream_interval", params.stream_interval)
+    _check_int64("thinking_token_budget", params.thinking_token_budget)
+    repetition = params.repetition_detection
+    if repetition is not None:
+        _check_int64("repetition_detection", repetition.max_pattern_size, repetition.min_count)
+
+
+def _check_int64(name: str, *values: int | None) -> None:
+    for value in values:
+        if value is not None and int(value) not in _INT64:
+            raise VLLMValidationError(f"{name} must fit in 64 bits.", parameter=name)
+
+
+def _check_floats(params: SamplingParams) -> None:
+    if not _SMALLEST <= params.repetition_penalty <= _LARGEST:
+        raise VLLMValidationError(
+            "repetition_penalty must fit in a 32-bit float.", parameter="repetition_penalty"
+        )
+    # Minus infinity is how a token is banned.
+    if any(math.isnan(bias) or bias > _LARGEST for bias in (params.logit_bias or {}).values()):
+        raise VLLMValidationError(
+            "logit_bias must not be NaN, or above the largest 32-bit float.", parameter="logit_bias"
+        )
+
+
+def _check_stop_tokens(params: SamplingParams) -> None:
+    if params.min_tokens <= 0:
+        return
+    # Not at the top: this brings Triton and the worker's modules into the frontend.
+    from vllm.v1.worker.gpu.sample.logit_bias import MAX_NUM_STOP_TOKEN_IDS
+
+    count = len(params.all_stop_token_ids)
+    if count > MAX_NUM_STOP_TOKEN_IDS:
+        raise VLLMValidationError(
+            f"With min_tokens there can be at most {MAX_NUM_STOP_TOKEN_IDS} stop_token_ids, "
+            f"the model's own included, not {count}.",
+            parameter="stop_token_ids",
+        )

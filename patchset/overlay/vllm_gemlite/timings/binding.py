@@ -1,4 +1,4 @@
-"""Hooks find their arguments by name, and fail at import if upstream has renamed one."""
+"""Find a decorated method's arguments by name."""
 
 import inspect
 from collections.abc import Callable
@@ -6,8 +6,12 @@ from typing import Any
 
 
 def binder(method: Callable[..., object], *needed: str) -> Callable[..., dict[str, Any]]:
-    """A function that gives a call's arguments by name."""
+    """Return a function that maps the arguments of a call to their names.
+
+    Raises if `method` lacks a name in `needed`, so that a rename upstream fails at import.
+    """
     names = list(inspect.signature(method).parameters)
-    if missing := [name for name in needed if name not in names]:
+    missing = [name for name in needed if name not in names]
+    if missing:
         raise TypeError(f"timings needs {method.__qualname__} to take {', '.join(missing)}")
     return lambda *args, **kwargs: dict(zip(names, args, strict=False), **kwargs)

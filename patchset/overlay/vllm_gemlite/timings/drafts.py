@@ -6,53 +6,58 @@ does not. Ours travel in the same field: the Rust frontend reads these messages 
 
 from __future__ import annotations
 
-import functools
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from vllm import envs
 from vllm.v1.metrics.stats import RequestSpecDecodeMetrics
 
 if TYPE_CHECKING:
-    from vllm.config import VllmConfig
-    from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
+    from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.engine import EngineCoreOutput
+    from vllm.v1.engine.output_processor import RequestState
+    from vllm.v1.request import Request
 
-_FOR_TIMINGS_ALONE = -1  # In place of `num_spec_tokens`.
-
-
-def send_drafts(scheduler: Any, config: VllmConfig) -> None:
-    """Without speculative decoding, the scheduler is left as it is."""
-    has_statistics = getattr(scheduler, "collect_stats", False)
-    if config.speculative_config is None or not has_statistics or envs.VLLM_USE_RUST_FRONTEND:
-        return
-    is_asked_for = scheduler.spec_decode_metrics_level != "none"
-    if not is_asked_for:
-        scheduler.spec_decode_metrics_level = "summary"
-    update = scheduler.update_from_output
-
-    @functools.wraps(update)
-    def update_with_drafts(*args: Any, **kwargs: Any) -> dict[int, EngineCoreOutputs]:
-        by_client: dict[int, EngineCoreOutputs] = update(*args, **kwargs)
-        for output in (output for batch in by_client.values() for output in batch.outputs):
-            counts = output.spec_decode_metrics
-            if counts is not None and is_asked_for:
-                continue
-            if counts is None and (request := scheduler.requests.get(output.request_id)):
-                counts = request.spec_decode_metrics
-            if counts is not None:
-                # A copy: another thread sends it, while the next step counts on.
-                output.spec_decode_metrics = RequestSpecDecodeMetrics(
-                    _FOR_TIMINGS_ALONE, list(counts.histogram), counts.num_draft_tokens
-                )
-        return by_client
-
-    scheduler.update_from_output = update_with_drafts
+# In place of `num_spec_tokens`, this marks counts that must not reach vLLM's own `metrics`.
+_FOR_TIMINGS_ONLY = -1
 
 
-def receive_drafts(state: Any, output: EngineCoreOutput) -> None:
-    """Call this after `state` has taken the output's `spec_decode_metrics`."""
+def timings_need_drafts(scheduler: Scheduler) -> bool:
+    """Return whether the scheduler must count drafts even if vLLM's own metrics do not."""
+    if scheduler.vllm_config.speculative_config is None:
+        return False
+    return scheduler.collect_stats and not envs.VLLM_USE_RUST_FRONTEND
+
+
+def drafts_to_send(
+    scheduler: Scheduler, request: Request, is_last: bool
+) -> RequestSpecDecodeMetrics | None:
+    """Return the `spec_decode_metrics` for one of the request's outputs."""
+    counts = request.spec_decode_metrics
+    if counts is None:
+        return None
+    if is_last and scheduler.spec_decode_metrics_level != "none":
+        return counts
+    if timings_need_drafts(scheduler):
+        return copy_for_timings(counts)
+    return None
+
+
+def copy_for_timings(counts: RequestSpecDecodeMetrics) -> RequestSpecDecodeMetrics:
+    """Return a marked copy, which another thread can send while the next step counts on."""
+    return RequestSpecDecodeMetrics(
+        num_spec_tokens=_FOR_TIMINGS_ONLY,
+        histogram=list(counts.histogram),
+        num_draft_tokens=counts.num_draft_tokens,
+    )
+
+
+def receive_drafts(state: RequestState, output: EngineCoreOutput) -> None:
+    """Record the output's counts in `state.stats`, once `state` has its `spec_decode_metrics`."""
     counts = output.spec_decode_metrics
-    if counts is not None and state.stats is not None:
+    if counts is None:
+        return
+    if state.stats is not None:
         accepted = sum(length * steps for length, steps in enumerate(counts.histogram))
         state.stats.drafts = counts.num_draft_tokens, accepted
-    if counts is not None and counts.num_spec_tokens == _FOR_TIMINGS_ALONE:
+    if counts.num_spec_tokens == _FOR_TIMINGS_ONLY:
         state.spec_decode_metrics = None

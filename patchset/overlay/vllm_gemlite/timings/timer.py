@@ -15,12 +15,17 @@ _SHORTEST_MS = 0.001  # llama.cpp's floor for `predicted_ms`.
 
 
 class Counts(NamedTuple):
+    """Numbers of tokens."""
+
     prompt: int
     generated: int
 
 
 class Timer:
-    """It needs to see the last output of each sequence; for running values, every output."""
+    """Collects the engine's outputs for one HTTP request, and computes its `timings`.
+
+    It needs the last output of each sequence; for running values, every output.
+    """
 
     def __init__(self, prompts: int = 1) -> None:
         self._unfinished = prompts
@@ -30,14 +35,17 @@ class Timer:
         """Whether the engine has produced its last output for every prompt."""
 
     def observe(self, output: RequestOutput, prompt: Hashable = 0) -> None:
+        """Record an output of the request's `prompt`."""
         self._prompts[prompt] = output
         for sequence in output.outputs:
             # With `n` above 1, `metrics` is about whichever sequence spoke last.
-            self._sequences[prompt, sequence.index] = getattr(sequence, "stats", output.metrics)
-        self._unfinished -= output.finished
+            self._sequences[prompt, sequence.index] = sequence.stats or output.metrics
+        if output.finished:
+            self._unfinished -= 1
         self.finished = self._unfinished <= 0
 
     def so_far(self) -> Timings | None:
+        """Return the running values, by the engine's own counts."""
         outputs = self._prompts.values()
         prompt = sum(
             len(output.prompt_token_ids or ()) + len(output.encoder_prompt_token_ids or ())
@@ -47,7 +55,7 @@ class Timer:
         return self.timings(Counts(prompt, generated))
 
     def timings(self, counts: Counts) -> Timings | None:
-        """None when the engine kept no statistics. Given `usage`'s counts, the two agree."""
+        """Return the fields for these token counts, or None if the engine kept no statistics."""
         sequences = [
             stats
             for stats in self._sequences.values()
@@ -74,14 +82,15 @@ class Timer:
             "predicted_per_token_ms": _ratio(predicted_ms, steps),
             "predicted_per_second": _ratio(1000 * steps, predicted_ms),
         }
-        if drafted := sum(stats.drafts[0] for stats in sequences):
+        drafted = sum(stats.drafts[0] for stats in sequences)
+        if drafted:
             timings["draft_n"] = drafted
             timings["draft_n_accepted"] = sum(stats.drafts[1] for stats in sequences)
         return timings
 
 
 def _covered(intervals: Iterable[tuple[float, float]]) -> float:
-    """The time during which at least one of the intervals was under way."""
+    """Return the time during which at least one of the intervals was under way."""
     total = reached = 0.0
     for start, end in sorted(intervals):
         total += max(0.0, end - max(start, reached))

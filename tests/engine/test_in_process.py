@@ -5,43 +5,17 @@ import gc
 import logging
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 from vllm import EngineArgs, SamplingParams
 from vllm.exceptions import VLLMValidationError
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from pages import code_block
-from server import SMOL
-
 PROMPTS = ["The capital of France is", "1, 2, 3, 4,", "def add(a, b):", "Once upon a time"]
 
 
 def greedy(tokens=8, **options):
     return SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, **options)
-
-
-@pytest.fixture(scope="module")
-def host_log(tmp_path_factory):
-    path = tmp_path_factory.mktemp("host") / "host.log"
-    handler = logging.FileHandler(path, mode="w")
-    handler.name = "host"
-    logging.getLogger("host").addHandler(handler)
-    yield path
-    handler.close()
-
-
-@pytest.fixture(scope="module")
-def application(host_log):
-    """The manual's example, run once the host has a log of its own."""
-    line = ["app", "--model", SMOL, "--prompt", PROMPTS[1], "--max_model_len", "4096"]
-    names = {}
-    with mock.patch("sys.argv", [*line, "--dtype=float32"]):
-        exec(code_block("embedding.md", "import argparse"), names)
-    yield SimpleNamespace(**names)
-    names["llm"].llm_engine.engine_core.shutdown()
 
 
 @pytest.fixture(scope="module")
@@ -63,9 +37,9 @@ def test_the_manuals_example_ran_to_its_end(application):
     assert (application.output.prompt, application.output.finished) == (PROMPTS[1], True)
 
 
-def test_the_hosts_log_goes_on(llm, host_log):
+def test_the_hosts_log_goes_on(application):
     logging.getLogger("host").warning("after the engine")
-    assert host_log.read_text() == "after the engine\n"
+    assert application.host_log.read_text() == "after the engine\n"
     assert logging._handlers["host"] in [reference() for reference in logging._handlerList]
 
 
@@ -95,10 +69,35 @@ def test_streams_in_one_thread_keep_apart_from_each_other_and_from_generate(llm,
     assert text_of([firsts[0], *streams[0]]) == expected[0]
 
 
-def test_streams_in_many_threads_keep_apart(llm, expected):
-    with ThreadPoolExecutor(12) as pool:
-        texts = pool.map(lambda prompt: text_of(llm.stream(prompt, greedy())), PROMPTS * 6)
-        assert list(texts) == expected * 6
+def test_the_first_stream_waits_for_the_step_of_a_generate_in_another_thread(application):
+    seen = application.first_stream
+    assert not seen.shared_a_step
+    assert (text_of(seen.generated), text_of(seen.streamed)) == (" 5", " Paris.")
+
+
+def test_streams_in_many_threads_keep_apart_from_each_other_and_from_generate(llm, expected):
+    def generate_one_by_one():
+        return [text_of(llm.generate(prompt, greedy(), use_tqdm=False)) for prompt in PROMPTS]
+
+    with ThreadPoolExecutor(7) as pool:
+        generated = pool.submit(generate_one_by_one)
+        streamed = pool.map(lambda prompt: text_of(llm.stream(prompt, greedy())), PROMPTS * 4)
+        assert list(streamed) == expected * 4
+        assert generated.result() == expected
+
+
+def test_the_engine_can_be_called_from_inside_its_own_step(llm, expected, monkeypatch):
+    """A signal handler or a statistics logger may do that."""
+    engine, seen = llm.llm_engine, []
+    get_output = engine.engine_core.get_output
+
+    def call_back():
+        seen.append(engine.has_unfinished_requests())
+        return get_output()
+
+    monkeypatch.setattr(engine.engine_core, "get_output", call_back)
+    assert text_of(llm.generate(PROMPTS[0], greedy(), use_tqdm=False)) == expected[0]
+    assert set(seen) == {True}
 
 
 @pytest.mark.parametrize("how", ["close", "drop", "close from another thread", "never read"])

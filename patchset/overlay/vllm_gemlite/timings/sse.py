@@ -8,13 +8,14 @@ from vllm_gemlite.timings.timer import Timings
 _END = "}\n\n"
 
 
-def stamped(event: str, timings: Timings) -> str:
+def with_timings(event: str, timings: Timings) -> str:
+    """Return the event with `timings` as the last field of its JSON object."""
     field = json.dumps(timings, separators=(",", ":"))
     return f'{event.removesuffix(_END)},"timings":{field}{_END}'
 
 
-def last_carrier(events: list[str]) -> int | None:
-    """The position of the last JSON event, unless that reports an error."""
+def last_json_event(events: list[str]) -> int | None:
+    """Return the position of the last event with JSON, or None if that reports an error."""
     for position in reversed(range(len(events))):
         if events[position].endswith(_END):
             is_error = '"error"' in events[position] and "error" in _data(events[position])
@@ -23,15 +24,19 @@ def last_carrier(events: list[str]) -> int | None:
 
 
 def has_tokens(event: str) -> bool:
-    """Not so a chat's opening role, Anthropic's block boundaries, usage or an error."""
+    """Return whether the event brings tokens.
+
+    A chat's opening role does not, nor do Anthropic's block boundaries, usage or an error.
+    """
     if not event.endswith(_END):
         return False
     data = _data(event)
     if "choices" not in data:
-        return bool(data.get("type") == "content_block_delta")
+        return data.get("type") == "content_block_delta"
     deltas = [choice.get("delta", {}) for choice in data["choices"]]
     return any("role" not in delta or delta.get("content") for delta in deltas)
 
 
-def _data(event: str) -> Any:
-    return json.loads(event.partition("data: ")[2])
+def _data(event: str) -> dict[str, Any]:
+    data: dict[str, Any] = json.loads(event.partition("data: ")[2])
+    return data

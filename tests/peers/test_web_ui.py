@@ -1,7 +1,6 @@
-"""The llama-swap configuration starts a server, and the web UI's extension generates with it."""
+"""The extension for text-generation-webui, against a real server."""
 
 import json
-import shlex
 import subprocess
 import sys
 import types
@@ -9,13 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import requests
-import yaml
-from vllm.entrypoints.common.cli_args import make_arg_parser
-from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from pages import ROOT, code_block
 from replies import ask, metric
-from server import free_port, started
+from server import PLACES, free_port
 
 PROMPT = "1, 2, 3, 4,"
 STATE = {
@@ -42,30 +38,9 @@ STATE = {
 }
 
 
-def swap_models(port):
-    text = (ROOT / code_block("llama-swap.md", "llama-swap").split()[2]).read_text()
-    return yaml.safe_load(text.replace("${PORT}", str(port)))["models"]
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    """One place, so that a request can be made to wait."""
-    port = free_port()
-    command = [*shlex.split(swap_models(port)["smol"]["cmd"]), "--max-num-seqs", "1"]
-    with started(tmp_path_factory.mktemp("swap"), command, "smol", port) as running:
-        yield running
-
-
-def test_llama_swap_would_find_the_server_and_its_timings(server):
-    entry = swap_models(server.url.rpartition(":")[2])["smol"]
-    assert requests.get(entry["proxy"] + entry["checkEndpoint"]).ok
-    reply = ask(server, "chat", "Hi", stream=True, include_usage=False)
-    assert reply.timings["predicted_n"] == 6
-    assert "time_to_first_token_ms" not in reply.text
-    parser = make_arg_parser(FlexibleArgumentParser())
-    for name, entry in swap_models(1234).items():
-        args = parser.parse_args(shlex.split(entry["cmd"])[2:])
-        assert (args.served_model_name, args.host, args.port) == ([name], "127.0.0.1", 1234)
+@pytest.fixture
+def server(smol_server):
+    return smol_server
 
 
 @pytest.fixture(scope="module")
@@ -148,13 +123,14 @@ def test_token_bans_and_a_prompt_that_is_too_long(script, server):
 def test_stop_ends_a_request_that_runs_and_one_that_waits(script, server):
     long = {"max_new_tokens": 4000, "ban_eos_token": True}
     event = types.SimpleNamespace(is_set=lambda: metric(server, "num_requests_waiting") > 0)
-    running = replies(script, **long)
-    while not next(running):
-        pass
+    running = [replies(script, **long) for _ in range(PLACES)]
+    for reply in running:
+        while not next(reply):
+            pass
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(list, replies(script, stop_event=event, **long)).result(60) == [""]
     script.shared.stop_everything = True
-    assert list(running) == []
+    assert [list(reply) for reply in running] == [[]] * PLACES
     server.wait_until_idle()
 
 
@@ -164,7 +140,7 @@ def test_mistakes_are_named(script, monkeypatch):
     with pytest.raises(ValueError, match="Token bans must be ids"):
         list(replies(script, custom_token_bans="five"))
     monkeypatch.setitem(script.params, "model", "smoll")
-    with pytest.raises(script.client.ServerError, match=r"no model 'smoll'\. It has: smol\."):
+    with pytest.raises(script.client.ServerError, match=r"no model 'smoll'\. It has: smol, Hugg"):
         list(replies(script))
     monkeypatch.setitem(script.params, "url", f"http://127.0.0.1:{free_port()}")
     with pytest.raises(script.client.ServerError, match=r"No answer from vLLM at .*refused"):
