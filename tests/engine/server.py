@@ -18,6 +18,8 @@ from replies import metric
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PLACES = 4
 """How many sequences the shared server runs at a time."""
+UNIPROC = "vllm.v1.executor.uniproc_executor.UniProcExecutor"
+"""The executor of one GPU. Unless it is named so, a CPU starts one more process, for the worker."""
 
 
 @dataclass
@@ -66,10 +68,13 @@ def serve(folder, model, *options, env=None):
 
 @contextlib.contextmanager
 def started(folder, command, model, port, env=None):
+    defaults = {"XDG_CONFIG_HOME": str(folder / "config")}
+    if "CPU_TESTBED_KERNELS" in os.environ:
+        defaults["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"  # Or each process imports vLLM again.
     with (folder / "server.log").open("wb") as log:
         process = subprocess.Popen(
             command,
-            env=os.environ | {"XDG_CONFIG_HOME": str(folder / "config")} | (env or {}),
+            env=os.environ | defaults | (env or {}),
             stdout=log,
             stderr=subprocess.STDOUT,
             start_new_session=True,

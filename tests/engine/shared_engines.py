@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 
 from pages import code_block, llama_swap_models
-from server import PLACES, SMOL, free_port, started
+from server import PLACES, SMOL, UNIPROC, free_port, started
 
 # A GPU has room for one engine at a time.
 SCOPE = "session" if "CPU_TESTBED_KERNELS" in os.environ else "module"
@@ -43,7 +43,7 @@ def application(tmp_path_factory):
     logging.getLogger("host").addHandler(handler)
 
     line = ["app", "--model", SMOL, "--prompt", "1, 2, 3, 4,", "--max_model_len", "4096"]
-    line += ["--dtype=float32", "--tokenizer", SMOL]
+    line += ["--dtype=float32", "--tokenizer", SMOL, "--distributed-executor-backend", UNIPROC]
     line += ["--logprobs_mode", "processed_logprobs", "--max-logprobs", "-1"]  # For LMQL.
     start, keyword, rest = code_block("in-process.md", "import argparse").partition("\nwith ")
     names = {"host_log": log}

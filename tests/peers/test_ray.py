@@ -23,7 +23,7 @@ from checkpoints import assert_logprobs, write_llama, write_lora, write_parrot
 from pages import ROOT, code_block
 from peers import HERE, path_with, with_hqq
 from replies import ENDPOINTS, Reply, ask
-from server import serve
+from server import UNIPROC, serve
 
 VISION = "HuggingFaceTB/SmolVLM-256M-Instruct"
 HAS_ONE_GPU = torch.cuda.device_count() == 1
@@ -113,6 +113,7 @@ def visit(model, hqq, tmp_path_factory):
     llm["engine_kwargs"] |= OPTIONS
     if "CPU_TESTBED_KERNELS" in os.environ:
         llm["accelerator_config"] = {"kind": "cpu"}
+        llm["engine_kwargs"]["distributed_executor_backend"] = UNIPROC
         del llm["engine_kwargs"]["enable_sleep_mode"]  # It is about GPU memory.
     (folder / "serve.yaml").write_text(yaml.safe_dump(config))
 
@@ -124,6 +125,7 @@ def visit(model, hqq, tmp_path_factory):
     chats["wrong name"] = chats["system"] | {"model": "smoll"}
     chats["wrong token"] = chats["system"] | {"logit_bias": {"999999": 1}}
     gemlite = {"quantization": "A16W8_INT8", "gemlite_autotune": "off"}
+    gemlite["distributed_executor_backend"] = UNIPROC
     plan = {"chats": chats, "actor": [str(write_parrot(folder / "parrot")), gemlite]}
     if not HAS_ONE_GPU:
         plan["two workers"] = [str(hqq.checkpoint), str(hqq.adapter)]
