@@ -35,7 +35,8 @@ def wait_until_running():
     raise TimeoutError(serve.status())
 
 
-@ray.remote(num_cpus=0)
+# The replicas show that an actor can start an engine core in another process.
+@ray.remote(num_cpus=0, runtime_env={"env_vars": {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}})
 class Generator:
     def generate(self, model, options):
         from vllm import LLM, SamplingParams
@@ -45,12 +46,14 @@ class Generator:
         return [list(out.outputs[0].token_ids) for out in llm.stream("w5 w9", params)]
 
 
-def on_two_workers(folder, model, adapter):
+def on_two_workers(folder, model, adapter, cache_root):
     options = {"model": model, "tensor_parallel_size": 2}
     options |= {"distributed_executor_backend": "ray", "gemlite_autotune": "off"}
     # With the first, gemlite's plugin would replace vLLM's classes, and ours would see nothing.
     # With the second, vLLM lists the plugins that it finds.
     env = {"VLLM_GEMLITE_ENABLE": "1", "VLLM_LOGGING_LEVEL": "DEBUG"}
+    # Each of these saves a process that would import vLLM again.
+    env |= {"VLLM_WORKER_MULTIPROC_METHOD": "fork", "VLLM_CACHE_ROOT": cache_root}
     folder.mkdir()
     return offline.run(folder, options, adapter, env)
 

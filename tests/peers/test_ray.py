@@ -17,6 +17,7 @@ import torch
 import transformers
 import yaml
 from PIL import Image
+from vllm import envs
 
 import isolated
 from checkpoints import assert_logprobs, write_llama, write_lora, write_parrot
@@ -125,10 +126,9 @@ def visit(model, hqq, tmp_path_factory):
     chats["wrong name"] = chats["system"] | {"model": "smoll"}
     chats["wrong token"] = chats["system"] | {"logit_bias": {"999999": 1}}
     gemlite = {"quantization": "A16W8_INT8", "gemlite_autotune": "off"}
-    gemlite["distributed_executor_backend"] = UNIPROC
     plan = {"chats": chats, "actor": [str(write_parrot(folder / "parrot")), gemlite]}
     if not HAS_ONE_GPU:
-        plan["two workers"] = [str(hqq.checkpoint), str(hqq.adapter)]
+        plan["two workers"] = [str(hqq.checkpoint), str(hqq.adapter), envs.VLLM_CACHE_ROOT]
     (folder / "plan.json").write_text(json.dumps(plan))
 
     program = [sys.executable, HERE / "ray_visit.py", folder, command, folder / "serve.yaml"]
