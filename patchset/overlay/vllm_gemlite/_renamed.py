@@ -22,6 +22,8 @@ MODULES: dict[str, str] = {
     "vllm_gemlite.engine.configuring": "vllm_gemlite._legacy.gemlite",
     "vllm_gemlite.engine.startup": "vllm_gemlite._legacy.gemlite",
     "vllm_gemlite.quantization.hqq_stream": "vllm_gemlite.backend.loading",
+    "vllm_gemlite.timings.hooks": "vllm_gemlite._legacy.timings_hooks",
+    "vllm_gemlite.timings.switch": "vllm_gemlite.timings.options",
 }
 """A module or package that is gone, and the one that now has its attributes."""
 
@@ -31,6 +33,23 @@ ATTRIBUTES: dict[str, str] = {
     ),
     "vllm_gemlite.quantization.names:gemlite_configs": (
         "vllm_gemlite.backend.registry:gemlite_configs"
+    ),
+    "vllm_gemlite.embedding.arguments:sharing_argv": (
+        "vllm_gemlite._legacy.host_arguments:sharing_argv"
+    ),
+    "vllm_gemlite.embedding.streams:stream": "vllm_gemlite._legacy.host_streams:stream",
+    "vllm_gemlite.timings.drafts:send_drafts": "vllm_gemlite._legacy.timings_drafts:send_drafts",
+    "vllm_gemlite.timings.responses:timed_response": (
+        "vllm_gemlite._legacy.timings_responses:timed_response"
+    ),
+    "vllm_gemlite.timings.responses:timed_response_stream": (
+        "vllm_gemlite._legacy.timings_responses:timed_response_stream"
+    ),
+    "vllm_gemlite.timings.switch:switch_timings": (
+        "vllm_gemlite.timings.options:apply_timings_option"
+    ),
+    "vllm_gemlite.timings.switch:warn_without_timings": (
+        "vllm_gemlite._legacy.timings_switch:warn_without_timings"
     ),
 }
 """`old.module:name` and `new.module:name`. The old module is in `MODULES`, or still exists."""
