@@ -34,7 +34,7 @@ def main() -> int:
     rounds = parser.parse_args().rounds
 
     source = Fork.find(Path(__file__).resolve().parent)
-    base = official.artifact(source.pin("vllm"), "x86_64").path()
+    base = official.resolve_artifact(source.pin("vllm"), "x86_64").ensure_downloaded()
     builds, repacks = [], []
     with tempfile.TemporaryDirectory(dir=storage.cache()) as scratch:
         fork = Fork(Path(scratch), Path(scratch, "patchset"))

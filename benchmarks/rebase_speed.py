@@ -19,7 +19,7 @@ from vllm_fork import console, git, storage
 from vllm_fork.git import Entry, Repository
 from vllm_fork.patchset.config import Pin
 from vllm_fork.patchset.patch import Description
-from vllm_fork.series import stack, writing
+from vllm_fork.series import patch_files, stack
 from vllm_fork.sync import releases, store
 
 OLD, NEW = "0.34.0", "0.35.0"
@@ -54,7 +54,9 @@ def patches(repository: Repository, old: Pin, new: Pin, paths: Iterable[str]) ->
                 mode = repository.entries(old.commit, path)[path].mode
                 tree = index.put(old.commit, {path: Entry(mode, repository.store(text.encode()))})
                 description = Description.of(git.NAME, git.EMAIL, git.DATE, f"Edit {path}")
-                yield writing.render(repository, writing.Commit(old.commit, tree, description)).raw
+                yield patch_files.render(
+                    repository, patch_files.Commit(old.commit, tree, description)
+                ).raw
 
 
 def fork_with(folder: Path, contents: list[bytes]) -> tuple[Command, list[Path]]:
@@ -74,8 +76,8 @@ def main() -> int:
     rounds = parser.parse_args().rounds
     os.environ |= {"GIT_COMMITTER_NAME": git.NAME, "GIT_COMMITTER_EMAIL": git.EMAIL}
 
-    old, new = (releases.pin(Pin("vllm", ""), Version(version)) for version in (OLD, NEW))
-    with store.repository().reading() as repository, console.progress("Writing patches"):
+    old, new = (releases.fetch_pin(Pin("vllm", ""), Version(version)) for version in (OLD, NEW))
+    with store.open_repository().open_reader() as repository, console.progress("Writing patches"):
         six = list(patches(repository, old, new, HOOK_FILES))
         changes = repository.changes(old.commit, new.commit)
         changed = [c.path for c in changes if c.old and c.new and c.path.endswith(".py")]
@@ -89,7 +91,7 @@ def main() -> int:
         clone = Repository(Path(scratch, "clone", ".git"), Path(scratch, "clone"))
         clone.create()
         for pin in (old, new):
-            clone.copy_from(store.repository(), f"{pin.commit}:refs/tags/v{pin.version}")
+            clone.copy_from(store.open_repository(), f"{pin.commit}:refs/tags/v{pin.version}")
         in_clone = ("git", "-C", Path(scratch, "clone"))
         checks, applications = [], []
         for _ in range(rounds):

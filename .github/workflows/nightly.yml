@@ -15,7 +15,7 @@ env:
 
 jobs:
   try:
-    name: Rebase, build and gate
+    name: Rebase, build, check types and gate
     runs-on: ubuntu-24.04
     timeout-minutes: 120
     permissions:
@@ -45,7 +45,7 @@ jobs:
     permissions:
       actions: write # To start ci on the pull request.
       contents: write # To push its branch.
-      issues: write # To report a conflict or a failed gate.
+      issues: write # To report a conflict or a failed check.
       pull-requests: write # To propose the rebase.
     steps:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1

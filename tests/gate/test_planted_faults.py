@@ -48,7 +48,7 @@ def verdict(tmp_path_factory):
     folder = tmp_path_factory.mktemp("faults")
     pin, fork, diff = Fork.find(ROOT).pin("vllm"), folder / "fork", []
     for path, right, wrong, _ in FAULTS.values():
-        source = store.holding(pin).read(pin.commit, path).decode()
+        source = store.ensure(pin).read(pin.commit, path).decode()
         assert right in source
         sides = (text.splitlines(True) for text in (source, source.replace(right, wrong, 1)))
         diff += difflib.unified_diff(*sides, path, path)

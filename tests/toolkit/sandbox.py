@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import zipfile
@@ -44,12 +45,8 @@ def snapshot(folder):
 def members(wheel):
     """A wheel's contents, with the versioned folder called `dist-info`."""
     with zipfile.ZipFile(wheel) as archive:
-        return {
-            "dist-info/" * (".dist-info/" in name) + name.split(".dist-info/")[-1]: archive.read(
-                name
-            )
-            for name in archive.namelist()
-        }
+        names = archive.namelist()
+        return {re.sub(r".*\.dist-info/", "dist-info/", n): archive.read(n) for n in names}
 
 
 def engine_with(**lines):

@@ -12,9 +12,9 @@ from vllm_fork.git import Entry, Repository
 from vllm_fork.patchset import patch
 from vllm_fork.patchset.config import Pin
 from vllm_fork.patchset.series import Series
-from vllm_fork.rebase import merging
+from vllm_fork.rebase import git_merge
 from vllm_fork.rebase.carry import Carrier
-from vllm_fork.rebase.memory import Memory
+from vllm_fork.rebase.rerere import RecordedResolutions
 from vllm_fork.series import stack
 from vllm_fork.series.stack import Stack
 
@@ -41,7 +41,7 @@ class Bench:
 
     def __init__(self, index, folder):
         self.index, self.repository = index, index.repository
-        self.memory = Memory(folder, index)
+        self.rerere = RecordedResolutions(folder, index)
 
     def tree(self, files):
         encoded = {p: t.encode() if isinstance(t, str) else t for p, t in files.items()}
@@ -53,10 +53,10 @@ class Bench:
         return {path: self.repository.content(entry).decode() for path, entry in entries}
 
     def carry(self, base, upstream, ours, auto=True):
-        first = merging.commit_on(self.repository, self.tree(base), None)
-        commits = [first, merging.commit_on(self.repository, self.tree(ours), first)]
+        first = git_merge.commit_on(self.repository, self.tree(base), None)
+        commits = [first, git_merge.commit_on(self.repository, self.tree(ours), first)]
         old = Stack(self.repository, Pin("pkg", first), Series("pkg", b"", [PATCH]), commits)
-        (step,) = Carrier(self.index, self.memory, {}, auto, True).carry(old, self.tree(upstream))
+        (step,) = Carrier(self.index, self.rerere, {}, auto, True).carry(old, self.tree(upstream))
         return step
 
 
@@ -65,7 +65,7 @@ def bench():
     with tempfile.TemporaryDirectory() as folder:
         Repository(Path(folder, "git")).create()
         with (
-            Repository(Path(folder, "git")).reading() as repository,
+            Repository(Path(folder, "git")).open_reader() as repository,
             stack.scratch_index(repository) as index,
         ):
-            yield Bench(index, Path(folder, "memory"))
+            yield Bench(index, Path(folder, "rerere"))

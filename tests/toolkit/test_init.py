@@ -1,4 +1,5 @@
 import os
+import tomllib
 
 import pytest
 
@@ -18,6 +19,13 @@ def test_a_copy_of_this_fork_builds_the_same_wheel(fork):
     fork.run("-C", new, "sync", "--check")
     assert fork.build(cwd=new).read_bytes() == fork.build().read_bytes()
     assert "is not empty" in fork.fails("init", new)
+
+
+def test_the_new_fork_is_not_told_to_run_what_stays_behind(gated):
+    gated.settings(own=["tests/engine"], own_retries=0, type_check="make types")
+    gated.run("init", gated.folder / "new")
+    settings = tomllib.loads((gated.folder / "new/patchset/gate.toml").read_text())
+    assert settings.keys() == {"format", "minimum", "retries", "standing", "own_retries"}
 
 
 def test_the_patches_are_carried_to_the_release_that_is_named(fork):

@@ -128,7 +128,7 @@ def test_only_the_real_conflict_in_a_file_gets_markers(bench):
         MODULE.format("import re", "import fork") + FILLER + "\n" + line("x = 1", "x = 2", "x = 3")
     )
     step = bench.carry(*versions(text)[:3])
-    marked = step.conflicts[0].clash.marked.decode()
+    marked = step.conflicts[0].unmerged.marked.decode()
     assert marked.startswith("import os\nimport re\nimport fork\nsetting_0")
     assert marked.endswith("<<<<<<< upstream\nx = 2\n=======\nx = 3\n>>>>>>> the patch\n")
     assert [note.kind for note in step.resolutions] == ["both-added"]

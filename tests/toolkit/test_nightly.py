@@ -1,6 +1,8 @@
 """Each outcome of a night, with local remotes for the fork and upstream, and a stand-in gh."""
 
+import json
 import shutil
+import sys
 import tomllib
 
 import pytest
@@ -62,6 +64,7 @@ def test_one_pull_request_follows_the_releases(nights, gated):
     assert request["title"] == "Rebase onto vLLM 1.2.0"
     assert "resolved automatically" in request["body"]
     assert "The gate passed" in request["body"]
+    assert "None ran: patchset/gate.toml has no `type_check`" in request["body"]
     config = tomllib.loads(nights.show(":patchset/fork.toml"))
     assert (config["pins"]["vllm"]["version"], config["release"]["number"]) == ("1.2.0", 2)
     gitlink = gated.git("ls-tree", BRANCH, "upstream", cwd=nights.origin).split()[2]
@@ -111,6 +114,30 @@ def test_one_issue_follows_a_conflict_and_a_failed_gate(nights, gated):
 
     gated.upstream("1.5.0")
     assert nights.night() == ("ready", ["pr create", "workflow run", "issue close"])
+
+
+def test_a_rename_that_only_the_type_check_sees_holds_the_pull_request_back(gated):
+    """The gate passes, and the rebase follows imports, not methods."""
+    engine = "class Engine:\n    def {}(self) -> None: ...\n"
+    call = "from vllm.cli import Engine\nEngine().step()\n"
+    write(gated.patchset, {"overlay/ours/feature.py": call})
+    mypy = f"{sys.executable} -m mypy --cache-dir=/dev/null --no-site-packages"
+    check = f"MYPYPATH=upstream {mypy} --follow-imports=silent patchset/overlay/ours"
+    gated.settings(type_check=check)
+    nights = Nights(gated)
+
+    gated.upstream("1.2.0", {"vllm/cli.py": engine.format("advance")})
+    assert nights.night() == ("failed", ["label create", "issue create"])
+    (issue,) = gated.github["issue"]
+    assert issue["title"] == "The series fails the type check on vLLM 1.2.0"
+    assert '"Engine" has no attribute "step"' in issue["body"]
+    assert "The gate passed" in issue["body"]
+    outcome = json.loads((gated.folder / "try/dist/nightly/outcome.json").read_text())
+    assert outcome["types_passed"] is False
+
+    gated.upstream("1.3.0", {"vllm/cli.py": engine.format("step")})
+    assert nights.night()[0] == "ready"
+    assert "## The type check\n\nIt passed." in gated.github["pr"][0]["body"]
 
 
 def test_the_early_warning(nights, gated):

@@ -8,10 +8,10 @@ import pytest
 
 from scenarios import EMPTY_TREE
 from vllm_fork.git import Entry
-from vllm_fork.intake import paths, sources
+from vllm_fork.intake import foreign_paths, sources
 from vllm_fork.patchset import patch
 from vllm_fork.patchset.patch import Description
-from vllm_fork.series import writing
+from vllm_fork.series import patch_files
 
 LINES = [
     *("text", "", " ", "\ttab", "é 漢", "-- ", "--", "---", "--- a/x", "+++ b/x", "@@ -1 +1 @@"),
@@ -60,10 +60,14 @@ def test_export_and_import_round_trip(bench, tmp_path, effort, seed):
             f"{rng.randrange(2**31)} {rng.choice(['+0000', '-0930', '+1300'])}",
             "\n".join([rng.choice(SUBJECTS), "", *rng.choices(LINES, k=rng.randrange(6))]),
         )
-        raw = writing.render(bench.repository, writing.Commit(parent, tree, description)).raw
+        raw = patch_files.render(
+            bench.repository, patch_files.Commit(parent, tree, description)
+        ).raw
         (tmp_path / "p.patch").write_bytes(raw)
-        (arrival,) = sources.read(str(tmp_path / "p.patch"), None)
-        added = paths.locate(arrival.patch, paths.Tree(bench.repository, parent, "pkg"))
+        (each,) = sources.read(str(tmp_path / "p.patch"), None)
+        added = foreign_paths.locate(
+            each.patch, foreign_paths.Tree(bench.repository, parent, "pkg")
+        )
         for read in (patch.parse("p.patch", raw), added):
             assert read.description == description, raw
             assert bench.index.apply(parent, read.diff) == tree, raw

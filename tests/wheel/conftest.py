@@ -39,4 +39,4 @@ def wheel(toolkit, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def official(fork):
-    return official_wheel.artifact(fork.pin("vllm"), "x86_64").path()
+    return official_wheel.resolve_artifact(fork.pin("vllm"), "x86_64").ensure_downloaded()

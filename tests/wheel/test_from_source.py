@@ -31,7 +31,7 @@ except TypeError as error:
 def patched(fork, toolkit, tmp_path):
     def patched(replacement):
         pin, root = fork.pin("vllm"), tmp_path / "fork"
-        source = store.holding(pin).read(pin.commit, SOURCE).decode()
+        source = store.ensure(pin).read(pin.commit, SOURCE).decode()
         sides = (t.splitlines(True) for t in (source, source.replace(COMPLAINT, replacement)))
         (tmp_path / "ours.diff").write_text("".join(difflib.unified_diff(*sides, SOURCE, SOURCE)))
         shutil.copytree(fork.patchset, root / "patchset")
@@ -86,7 +86,7 @@ def test_the_whole_wheel_through_upstreams_setuptools(patched, run, wheel, tmp_p
     env["XDG_CACHE_HOME"] = str(tmp_path / "cache")  # Nothing compiled earlier may be reused.
     (tmp_path / "cache/vllm-fork").mkdir(parents=True)
     for shared in ("downloads", "store.git", "verified", "../uv"):
-        kept = store.repository().git_dir.parent / shared
+        kept = store.open_repository().git_dir.parent / shared
         if kept.exists():
             (tmp_path / "cache/vllm-fork" / shared).symlink_to(kept)
     options = ("--from-source", "--device", "tpu")

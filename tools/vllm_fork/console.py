@@ -19,7 +19,10 @@ def redact(text: str) -> str:
 
 
 def count(number: int, noun: str) -> str:
-    ending = "" if number == 1 else "es" if noun.endswith("ch") else "s"
+    """Return a number with its noun, such as "1 patch" or "2 patches"."""
+    if number == 1:
+        return f"1 {noun}"
+    ending = "es" if noun.endswith("ch") else "s"
     return f"{number} {noun}{ending}"
 
 

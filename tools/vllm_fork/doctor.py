@@ -15,7 +15,7 @@ _LEAST_GCC = 12
 
 def problems() -> Iterator[str]:
     """Run every check, and yield the cause and the remedy of each that fails."""
-    checks: list[Callable[[], object]] = [_check_git, _check_hardware, isolation.command]
+    checks: list[Callable[[], object]] = [_check_git, _check_hardware, isolation.find_launcher]
     for check in checks:
         try:
             check()
@@ -31,7 +31,7 @@ def _check_git() -> None:
 
 
 def _check_hardware() -> None:
-    if not launch.hardware():
+    if not launch.detect_gpus():
         compiler = cpu_kernels.find_compiler()
         banner = decode(process.run([*compiler, "--version"]))
         major = re.search(r"\) (\d+)\.", banner)

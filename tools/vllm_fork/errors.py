@@ -19,7 +19,7 @@ class CheckFailed(ForkError):
 
 
 def itemize(problems: list[str], limit: int = 10) -> str:
-    """Problems as an indented list, to follow a sentence that ends in a colon."""
+    """Return problems as an indented list, to follow a sentence that ends in a colon."""
     shown = problems[:limit]
     if len(problems) > limit:
         shown.append(f"and {len(problems) - limit} more")

@@ -18,11 +18,12 @@ class File:
 
 
 def read_folder(folder: Path) -> dict[str, File]:
-    """Every file under `folder` by relative path, without what tools and editors leave behind."""
+    """Return the files under `folder` by relative path, without caches and editors' backups."""
     return dict(sorted(_walk(folder, ""))) if folder.is_dir() else {}
 
 
 def is_inside_tree(path: str) -> bool:
+    """Return whether a relative path stays inside its tree, and out of `.git`."""
     return all(part.lower() not in ("", ".", "..", ".git") for part in path.split("/"))
 
 

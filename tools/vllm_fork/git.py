@@ -48,7 +48,10 @@ _TRANSPORT_SETTINGS = (
 
 @dataclass(frozen=True)
 class Entry:
-    """What a tree holds at one path."""
+    """What a tree holds at one path.
+
+    Its `repr()` is part of the key of a recorded resolution, so its name and fields must stay.
+    """
 
     mode: str
     id: str
@@ -73,7 +76,7 @@ class Repository:
 
     @classmethod
     def of(cls, work_tree: Path) -> "Repository | None":
-        """The repository whose top folder is exactly `work_tree`."""
+        """Return the repository whose top folder is exactly `work_tree`."""
         try:
             found = cls(work_tree / ".git", Path(os.sep)).text("rev-parse", "--absolute-git-dir")
         except CommandFailed:
@@ -90,40 +93,45 @@ class Repository:
         self.run("init", "--quiet", "--template=", "--initial-branch=main", *bare)
 
     def run(self, *args: str, stdin: bytes = b"", env: Mapping[str, str] | None = None) -> bytes:
+        """Run a git command, and return its output."""
         return process.run(
             ["git", *args], stdin=stdin, env={**self._environment(), **(env or {})}, cwd=self._cwd
         )
 
     def text(self, *args: str, stdin: bytes = b"", env: Mapping[str, str] | None = None) -> str:
+        """Run a git command, and return its output as text without the last newline."""
         return decode(self.run(*args, stdin=stdin, env=env)).removesuffix("\n")
 
-    def ask(self, *args: str) -> tuple[bytes, bool]:
-        return process.ask(["git", *args], env=self._environment(), cwd=self._cwd)
+    def query(self, *args: str) -> tuple[bytes, bool]:
+        """Run a git command that answers by its status. Return its output and the answer."""
+        return process.query(["git", *args], env=self._environment(), cwd=self._cwd)
 
     @contextmanager
-    def reading(self) -> Iterator["Repository"]:
-        """The same repository, with one process for all of `read`, `content` and `find`."""
+    def open_reader(self) -> Iterator["Repository"]:
+        """Yield this repository with one process for all of `read`, `content` and `find`."""
         command = ["git", "cat-file", "--batch"]
-        with process.dialogue(command, env=self._environment(), cwd=self._cwd) as pipes:
+        with process.coprocess(command, env=self._environment(), cwd=self._cwd) as pipes:
             yield replace(self, _reader=pipes)
 
     def feed(self, *args: str) -> AbstractContextManager[IO[bytes]]:
+        """Start a git command, and yield its stdin."""
         return process.feed(["git", *args], env=self._environment(), cwd=self._cwd)
 
-    def optional(self, *args: str) -> str | None:
-        """The output of a query that answers "no such thing" by failing."""
+    def text_or_none(self, *args: str) -> str | None:
+        """Return the output of a query that answers "no such thing" by failing."""
         try:
             return self.text(*args)
         except CommandFailed:
             return None
 
     def resolve(self, revision: str) -> str | None:
-        return self.optional("rev-parse", "--verify", "--quiet", f"{revision}^{{commit}}")
+        """Return the id of the commit that `revision` names, or None."""
+        return self.text_or_none("rev-parse", "--verify", "--quiet", f"{revision}^{{commit}}")
 
     def fetch(self, remote: str, *refspecs: str, depth: Iterable[str] = ("--depth=1",)) -> None:
-        self.reach(*_FETCH, *depth, "--", remote, *refspecs)
+        self.run_remote(*_FETCH, *depth, "--", remote, *refspecs)
 
-    def reach(self, *args: str) -> str:
+    def run_remote(self, *args: str) -> str:
         """Talk to a remote, with the user's proxy, certificate and credential settings."""
         settings = _as_variables([*_users_transport_settings(), *_SETTINGS.items()])
         return self.text(*args, env=settings)
@@ -134,7 +142,7 @@ class Repository:
         self.run(*_FETCH, "--update-shallow", source, refspec, env={"GIT_ALLOW_PROTOCOL": "file"})
 
     def entries(self, tree: str, *paths: str) -> dict[str, Entry]:
-        """Every file of a tree, or those at or under `paths`."""
+        """Return every file of a tree, or those at or under `paths`."""
         found = {}
         for record in self.text("ls-tree", "-r", "-z", tree, "--", *paths).split("\0")[:-1]:
             facts, _, path = record.partition("\t")
@@ -143,7 +151,7 @@ class Repository:
         return found
 
     def blobs(self, names: Iterable[str]) -> list[bytes]:
-        """The contents of objects that are known to exist, through one process."""
+        """Return the contents of objects that are known to exist, through one process."""
         stream = self.run("cat-file", "--batch", stdin=encode("".join(f"{n}\n" for n in names)))
         contents, start = [], 0
         while start < len(stream):
@@ -154,18 +162,19 @@ class Repository:
         return contents
 
     def read(self, tree: str, path: str) -> bytes | None:
+        """Return a file of a tree, or None if it has no such file."""
         kind, content = self.find(f"{tree}:{path}") or (None, None)
         return content if kind == "blob" else None
 
     def content(self, entry: Entry | None) -> bytes:
-        """Empty for a file that is absent, and for a submodule."""
+        """Return an entry's bytes, which are empty for an absent file and for a submodule."""
         found = entry and entry.mode != GITLINK and self.find(entry.id)
         return found[1] if found else b""
 
     def find(self, name: str) -> tuple[str, bytes] | None:
-        """An object's type and content."""
+        """Return an object's type and content."""
         if self._reader is None or "\n" in name:
-            kind = self.optional("cat-file", "-t", name)
+            kind = self.text_or_none("cat-file", "-t", name)
             return (kind, self.run("cat-file", kind, name)) if kind else None
         questions, answers = self._reader
         questions.write(encode(f"{name}\n"))
@@ -174,13 +183,16 @@ class Repository:
         return (decode(facts[1]), answers.read(int(size) + 1)[:-1]) if size.isdigit() else None
 
     def store(self, content: bytes, kind: str = "blob") -> str:
+        """Write an object, and return its id."""
         return self.text("hash-object", "-t", kind, "-w", "--stdin", stdin=content)
 
     def tree_of(self, commit: str) -> str:
+        """Return the id of a commit's tree. A tree's id is returned as it is."""
         found = self.find(commit)
         return decode(found[1].split()[1]) if found and found[0] == "commit" else commit
 
     def changes(self, old: str, new: str) -> list[Change]:
+        """Return the paths at which two trees differ."""
         fields = self.text("diff-tree", "-r", "-z", "--no-renames", old, new).split("\0")[:-1]
         found = []
         for facts, path in zip(fields[::2], fields[1::2], strict=True):
@@ -191,7 +203,7 @@ class Repository:
         return found
 
     def is_dirty(self) -> bool:
-        """Whether the work tree has changes or new files that are not committed."""
+        """Return whether the work tree has changes or new files that are not committed."""
         return bool(
             self.run("--no-optional-locks", "status", "--porcelain", "--untracked-files=normal")
         )

@@ -8,7 +8,7 @@ _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def jobs(gibibytes_each: int) -> int:
-    """One for each core that we may use, as far as the memory goes."""
+    """Return how many jobs to run: one for each usable core, as far as the memory goes."""
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     with suppress(OSError, ValueError):  # No limit is written as "max".
         memory = min(memory, int(_CONTAINER_LIMIT.read_text()))

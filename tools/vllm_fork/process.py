@@ -14,7 +14,7 @@ from typing import IO, NoReturn
 from vllm_fork.errors import ForkError
 
 Command = Sequence[str | Path]
-Environment = Mapping[str, str]
+Variables = Mapping[str, str]
 Pipes = tuple[IO[bytes], IO[bytes]]
 
 INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -28,7 +28,7 @@ class CommandFailed(ForkError):
 
 
 def run(
-    command: Command, *, stdin: bytes = b"", env: Environment | None = None, cwd: Path | None = None
+    command: Command, *, stdin: bytes = b"", env: Variables | None = None, cwd: Path | None = None
 ) -> bytes:
     """Run a command to its end and return its stdout."""
     with _started(command, env, cwd, subprocess.PIPE) as child:
@@ -38,8 +38,8 @@ def run(
     return stdout
 
 
-def ask(command: Command, *, env: Environment, cwd: Path) -> tuple[bytes, bool]:
-    """For a command that says no by its status: its stdout, and whether it said yes."""
+def query(command: Command, *, env: Variables, cwd: Path) -> tuple[bytes, bool]:
+    """Run a command that says no by its status. Return its stdout, and whether it said yes."""
     with _started(command, env, cwd, subprocess.PIPE) as child:
         stdout, stderr = child.communicate()
     if not 0 <= child.returncode < 128 or (child.returncode and stderr and not stdout):
@@ -48,7 +48,7 @@ def ask(command: Command, *, env: Environment, cwd: Path) -> tuple[bytes, bool]:
 
 
 @contextlib.contextmanager
-def dialogue(command: Command, *, env: Environment, cwd: Path) -> Iterator[Pipes]:
+def coprocess(command: Command, *, env: Variables, cwd: Path) -> Iterator[Pipes]:
     """Yield the stdin and stdout of a command that answers one question after another."""
     with _started(command, env, cwd, subprocess.PIPE) as child:
         assert child.stdin is not None
@@ -57,8 +57,8 @@ def dialogue(command: Command, *, env: Environment, cwd: Path) -> Iterator[Pipes
 
 
 @contextlib.contextmanager
-def serving(command: Command, *, env: Environment, cwd: Path, log: Path) -> Iterator[Pipes]:
-    """A dialogue with a command that ends when its stdin closes, and is kept from our signals."""
+def daemon(command: Command, *, env: Variables, cwd: Path, log: Path) -> Iterator[Pipes]:
+    """Start a coprocess that ends when its stdin closes, and is kept from our signals."""
     with (
         log.open("ab") as errors,
         contextlib.suppress(BrokenPipeError),
@@ -72,8 +72,8 @@ def serving(command: Command, *, env: Environment, cwd: Path, log: Path) -> Iter
             child.stdin.close()
 
 
-def logged(command: Command, *, env: Environment, cwd: Path, log: Path) -> Iterator[str]:
-    """The lines of a long command, which also go to `log`. Nothing that it starts outlives it."""
+def run_logged(command: Command, *, env: Variables, cwd: Path, log: Path) -> Iterator[str]:
+    """Run a long command, and yield and log its lines. Nothing that it starts outlives it."""
     with (
         log.open("ab", buffering=0) as file,
         _started(command, env, cwd, subprocess.PIPE, subprocess.STDOUT, own_session=True) as child,
@@ -97,7 +97,7 @@ def logged(command: Command, *, env: Environment, cwd: Path, log: Path) -> Itera
 
 
 @contextlib.contextmanager
-def feed(command: Command, *, env: Environment, cwd: Path) -> Iterator[IO[bytes]]:
+def feed(command: Command, *, env: Variables, cwd: Path) -> Iterator[IO[bytes]]:
     """Yield a command's stdin, for input that is too large to hold in memory."""
     with tempfile.TemporaryFile() as log:
         with contextlib.suppress(BrokenPipeError), _started(command, env, cwd, log) as child:
@@ -108,7 +108,7 @@ def feed(command: Command, *, env: Environment, cwd: Path) -> Iterator[IO[bytes]
             raise CommandFailed(command, child.returncode, log.read())
 
 
-def become(command: Sequence[str], env: Environment) -> NoReturn:
+def exec_command(command: Sequence[str], env: Variables) -> NoReturn:
     """Replace this process, so that signals and the exit status need no forwarding."""
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
@@ -137,7 +137,7 @@ def uninterrupted() -> Iterator[None]:
 @contextlib.contextmanager
 def _started(
     command: Command,
-    env: Environment | None,
+    env: Variables | None,
     cwd: Path | None,
     output: int | IO[bytes],
     errors: int | IO[bytes] | None = None,

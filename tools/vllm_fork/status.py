@@ -13,15 +13,17 @@ FORMAT = 1
 
 
 def collect(fork: Fork) -> dict[str, Any]:
+    """Return the fork's state, in the form of its JSON."""
     with fork.locked():
         patchset = fork.load()
         pins = patchset.config.pins
         upstream = submodule.inspect(fork, pins[VLLM])
         edits = {name: edit for name in pins if (edit := _edit(fork, patchset, name))}
         rebase = _rebase(fork)
+    release = pins[VLLM].version
     return {
         "format": FORMAT,
-        "version": version.of(patchset, release) if (release := pins[VLLM].version) else None,
+        "version": version.of(patchset, release) if release else None,
         "pins": {name: pin.describe() for name, pin in pins.items()},
         "series": {
             name: [manifest.describe_patch(patch) for patch in series.patches]
@@ -40,7 +42,7 @@ def _edit(fork: Fork, patchset: Patchset, name: str) -> dict[str, object] | None
         "path": str(workspace),
         "unexported": workspace.unexported(),
         "operation": workspace.operation(),
-        "outdated": not workspace.agreement.covers(
+        "outdated": not workspace.sync_point.covers(
             patchset.config.pins[name], patchset.series[name]
         ),
     }
@@ -64,6 +66,7 @@ def _rebase(fork: Fork) -> dict[str, object] | None:
 
 
 def render(status: dict[str, Any]) -> str:
+    """Return the state as text for a terminal."""
     lines = [f"Builds as vllm {status['version']}", ""] if status["version"] else []
     for name, pin in status["pins"].items():
         title = " ".join(filter(None, (name, pin["version"] or pin["rev"])))

@@ -16,14 +16,14 @@ from vllm_fork import console
 
 
 def cache(*parts: str) -> Path:
-    """A folder in the user's cache, created on demand."""
+    """Create a folder in the user's cache if need be, and return it."""
     folder = platformdirs.user_cache_path("vllm-fork").absolute().joinpath(*parts)
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 
 
 def key(*parts: object) -> str:
-    """A short name for the cache entry that `parts` determine."""
+    """Return ashort name for the cache entry that `parts` determine."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
@@ -68,11 +68,13 @@ def staged(target: Path) -> Iterator[Path]:
 
 
 def write(target: Path, content: bytes) -> None:
+    """Write a file that appears whole or not at all."""
     with staged(target) as draft:
         draft.write_bytes(content)
 
 
 def remove(path: Path) -> None:
+    """Delete a file or a folder, if it is there."""
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:

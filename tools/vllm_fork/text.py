@@ -6,11 +6,12 @@ from vllm_fork.errors import ForkError
 
 
 def decode(data: bytes) -> str:
-    """Git's bytes as text, without loss and whatever the locale."""
+    """Return bytes as text, without loss and whatever the locale."""
     return data.decode(errors="surrogateescape")
 
 
 def encode(text: str) -> bytes:
+    """Return the bytes that `decode` made this text from."""
     return text.encode(errors="surrogateescape")
 
 
@@ -22,6 +23,7 @@ def as_utf8(raw: bytes) -> bytes:
 
 
 def as_text(raw: bytes, name: str) -> str:
+    """Decode a file that a person saved, or raise an error that gives `name` and the line."""
     content = as_utf8(raw)
     try:
         return content.decode()

@@ -21,7 +21,7 @@ _BUILD_TOOLS = ("setuptools", "distutils", "vcs-versioning", "cmake", "scikit-bu
 
 
 class Unspliceable(Exception):
-    """Completes a sentence that starts with a file's name."""
+    """A change cannot be spliced. The text follows the file's name in a sentence."""
 
 
 def check(path: str, old: bytes | None, new: bytes | None) -> None:
@@ -40,6 +40,7 @@ def check(path: str, old: bytes | None, new: bytes | None) -> None:
 
 
 def entry_points(pyproject: bytes) -> dict[str, dict[str, str]]:
+    """Return the entry points that a `pyproject.toml` declares, by group and name."""
     project = _parse_toml(pyproject).get("project", {})
     groups = {group: project[key] for key, group in _SCRIPT_GROUPS.items() if key in project}
     groups |= project.get("entry-points", {})
@@ -50,7 +51,7 @@ def entry_points(pyproject: bytes) -> dict[str, dict[str, str]]:
 
 
 def changed_extras(old: bytes, new: bytes) -> dict[str, list[str] | None]:
-    """The requirements of each extra that differs; None for one that is gone."""
+    """Return the requirements of each extra that differs; None for one that is gone."""
     before, after = _split_setup(old)[1], _split_setup(new)[1]
     changed: dict[str, list[str] | None] = {name: None for name in before if name not in after}
     for name, node in after.items():
@@ -61,7 +62,7 @@ def changed_extras(old: bytes, new: bytes) -> dict[str, list[str] | None]:
 
 
 def requirements(read: Callable[[str], bytes | None]) -> dict[str, str]:
-    """Each requirement of the CUDA build, with the file that states it."""
+    """Return each requirement of the CUDA build, with the file that states it."""
     found: dict[str, str] = {}
     visited = set()
 
@@ -83,7 +84,7 @@ def requirements(read: Callable[[str], bytes | None]) -> dict[str, str]:
 
 
 def special_requirements(setup: bytes | None) -> list[str]:
-    """Text that makes `get_requirements()` drop or rewrite a line: each `"..." in req`."""
+    """Return text that makes `get_requirements()` drop or rewrite a line: each `"..." in req`."""
     return [
         str(node.left.value)
         for function in parse_python(setup).body
@@ -97,6 +98,7 @@ def special_requirements(setup: bytes | None) -> list[str]:
 
 
 def parse_python(source: bytes | None) -> ast.Module:
+    """Parse a build script, or raise `Unspliceable`."""
     try:
         return ast.parse(source or b"")
     except (SyntaxError, ValueError) as error:

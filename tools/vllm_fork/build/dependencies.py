@@ -6,7 +6,7 @@ from packaging.markers import Marker
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from vllm_fork.build import declarations, reach
+from vllm_fork.build import declarations, spliceability
 from vllm_fork.build.declarations import Unspliceable
 from vllm_fork.series.stack import Stack
 
@@ -17,7 +17,10 @@ _EXTRA = "Provides-Extra"
 
 
 def carry_requirements(headers: Headers, stack: Stack, touched: str) -> Headers:
-    """Apply the difference to the official list, so that what `setup.py` made of the rest stays."""
+    """Return the headers with the series' changes to the requirements.
+
+    Only the difference is applied, so that what `setup.py` made of the rest stays.
+    """
     try:
         old, new = (
             declarations.requirements(partial(stack.repository.read, commit))
@@ -25,7 +28,7 @@ def carry_requirements(headers: Headers, stack: Stack, touched: str) -> Headers:
         )
         special = declarations.special_requirements(stack.read(declarations.SETUP)[0])
     except Unspliceable as reason:
-        raise reach.refusal(stack, [(touched, str(reason))]) from None
+        raise spliceability.refusal(stack, [(touched, str(reason))]) from None
     before = {_parse(line, path, stack): path for line, path in old.items()}
     after = {_parse(line, path, stack): path for line, path in new.items()}
     official = [Requirement(value) for name, value in headers if name == _REQUIRES]
@@ -37,12 +40,13 @@ def carry_requirements(headers: Headers, stack: Stack, touched: str) -> Headers:
     doubtful += [(after[each], each) for each in added if any(t in str(each) for t in filtered)]
     if doubtful:
         reasons = [(p, f"changes {each}, which setup.py drops or rewrites") for p, each in doubtful]
-        raise reach.refusal(stack, reasons)
+        raise spliceability.refusal(stack, reasons)
     kept = [(n, v) for n, v in headers if n != _REQUIRES or Requirement(v) not in removed]
     return kept + [(_REQUIRES, str(each)) for each in added]
 
 
 def carry_extras(headers: Headers, stack: Stack) -> Headers:
+    """Return the headers with the series' changes to `extras_require`."""
     old, new = stack.read(declarations.SETUP)
     for spelling, lines in declarations.changed_extras(old or b"", new or b"").items():
         extra = canonicalize_name(spelling)
@@ -68,4 +72,6 @@ def _parse(line: str, path: str, stack: Stack) -> Requirement:
     try:
         return Requirement(line)
     except InvalidRequirement:
-        raise reach.refusal(stack, [(path, f"has the invalid requirement {line!r}")]) from None
+        raise spliceability.refusal(
+            stack, [(path, f"has the invalid requirement {line!r}")]
+        ) from None

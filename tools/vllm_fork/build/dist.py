@@ -12,6 +12,7 @@ CONSTRAINTS = "constraints.txt"
 
 
 def constraint(ours: str) -> str:
+    """Return the text of the constraints file that holds an install to this version."""
     return f"{VLLM}=={ours}\n"
 
 

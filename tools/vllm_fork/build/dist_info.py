@@ -19,7 +19,7 @@ def rewrite(
     licenses: dict[str, bytes],
     added_paths: Iterable[str],
 ) -> dict[str, bytes]:
-    """The official files, updated for the paths in `changed`, by name within the folder."""
+    """Return the official files, updated for the paths in `changed`, by name within the folder."""
     prefix = f"{wheel.dist_info}/"
     names = [name.removeprefix(prefix) for name in wheel.members if name.startswith(prefix)]
     files = {name: wheel.read(prefix + name) for name in names if name not in _SUPERSEDED}

@@ -54,6 +54,7 @@ class Manifest:
 
 
 def describe_patch(patch: Patch) -> PatchSummary:
+    """Return the facts about a patch that `status` and the manifest show."""
     return {
         "name": patch.name,
         "sha256": patch.sha256,
@@ -66,6 +67,7 @@ def describe_patch(patch: Patch) -> PatchSummary:
 
 
 def manifest(patchset: Patchset, ours: str, mode: str, wheel: OfficialWheel) -> bytes:
+    """Return the bytes of `fork-manifest.json`."""
     record = Manifest(
         format=1,
         version=ours,
@@ -83,7 +85,7 @@ def manifest(patchset: Patchset, ours: str, mode: str, wheel: OfficialWheel) -> 
 
 
 def notice(patchset: Patchset, ours: str) -> bytes:
-    """The statement of changes that section 4(b) of the Apache License asks for."""
+    """Return the statement of changes that section 4(b) of the Apache License asks for."""
     lines = [f"vllm {ours} is a modified vLLM, not a release of the vLLM project."]
     for name, pin in patchset.config.pins.items():
         if pin.vendor:

@@ -20,6 +20,8 @@ FETCHED_FOLDERS = ("vllm/third_party/", "vllm/vllm_flash_attn/")
 
 @dataclass
 class OfficialWheel:
+    """An open wheel that upstream's own build made."""
+
     path: Path
     sha256: str | None
     archive: zipfile.ZipFile
@@ -53,9 +55,10 @@ class OfficialWheel:
         return bool(self.members[name].external_attr >> 16 & 0o100)
 
 
-def artifact(pin: Pin, architecture: str) -> Artifact:
+def resolve_artifact(pin: Pin, architecture: str) -> Artifact:
+    """Return the pin's official wheel. For a commit that is no release, this downloads it."""
     if pin.git and not pin.wheels:
-        return commit_wheels.artifact(pin, architecture)
+        return commit_wheels.fetch_artifact(pin, architecture)
     if pin.version is None or architecture not in pin.wheels:
         raise ForkError(
             f"fork.toml pins no official {architecture} wheel for {pin}.",
@@ -65,12 +68,14 @@ def artifact(pin: Pin, architecture: str) -> Artifact:
     return Artifact(pin.name, pin.version, pin.wheels[architecture], architecture)
 
 
-def opened(wheel: Artifact) -> AbstractContextManager[OfficialWheel]:
-    return read(wheel.path(), wheel.sha256)
+def open_wheel(wheel: Artifact) -> AbstractContextManager[OfficialWheel]:
+    """Download the wheel if need be, and open it."""
+    return open_file(wheel.ensure_downloaded(), wheel.sha256)
 
 
 @contextmanager
-def read(path: Path, sha256: str | None) -> Iterator[OfficialWheel]:
+def open_file(path: Path, sha256: str | None) -> Iterator[OfficialWheel]:
+    """Open a wheel that is on disk."""
     try:
         archive = zipfile.ZipFile(path)
     except zipfile.BadZipFile as error:

@@ -12,7 +12,10 @@ from vllm_fork.sync import archive
 
 
 def verify(wheel: OfficialWheel, store: Repository, pin: Pin) -> None:
-    """Both inputs are immutable, so a pair that has passed is not compared again."""
+    """Raise unless the wheel was built from the pinned source.
+
+    Both inputs are immutable, so a pair that has passed is not compared again.
+    """
     passed = storage.cache("verified") / storage.key(version.FORMAT, wheel.sha256, pin.commit)
     if passed.exists():
         return

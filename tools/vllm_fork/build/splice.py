@@ -28,6 +28,7 @@ _CHUNK = 2**20
 def write(
     target: Path, source: zipfile.ZipFile, keep: Container[str], new: Mapping[str, File]
 ) -> None:
+    """Write a wheel with the `keep` members of `source`, still compressed, and the `new` files."""
     members = sorted(source.infolist(), key=lambda info: info.header_offset)
     ends = [info.header_offset for info in members[1:]] + [source.start_dir]
     size = source.start_dir + sum(len(file.content) + 2**10 for file in new.values())

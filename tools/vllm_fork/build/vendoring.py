@@ -11,7 +11,7 @@ _LICENSE = re.compile(r"(LICEN[CS]E|COPYING|NOTICE)[\w.-]*")
 
 
 def files(stack: Stack) -> dict[str, File]:
-    """The package's files by their path in the wheel."""
+    """Return the package's files by their path in the wheel."""
     vendor = stack.pin.vendor
     assert vendor is not None
     left_out = tuple(f"{vendor.package}/{path}/" for path in vendor.exclude)
@@ -36,6 +36,7 @@ def files(stack: Stack) -> dict[str, File]:
 
 
 def licenses(stack: Stack) -> dict[str, bytes]:
+    """Return the vendored project's licence files, by their names under `licenses/`."""
     listing = stack.repository.text("ls-tree", "-z", "--name-only", stack.tip).split("\0")
     found = {
         f"{stack.pin.name}/{name}": content

@@ -18,6 +18,7 @@ _DIGITS = 10
 
 
 def digest(patchset: Patchset, mode: str = SPLICE) -> str:
+    """Return the checksum of everything that decides the wheel's contents."""
     total = sha256(f"{FORMAT} {mode}\0".encode())
     for path, file in sorted(patchset.files.items()):
         total.update(encode(f"{path}\0{file.executable:d} {len(file.content)}\0"))
@@ -26,12 +27,13 @@ def digest(patchset: Patchset, mode: str = SPLICE) -> str:
 
 
 def of(patchset: Patchset, upstream: str, mode: str = SPLICE) -> str:
+    """Return the version of the wheel that this patchset builds."""
     config = patchset.config
     local = f"{config.label}.{config.number}.g{digest(patchset, mode)[:_DIGITS]}"
     return f"{Version(upstream).public}+{local}"
 
 
 def in_file_name(name: str, label: str) -> str | None:
-    """The version of a wheel that a fork with this label built; None for any other file."""
+    """Return the version of a wheel that a fork with this label built; None for any other file."""
     found = re.fullmatch(rf"{VLLM}-([^-+]+\+{label}\.\d+\.g[0-9a-f]+)-.+\.whl", name)
     return found[1] if found else None

@@ -11,9 +11,9 @@ from vllm_fork.build import (
     manifest,
     official,
     provenance,
-    reach,
-    record,
+    record_file,
     splice,
+    spliceability,
     vendoring,
     version,
 )
@@ -29,22 +29,29 @@ from vllm_fork.sync import store
 
 
 def build(patchset: Patchset, folder: Path, architecture: str) -> Path:
-    wanted, stacks = official.artifact(patchset.config.pins[VLLM], architecture), apply(patchset)
+    """Splice the wheel into `folder`, and return its path."""
+    wanted, stacks = (
+        official.resolve_artifact(patchset.config.pins[VLLM], architecture),
+        apply(patchset),
+    )
     vllm = stacks[VLLM]
-    with official.opened(wanted) as base:
+    with official.open_wheel(wanted) as base:
         provenance.verify(base, vllm.repository, vllm.pin)
-        if refusals := reach.refusals(vllm, vllm.changes, base):
-            raise reach.refusal(vllm, refusals)
+        if refusals := spliceability.refusals(vllm, vllm.changes, base):
+            raise spliceability.refusal(vllm, refusals)
         return Assembly(patchset, stacks, base).write(folder, version.SPLICE)
 
 
 def apply(patchset: Patchset) -> dict[str, Stack]:
+    """Apply each series to its pin, and return the results by name."""
     pins = patchset.config.pins
-    return {n: stack.apply(store.holding(p), p, patchset.series[n]) for n, p in pins.items()}
+    return {n: stack.apply(store.ensure(p), p, patchset.series[n]) for n, p in pins.items()}
 
 
 @dataclass(frozen=True)
 class Assembly:
+    """The parts of a wheel that is ready to be written."""
+
     patchset: Patchset
     stacks: dict[str, Stack]
     base: OfficialWheel
@@ -53,6 +60,7 @@ class Assembly:
     def write(
         self, folder: Path, mode: str, compiled: dict[str, File] | None = None, tags: str = ""
     ) -> Path:
+        """Write the wheel into `folder`, and return its path."""
         base = self.base
         ours = version.of(self.patchset, base.version, mode)
         keep, new = self._contents(ours, mode, compiled or {})
@@ -91,12 +99,14 @@ class Assembly:
         metadata = dist_info.rewrite(base, vllm, changed, ours, licenses, new)
         metadata[manifest.MANIFEST] = manifest.manifest(patchset, ours, mode, base)
         new |= {f"{info}/{name}": File(content) for name, content in sorted(metadata.items())}
-        listing = record.rewrite(base.read(f"{base.dist_info}/RECORD"), keep, new, f"{info}/RECORD")
+        listing = record_file.rewrite(
+            base.read(f"{base.dist_info}/RECORD"), keep, new, f"{info}/RECORD"
+        )
         return keep, new | {f"{info}/RECORD": File(listing)}
 
 
 def _patched_files(vllm: Stack, changes: list[Change], base: OfficialWheel) -> dict[str, File]:
-    written = [(c, c.new) for c in changes if c.new and reach.is_shipped(c.path)]
+    written = [(c, c.new) for c in changes if c.new and spliceability.is_shipped(c.path)]
     contents = vllm.repository.blobs(entry.id for _, entry in written)
     files = {}
     for (change, entry), content in zip(written, contents, strict=True):

@@ -25,9 +25,7 @@ def add(
     markdown: str | None,
 ) -> None:
     """Take in patches from a file (- for stdin), a URL or an upstream pull request."""
-    from vllm_fork.intake import adding
+    from vllm_fork.intake import add
 
-    plan = adding.add(
-        forks.find(start), series, sources, base, auto=not no_auto, verify=not no_verify
-    )
+    plan = add.add(forks.find(start), series, sources, base, auto=not no_auto, verify=not no_verify)
     conclusion.conclude(plan, as_json, markdown)

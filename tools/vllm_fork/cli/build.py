@@ -52,12 +52,12 @@ def build(
 
     if not from_source and any((whole, cuda_arch, device, jobs, sources)):
         raise click.UsageError("The options after --from-source need it.")
-    fork, patchset = forks.buildable(start)
+    fork, patchset = forks.load_for_build(start)
     folder = out or fork.dist
     if from_source:
-        from vllm_fork.build.source import operation
+        from vllm_fork.build.source import builder
 
-        options = operation.Options(whole, device or operation.CUDA, cuda_arch, jobs, sources)
-        print(operation.build(patchset, folder, arch or platform.machine(), options))
+        options = builder.SourceOptions(whole, device or builder.CUDA, cuda_arch, jobs, sources)
+        print(builder.build(patchset, folder, arch or platform.machine(), options))
     else:
         print(wheel.build(patchset, folder, arch or "x86_64"))

@@ -37,7 +37,7 @@ def conclude(plan: "Plan", as_json: bool, markdown: str | None) -> None:
         raise CheckFailed(
             f"The series does not carry to {job.target} unaided. Nothing was changed."
         )
-    elif step := plan.obstacle:
+    elif step := plan.stopped_step:
         accept = "" if step.conflicts else " If it is right as it is, add --no-verify."
         raise CheckFailed(
             f"Stopped at {step.patch.name}. The patchset is not changed yet.",

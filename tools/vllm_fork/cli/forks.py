@@ -8,22 +8,25 @@ if TYPE_CHECKING:
 
 
 def find(start: Path) -> "Fork":
+    """Return the fork at or above `start`, after recovering from any killed command."""
     from vllm_fork.patchset.fork import Fork
 
     fork = Fork.find(start)
-    settle(fork)
+    recover_interrupted(fork)
     return fork
 
 
 def find_or_bundled(start: Path, quiet: bool = False) -> "Fork":
+    """Do as `find` does, but fall back on the patchset that is packaged with the toolkit."""
     from vllm_fork.patchset.fork import Fork
 
     fork = Fork.find_or_bundled(start, quiet)
-    settle(fork)
+    recover_interrupted(fork)
     return fork
 
 
-def buildable(start: Path, warn: bool = True) -> tuple["Fork", "Patchset"]:
+def load_for_build(start: Path, warn: bool = True) -> tuple["Fork", "Patchset"]:
+    """Return the fork and its patchset, and warn of work that a wheel would not include."""
     from vllm_fork.patchset.config import VLLM
     from vllm_fork.series import workspace
     from vllm_fork.sync import submodule
@@ -36,9 +39,10 @@ def buildable(start: Path, warn: bool = True) -> tuple["Fork", "Patchset"]:
     return fork, patchset
 
 
-def settle(fork: "Fork") -> bool:
+def recover_interrupted(fork: "Fork") -> bool:
+    """Clear up after a killed rebase, and return whether that rebase is now over."""
     if not fork.rebase_record.exists():
         return False
-    from vllm_fork.rebase import operation
+    from vllm_fork.rebase import sequencer
 
-    return operation.settle(fork)
+    return sequencer.recover_interrupted(fork)

@@ -44,33 +44,33 @@ def gate(
 
     `release` does not accept a verdict from --quick or --no-own.
     """
-    from vllm_fork.build import built, wheel
-    from vllm_fork.gate import operation, reports
-    from vllm_fork.gate.comparison import Standing
-    from vllm_fork.gate.options import Options
+    from vllm_fork.build import wheel, wheel_info
+    from vllm_fork.gate import pipeline, reports
+    from vllm_fork.gate.comparison import Status
+    from vllm_fork.gate.options import GateOptions
 
     if prepare and (only_list or as_json):
         raise click.UsageError("--prepare goes with neither --list nor --json.")
-    options = Options(afresh, quick, no_own, jobs)
-    fork, patchset = forks.buildable(forks.find(start).root)
+    options = GateOptions(afresh, quick, no_own, jobs)
+    fork, patchset = forks.load_for_build(forks.find(start).root)
     if only_list:
-        chosen = operation.prepare(fork, patchset, options)[1]
+        chosen = pipeline.choose_tests(pipeline.make_harness(fork, patchset, options))
         own = [(file, "the fork's own") for file in chosen.own]
         for file, reason in (*chosen.reasons.items(), *own):
             print(console.printable(f"{file}\t{reason}"))
         return
     dist, machine = fork.dist, platform.machine()
-    subject = built.read(path) if path else built.current(patchset, dist, machine)
-    subject = subject or built.read(wheel.build(patchset, dist, machine))
+    subject = wheel_info.read(path) if path else wheel_info.current(patchset, dist, machine)
+    subject = subject or wheel_info.read(wheel.build(patchset, dist, machine))
     if prepare:
-        print(operation.install(fork, patchset, subject))
+        print(pipeline.install(fork, patchset, subject))
         return
-    verdict, folder = operation.gate(fork, patchset, subject, options)
+    verdict, folder = pipeline.gate(fork, patchset, subject, options)
     print(verdict.to_json() if as_json else folder)
     console.say(reports.headline(verdict))
     if verdict.unreached:
         console.warn(f"no chosen test reaches:{itemize(verdict.unreached)}")
-    if flaky := verdict.tests_with(Standing.FLAKY):
+    if flaky := verdict.tests_with(Status.FLAKY):
         console.warn(f"flaky:{itemize([test.test for test in flaky])}")
     if not verdict.passed:
         culprits = [test.test for test in verdict.tests if test.standing.fails]

@@ -28,12 +28,12 @@ def init(
     label: str | None,
 ) -> None:
     """Start a new fork in DIR, from this patchset or with none."""
-    from vllm_fork.intake import founding
+    from vllm_fork.intake import init
 
     if version and (remote or rev):
         raise click.UsageError("Give either --version, or --git and --rev.")
     template = forks.find_or_bundled(start, quiet=empty)
-    plan = founding.init(
+    plan = init.init(
         template, folder, empty=empty, version=version, remote=remote, rev=rev, label=label
     )
     console.say(f"The new fork is in {folder}. Its files are not committed yet.")

@@ -15,18 +15,18 @@ from vllm_fork.cli import forks
 )
 @click.pass_obj
 def nightly(start: Path, step: str, branch: str) -> None:
-    """The two jobs of the nightly workflow, each for a checkout of its own.
+    """Return the two jobs of the nightly workflow, each for a checkout of its own.
 
-    `try` rebases onto the newest release, builds and gates, and records what it found in
-    dist/nightly. `publish` turns that into one pull request or one issue.
+    `try` rebases onto the newest release, builds, checks types and gates, and records what it
+    found in dist/nightly. `publish` turns that into one pull request or one issue.
     """
-    from vllm_fork.nightly import outcome, publishing, trying
+    from vllm_fork.nightly import attempt, outcome, publish
 
     fork = forks.find(start)
     if step == "try":
-        found = trying.attempt(fork, branch)
+        found = attempt.try_newest(fork, branch)
         outcome.save(fork.dist / "nightly", found)
         print(found.state)
     else:
-        for line in publishing.publish(fork, outcome.load(fork.dist / "nightly")):
+        for line in publish.publish(fork, outcome.load(fork.dist / "nightly")):
             print(console.printable(line))

@@ -19,12 +19,14 @@ wheel_argument = click.argument(
 
 
 def merge_options(command: _F) -> _F:
+    """Add `--no-auto` and `--no-verify` to a command."""
     no_auto = click.option("--no-auto", is_flag=True, help="Resolve nothing that git does not.")
     no_verify = click.option("--no-verify", is_flag=True, help="Report problems, but go on.")
     return no_auto(no_verify(command))
 
 
 def report_options(command: _F) -> _F:
+    """Add `--json` and `--markdown` to a command."""
     as_json = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
     markdown = click.option(
         "--markdown",

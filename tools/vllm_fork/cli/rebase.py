@@ -39,7 +39,7 @@ def rebase(
 ) -> None:
     """Move a series to another upstream."""
     from vllm_fork.patchset.fork import Fork
-    from vllm_fork.rebase import operation
+    from vllm_fork.rebase import sequencer
 
     starts = any((to is not None, remote, archive, check, no_auto))
     if starts + resume + skip + abort > 1:
@@ -47,22 +47,22 @@ def rebase(
             "Give one of --continue, --skip and --abort, and no option that starts a rebase."
         )
     fork = Fork.find(start)
-    if forks.settle(fork) and (resume or skip or abort):
+    if forks.recover_interrupted(fork) and (resume or skip or abort):
         return
     if abort:
-        operation.abort(fork)
+        sequencer.abort(fork)
         console.say("The rebase is given up, and the patchset is as it was.")
     elif resume or skip:
-        plan = operation.resume(fork, skip=skip, verify=not no_verify, fix_imports=fix_imports)
+        plan = sequencer.resume(fork, skip=skip, verify=not no_verify, fix_imports=fix_imports)
         conclusion.conclude(plan, as_json, markdown)
     else:
-        from vllm_fork.sync import target
+        from vllm_fork.sync import resolve_pin
 
         with fork.locked():
             if not check:
-                operation.require_ready(fork, fork.pin(series).name)
-            pin = target.resolve(fork.root, fork.pin(series), to, remote, archive)
-            plan = operation.rebase(
+                sequencer.require_ready(fork, fork.pin(series).name)
+            pin = resolve_pin.resolve(fork.root, fork.pin(series), to, remote, archive)
+            plan = sequencer.rebase(
                 fork,
                 pin,
                 check=check,

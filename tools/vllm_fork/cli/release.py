@@ -29,11 +29,11 @@ def release(
     github: bool,
 ) -> None:
     """Assemble a release from a wheel that has passed the gate, and print its folder."""
-    from vllm_fork.release import assembling
+    from vllm_fork.release import assemble
 
     fork = forks.find(start)
     out = out or fork.dist / "release"
-    folder = assembling.release(
+    folder = assemble.release(
         fork, fork.load(), path, out=out, base_url=base_url, tag=tag, on_github=github
     )
     console.say(f"The index is in {out / 'simple'}. This commit's tag is {folder.name}.")

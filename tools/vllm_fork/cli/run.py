@@ -31,5 +31,5 @@ def run(
 
     if stock and wheel:
         raise click.UsageError("Give either --stock or --wheel.")
-    patchset = forks.buildable(start, warn=not (stock or wheel))[1]
+    patchset = forks.load_for_build(start, warn=not (stock or wheel))[1]
     launch.launch(patchset, command, stock=stock, given=wheel, extras=extras)

@@ -3,25 +3,30 @@
 from dataclasses import dataclass
 
 from vllm_fork import records, storage
-from vllm_fork.gate.runner import CRASHED, HUNG, PASSED, SKIPPED, Job, Results
+from vllm_fork.gate.runner import CRASHED, HUNG, PASSED, SKIPPED, TestJob, TestResults
 
 
 @dataclass(frozen=True)
 class Baseline:
+    """The cache of the official wheel's results under one set of conditions."""
+
     conditions: object
     """All that a result depends on: the wheel, its environment, the hardware and the models."""
     trees: dict[str, str]
 
-    def cached(self, jobs: list[Job]) -> dict[Job, Results]:
+    def cached(self, jobs: list[TestJob]) -> dict[TestJob, TestResults]:
         """Return the results of those of `jobs` that have been kept."""
         found = {job: self._read(job) for job in jobs}
         return {job: results for job, results in found.items() if results is not None}
 
-    def _read(self, job: Job) -> Results | None:
-        return records.read_cached(storage.cache("baselines") / self._name(job), Results)
+    def _read(self, job: TestJob) -> TestResults | None:
+        return records.read_cached(storage.cache("baselines") / self._name(job), TestResults)
 
-    def keep(self, job: Job, results: Results) -> None:
-        """Not after a fault that may be the machine's, or one bad run would excuse later ones."""
+    def keep(self, job: TestJob, results: TestResults) -> None:
+        """Cache a file's results, unless they show a fault that may be the machine's.
+
+        One bad run would otherwise excuse later ones.
+        """
         outcomes = {result.outcome for result in results.values()}
         is_plausible = PASSED in outcomes or outcomes <= {SKIPPED} or results.keys() == {job.file}
         if is_plausible and not outcomes & {HUNG, CRASHED}:
@@ -29,5 +34,5 @@ class Baseline:
             with storage.locked(file):
                 records.write(file, results)
 
-    def _name(self, job: Job) -> str:
+    def _name(self, job: TestJob) -> str:
         return f"{storage.key(self.conditions, self.trees[job.suite], job.file)}.json"

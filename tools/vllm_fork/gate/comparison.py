@@ -15,17 +15,19 @@ from vllm_fork.gate.runner import (
     SKIPPED,
     UPSTREAM,
     VANISHED,
-    Job,
-    Result,
-    Results,
+    TestJob,
+    TestResult,
+    TestResults,
 )
 from vllm_fork.gate.selection import Selection
-from vllm_fork.gate.settings import Settings, covers
+from vllm_fork.gate.settings import GateSettings, covers
 
-Run = Mapping[Job, Results]
+WheelResults = Mapping[TestJob, TestResults]
 
 
-class Standing(enum.StrEnum):
+class Status(enum.StrEnum):
+    """How a test's results on the two wheels compare. The verdict calls it `standing`."""
+
     PASSED = "passed"
     PASSED_ON_OURS = "passed_on_ours"
     """In a quick run: it passed on our wheel, so the official wheel did not run it."""
@@ -40,76 +42,85 @@ class Standing(enum.StrEnum):
 
     @property
     def fails(self) -> bool:
-        return self in (Standing.REGRESSED, Standing.BROKEN)
+        return self in (Status.REGRESSED, Status.BROKEN)
 
     @property
     def is_notable(self) -> bool:
-        return self not in (Standing.PASSED, Standing.PASSED_ON_OURS, Standing.SKIPPED)
+        return self not in (Status.PASSED, Status.PASSED_ON_OURS, Status.SKIPPED)
 
 
 @dataclass(frozen=True)
 class Case:
-    job: Job
+    """One test, with its result on each wheel."""
+
+    job: TestJob
     name: str
-    stock: Result | None
-    ours: Result
-    standing: Standing
+    stock: TestResult | None
+    ours: TestResult
+    status: Status
 
 
 def cases(
-    stock: Run, ours: Run, flaky: set[tuple[Job, str]], differences: Mapping[str, str]
+    stock: WheelResults,
+    ours: WheelResults,
+    flaky: set[tuple[TestJob, str]],
+    differences: Mapping[str, str],
 ) -> Iterator[Case]:
+    """Yield a case for every test that either wheel has."""
     for job, results in ours.items():
         before = stock.get(job, {})
-        original = stock.get(Job(UPSTREAM, job.file), {}) if job.suite == PATCHED else {}
-        cause = results.get(job.file, Result(VANISHED, message="it was not collected")).message
+        original = stock.get(TestJob(UPSTREAM, job.file), {}) if job.suite == PATCHED else {}
+        cause = results.get(job.file, TestResult(VANISHED, message="it was not collected")).message
         for name in before | results:
-            theirs, mine = before.get(name), results.get(name, Result(VANISHED, message=cause))
-            standing = _standing(job.suite, theirs, mine, original.get(name))
+            theirs, mine = before.get(name), results.get(name, TestResult(VANISHED, message=cause))
+            status = _status(job.suite, theirs, mine, original.get(name))
             is_excused = job.suite == UPSTREAM and any(covers(e, name) for e in differences)
-            if standing is Standing.REGRESSED and is_excused:
-                standing = Standing.INTENDED
+            if status is Status.REGRESSED and is_excused:
+                status = Status.INTENDED
             elif (job, name) in flaky:
-                standing = Standing.FLAKY
-            yield Case(job, name, theirs, mine, standing)
+                status = Status.FLAKY
+            yield Case(job, name, theirs, mine, status)
 
 
-def _standing(suite: str, stock: Result | None, ours: Result, original: Result | None) -> Standing:
+def _status(
+    suite: str, stock: TestResult | None, ours: TestResult, original: TestResult | None
+) -> Status:
     """`original` is stock's result for upstream's version of a test in a file that is patched."""
     if ours.outcome == PASSED:
         if stock and stock.outcome == NOT_RUN:
-            return Standing.PASSED_ON_OURS
+            return Status.PASSED_ON_OURS
         is_same = suite == OWN or (stock and stock.outcome == PASSED)
-        return Standing.PASSED if is_same else Standing.NEWLY_PASSING
+        return Status.PASSED if is_same else Status.NEWLY_PASSING
     if stock and stock.outcome == PASSED:
-        return Standing.REGRESSED
+        return Status.REGRESSED
     if ours.outcome in (SKIPPED, VANISHED):
-        return Standing.SKIPPED
+        return Status.SKIPPED
     is_upstreams_fault = stock and (
         suite == UPSTREAM or (original and original.outcome not in (PASSED, SKIPPED))
     )
     if ours.outcome in (HUNG, CRASHED) or not is_upstreams_fault:
-        return Standing.BROKEN
-    return Standing.BROKEN if stock and stock.outcome == SKIPPED else Standing.FAILS_ON_BOTH
+        return Status.BROKEN
+    return Status.BROKEN if stock and stock.outcome == SKIPPED else Status.FAILS_ON_BOTH
 
 
 def passing_on_both(every: list[Case]) -> list[Case]:
-    passing = (Standing.PASSED, Standing.FLAKY)
+    """Return those of upstream's tests that passed on both wheels."""
+    passing = (Status.PASSED, Status.FLAKY)
     upstream = (case for case in every if case.job.suite == UPSTREAM)
-    return [c for c in upstream if c.standing in passing and c.stock and c.stock.outcome == PASSED]
+    return [c for c in upstream if c.status in passing and c.stock and c.stock.outcome == PASSED]
 
 
 def objections(
-    every: list[Case], selection: Selection, settings: Settings, quick: bool
+    every: list[Case], selection: Selection, settings: GateSettings, quick: bool
 ) -> Iterator[str]:
-    """Why the gate fails. With none, it passes."""
-    for standing, text in (
-        (Standing.REGRESSED, "passed on the official wheel but not on ours"),
-        (Standing.BROKEN, "hung, crashed, or failed with no failure of upstream's to excuse it"),
+    """Yield each reason why the gate fails. With none, it passes."""
+    for status, text in (
+        (Status.REGRESSED, "passed on the official wheel but not on ours"),
+        (Status.BROKEN, "hung, crashed, or failed with no failure of upstream's to excuse it"),
     ):
-        if number := sum(case.standing is standing for case in every):
+        if number := sum(case.status is status for case in every):
             yield f"{console.count(number, 'test')} {text}."
-    uncompared = [case for case in every if case.standing is Standing.PASSED_ON_OURS]
+    uncompared = [case for case in every if case.status is Status.PASSED_ON_OURS]
     passing = len(passing_on_both(every)) + sum(c.job.suite == UPSTREAM for c in uncompared)
     if passing < settings.minimum:
         where = "our wheel" if quick else "both wheels"
@@ -123,11 +134,12 @@ def objections(
         yield "None of the fork's own tests passed."
     for entry in settings.differences:
         named = [c for c in every if c.job.suite == UPSTREAM and covers(entry, c.name)]
-        cannot_tell = named and all(case.standing is Standing.SKIPPED for case in named)
-        if not cannot_tell and not any(case.standing is Standing.INTENDED for case in named):
+        cannot_tell = named and all(case.status is Status.SKIPPED for case in named)
+        if not cannot_tell and not any(case.status is Status.INTENDED for case in named):
             yield f"{entry} is listed under [differences] but does not differ. Remove it."
 
 
 def unreached(every: list[Case], selection: Selection) -> list[str]:
+    """Return the patched files that no passing test imports."""
     ran = {case.job.file for case in every if case.ours.outcome == PASSED and case.job.suite != OWN}
     return [path for path, users in selection.users.items() if ran.isdisjoint(users)]

@@ -16,8 +16,11 @@ _UNSHARE = ("unshare", "--net", "--pid", "--mount-proc", "--fork", "--kill-child
 
 
 @functools.cache
-def command() -> tuple[str, ...]:
-    """What to put before the worker. Anyone but root needs a user namespace as well."""
+def find_launcher() -> tuple[str, ...]:
+    """Return the `unshare` command that works here, or raise if none does.
+
+    Anyone but root needs a user namespace as well.
+    """
     if not shutil.which(_UNSHARE[0]):
         raise ForkError(
             "The gate needs `unshare` to keep tests from the network.", "Install util-linux."

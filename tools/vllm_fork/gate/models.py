@@ -7,13 +7,13 @@ from pathlib import Path
 from vllm_fork import console, process
 from vllm_fork.errors import ForkError
 from vllm_fork.gate import isolation
-from vllm_fork.gate.settings import Settings
+from vllm_fork.gate.settings import GateSettings
 from vllm_fork.process import CommandFailed
 from vllm_fork.run.environment import Environment
 
 
-def fetch(environment: Environment, settings: Settings) -> dict[str, Path]:
-    """For each name that tests may ask for, a snapshot in the user's Hugging Face cache."""
+def fetch(environment: Environment, settings: GateSettings) -> dict[str, Path]:
+    """Download the models, and return the snapshot for each name that tests may ask for."""
     wanted = {name: name for name in settings.models} | settings.stand_ins
     if not wanted:
         return {}
@@ -31,7 +31,7 @@ def fetch(environment: Environment, settings: Settings) -> dict[str, Path]:
     return {name: Path(paths[source]) for name, source in wanted.items()}
 
 
-def show(snapshots: Mapping[str, Path], hub: Path) -> None:
+def link_into_cache(snapshots: Mapping[str, Path], hub: Path) -> None:
     """Lay out a cache in which each name leads to its snapshot."""
     hub.mkdir(parents=True)
     for name, snapshot in snapshots.items():

@@ -6,7 +6,7 @@ QUICK, NO_OWN = "--quick", "--no-own"
 
 
 @dataclass(frozen=True)
-class Options:
+class GateOptions:
     afresh: bool = False
     """Ignore the official wheel's cached results."""
     quick: bool = False

@@ -4,31 +4,32 @@ import itertools
 from xml.etree import ElementTree
 
 from vllm_fork import console, markup
-from vllm_fork.gate.comparison import Case, Standing
+from vllm_fork.gate.comparison import Case, Status
 from vllm_fork.gate.options import QUICK
 from vllm_fork.gate.runner import FAILED, UPSTREAM
 from vllm_fork.gate.verdict import Verdict
 
 _TITLES = {
-    Standing.PASSED: "Passed",
-    Standing.PASSED_ON_OURS: "Passed, not compared",
-    Standing.REGRESSED: "Regressed",
-    Standing.BROKEN: "Broken",
-    Standing.FLAKY: "Flaky",
-    Standing.INTENDED: "Intended differences",
-    Standing.FAILS_ON_BOTH: "Failing on both",
-    Standing.NEWLY_PASSING: "Passing on ours only",
-    Standing.SKIPPED: "Skipped",
+    Status.PASSED: "Passed",
+    Status.PASSED_ON_OURS: "Passed, not compared",
+    Status.REGRESSED: "Regressed",
+    Status.BROKEN: "Broken",
+    Status.FLAKY: "Flaky",
+    Status.INTENDED: "Intended differences",
+    Status.FAILS_ON_BOTH: "Failing on both",
+    Status.NEWLY_PASSING: "Passing on ours only",
+    Status.SKIPPED: "Skipped",
 }
 
 
 def headline(verdict: Verdict) -> str:
+    """Return the verdict in a few sentences."""
     hardware = verdict.hardware
     where = ", ".join(hardware.gpus) or f"the CPU testbed ({hardware.cpu}), with no GPU"
     result = "passed" if verdict.passed else "FAILED"
     tally = f"{verdict.passed_on_both} of upstream's tests passed on both wheels"
     if QUICK in verdict.partial:
-        uncompared = verdict.counts.get(UPSTREAM, {}).get(Standing.PASSED_ON_OURS, 0)
+        uncompared = verdict.counts.get(UPSTREAM, {}).get(Status.PASSED_ON_OURS, 0)
         tally += f", and {uncompared} that passed on ours did not run on the official one"
     text = f"The gate {result} on {where}. {tally}."
     if verdict.partial:
@@ -37,14 +38,14 @@ def headline(verdict: Verdict) -> str:
 
 
 def summary(verdict: Verdict, limit: int | None = None) -> str:
-    """`limit` is the most tests to list under each heading."""
+    """Return the verdict as Markdown, with at most `limit` tests under each heading."""
     wheel = verdict.wheel
     lines = ["## The gate", "", markup.text(headline(verdict)), ""]
     lines += [f"- **{markup.text(objection)}**" for objection in verdict.objections]
     lines += [f"- Wheel: {markup.text(wheel.name)}, sha256 {markup.text(wheel.sha256)}", ""]
     columns = dict(_TITLES)
     if QUICK not in verdict.partial:
-        del columns[Standing.PASSED_ON_OURS]
+        del columns[Status.PASSED_ON_OURS]
     counts = ([suite, *(n.get(s, 0) for s in columns)] for suite, n in verdict.counts.items())
     lines += markup.table(["Tests", *columns.values()], counts)
 
@@ -55,7 +56,7 @@ def summary(verdict: Verdict, limit: int | None = None) -> str:
             [test.test, test.stock or "not run", test.ours, _gist(test.message)]
             for test in verdict.tests_with(status)
         ]
-        is_minor = status in (Standing.FAILS_ON_BOTH, Standing.NEWLY_PASSING)
+        is_minor = status in (Status.FAILS_ON_BOTH, Status.NEWLY_PASSING)
         headings = ["Test", "Official wheel", "Ours", "Reason"]
         lines += _section(title, headings, rows, limit, fold=is_minor)
     for title, reasons in ("Left out", verdict.excluded), ("Chosen files", verdict.files):
@@ -85,7 +86,10 @@ def _gist(message: str) -> str:
 
 
 def junit(every: list[Case], verdict: Verdict) -> bytes:
-    """Only what fails the gate is a failure. A test that fails on both wheels shows as skipped."""
+    """Return the tests as JUnit XML.
+
+    Only what fails the gate is a failure. A test that fails on both wheels shows as skipped.
+    """
     root = ElementTree.Element("testsuites", name=verdict.wheel.name)
 
     def add(parent: ElementTree.Element, tag: str, **facts: object) -> ElementTree.Element:
@@ -99,10 +103,10 @@ def junit(every: list[Case], verdict: Verdict) -> bytes:
             test = add(
                 suite, "testcase", classname=case.job.file, name=title, time=f"{seconds:.3f}"
             )
-            message = f"{_TITLES[case.standing]}: {case.ours.outcome}: {case.ours.message}"
-            if case.standing.fails:
+            message = f"{_TITLES[case.status]}: {case.ours.outcome}: {case.ours.message}"
+            if case.status.fails:
                 add(test, "failure" if case.ours.outcome == FAILED else "error", message=message)
-            elif case.standing is Standing.FLAKY:
+            elif case.status is Status.FLAKY:
                 add(test, "system-out").text = "Flaky: it passed when it was run again."
             elif case.ours.outcome != "passed":
                 add(test, "skipped", message=message)

@@ -29,17 +29,19 @@ _ORDERLY_STATUSES = (b"0", b"1", b"2", b"5")  # Pytest's 2 is a file that could 
 
 
 @dataclass(frozen=True)
-class Result:
+class TestResult:
     outcome: str
     seconds: float = 0
     message: str = ""
 
 
-Results = dict[str, Result]
+TestResults = dict[str, TestResult]
 
 
 @dataclass(frozen=True)
-class Job:
+class TestJob:
+    """One test file to run, or a part of it."""
+
     suite: str
     file: str
     only: tuple[str, ...] | None = None
@@ -49,6 +51,8 @@ class Job:
 
 @dataclass(frozen=True)
 class Runner:
+    """Runs test files on one installed wheel."""
+
     python: Path
     env: Mapping[str, str]
     roots: Mapping[str, Path]
@@ -60,14 +64,15 @@ class Runner:
     on_cpu: bool = False
     """With no GPU, a process can be forked safely, and no test needs cleaning up after."""
 
-    def run(self, jobs: Sequence[Job], report: Callable[[Job, Results], None]) -> None:
+    def run(self, jobs: Sequence[TestJob], report: Callable[[TestJob, TestResults], None]) -> None:
+        """Run the jobs on the workers, and call `report` as each one ends."""
         self.logs.mkdir(parents=True, exist_ok=True)
         waiting, stop, one_at_a_time = deque(jobs), threading.Event(), threading.Lock()
 
         def work() -> None:
             try:
                 with _Worker(self, stop) as worker:
-                    while job := _next(waiting):
+                    while job := _pop_job(waiting):
                         results = worker.run(job)
                         with one_at_a_time:
                             report(job, results)
@@ -85,7 +90,7 @@ class Runner:
                 stop.set()
 
 
-def _next(waiting: deque[Job]) -> Job | None:
+def _pop_job(waiting: deque[TestJob]) -> TestJob | None:
     with suppress(IndexError):
         return waiting.popleft()
     return None
@@ -101,9 +106,9 @@ class _Worker(ExitStack):
         self.runner, self.stop = runner, stop
         self.started: tuple[str, Pipes, Path] | None = None
 
-    def run(self, job: Job) -> Results:
+    def run(self, job: TestJob) -> TestResults:
         """After a test that crashes or hangs, a new process goes on with the others."""
-        results: Results = {}
+        results: TestResults = {}
         log = self.runner.logs / f"{job.suite}-{job.file.replace('/', '.')}.log"
         for _ in range(_MOST_RESTARTS + 1):
             events, status = self._attempt(job, [*job.without, *results], log)
@@ -111,27 +116,28 @@ class _Worker(ExitStack):
             for name, outcome, seconds, message in events:
                 if outcome in ("started", "finished"):
                     running = name if outcome == "started" else None
-                elif results.get(name, Result(PASSED)).outcome in (PASSED, SKIPPED):
-                    results[name] = Result(outcome, seconds, message)
+                elif results.get(name, TestResult(PASSED)).outcome in (PASSED, SKIPPED):
+                    results[name] = TestResult(outcome, seconds, message)
             _require_space(self.runner, results)
             if running is None and status in _ORDERLY_STATUSES and (events or status == b"5"):
                 return results
             if status is None:
-                fault = Result(HUNG, message=f"no end after {self.runner.timeout} seconds")
+                fault = TestResult(HUNG, message=f"no end after {self.runner.timeout} seconds")
             else:
-                ending = f"status {status.decode() or 'unknown'}: {_last_words(log)}"
-                fault = Result(CRASHED, message=f"pytest ended with {ending}")
+                ending = f"status {status.decode() or 'unknown'}: {_log_tail(log)}"
+                fault = TestResult(CRASHED, message=f"pytest ended with {ending}")
             results[running or job.file] = fault
             if running is None:
                 return results
-        return results | {job.file: Result(CRASHED, message="given up after repeated faults")}
+        return results | {job.file: TestResult(CRASHED, message="given up after repeated faults")}
 
     def _attempt(
-        self, job: Job, done: list[str], log: Path
+        self, job: TestJob, done: list[str], log: Path
     ) -> tuple[list[tuple[str, str, float, str]], bytes | None]:
         """The events, and pytest's status: empty if the worker died, and None after a hang."""
         (questions, answers), scratch = self._pipes(job.suite)
-        (events := scratch / "events").write_bytes(b"")
+        events = scratch / "events"
+        events.write_bytes(b"")
         request = vars(job) | {"done": done, "events": str(events), "log": str(log)}
         request["excluded"] = self.runner.excluded
         request["skip_cleanup"] = self.runner.on_cpu and job.suite != OWN
@@ -160,8 +166,8 @@ class _Worker(ExitStack):
             runner = self.runner
             scratch = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="gate-")))
             preloads = ["tests.conftest"] if runner.on_cpu and suite != OWN else []
-            worker = process.serving(
-                [*isolation.command(), runner.python, isolation.WORKER, *preloads],
+            worker = process.daemon(
+                [*isolation.find_launcher(), runner.python, isolation.WORKER, *preloads],
                 env={**runner.env, "TMPDIR": str(scratch)},
                 cwd=runner.roots[suite],
                 log=runner.logs / "workers.log",
@@ -179,12 +185,12 @@ def _events(file: Path) -> Iterator[tuple[str, str, float, str]]:
         yield json.loads(line)
 
 
-def _last_words(log: Path) -> str:
+def _log_tail(log: Path) -> str:
     text = log.read_bytes()[-600:].decode(errors="replace") if log.exists() else "see workers.log"
     return "\n".join(text.strip().splitlines()[-4:])
 
 
-def _require_space(runner: Runner, results: Results) -> None:
+def _require_space(runner: Runner, results: TestResults) -> None:
     """A full disk fails the same tests on both wheels, which would look like agreement."""
     places = (runner.logs, Path(tempfile.gettempdir()), *runner.roots.values())
     full = [str(place) for place in places if shutil.disk_usage(place).free < _LEAST_FREE_BYTES]

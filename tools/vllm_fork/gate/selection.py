@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from vllm_fork.build import reach
+from vllm_fork.build import spliceability
 from vllm_fork.errors import ForkError, itemize
-from vllm_fork.gate.settings import Settings, covers
+from vllm_fork.gate.settings import GateSettings, covers
 from vllm_fork.pysource import modules, walking
 from vllm_fork.pysource.nodes import Definition, name_of
 from vllm_fork.pysource.parsing import parse
@@ -28,6 +28,8 @@ _MORE_ON_A_GPU = 3
 
 @dataclass(frozen=True)
 class Selection:
+    """The test files that the gate runs."""
+
     upstream: dict[str, str]
     """Files as upstream wrote them, each with why it is chosen."""
     patched: list[str]
@@ -44,7 +46,8 @@ class Selection:
         return self.upstream | dict.fromkeys(self.patched, "changed by a patch")
 
 
-def choose(applied: Stack, settings: Settings, root: Path, on_gpu: bool) -> Selection:
+def choose(applied: Stack, settings: GateSettings, root: Path, on_gpu: bool) -> Selection:
+    """Return the test files to run for a series."""
     repository = applied.repository
     pristine, texts = _tests(applied, applied.pin.commit), _tests(applied, applied.tip)
     changed = [path for path, text in texts.items() if pristine.get(path) != text]
@@ -64,9 +67,9 @@ def choose(applied: Stack, settings: Settings, root: Path, on_gpu: bool) -> Sele
     users = {}
     limit = settings.related * (_MORE_ON_A_GPU if on_gpu else 1)
     for file in delta.between(repository, applied.pin.commit, applied.tip):
-        if reach.is_shipped(file.path) or file.path.startswith(("csrc/", "rust/")):
-            ranked = _bearing_on(file, texts | pristine)
-            users[file.path] = {*ranked, *_bearing_on(file, {p: texts[p] for p in changed})}
+        if spliceability.is_shipped(file.path) or file.path.startswith(("csrc/", "rust/")):
+            ranked = _related_tests(file, texts | pristine)
+            users[file.path] = {*ranked, *_related_tests(file, {p: texts[p] for p in changed})}
             fit = (p for p in ranked if p in pristine and is_wanted(p))
             fit = (p for p in fit if on_gpu or not _NEEDS_A_GPU.search(pristine[p]))
             for path in list(fit)[:limit]:
@@ -98,7 +101,7 @@ def _own(root: Path, entry: str) -> list[str]:
     return _matching(entry, sorted(path.relative_to(root).as_posix() for path in files))
 
 
-def _bearing_on(file: FileDelta, tests: dict[str, str]) -> list[str]:
+def _related_tests(file: FileDelta, tests: dict[str, str]) -> list[str]:
     """The tests that use a file, those that are most about the patched part of it first."""
     folder, stem = posixpath.split(re.sub(r"(/__init__)?\.\w+$", "", file.old_path))
     words = set(re.split(r"[/_]", f"{folder}/{stem}")) - {"vllm", ""}
@@ -110,14 +113,14 @@ def _bearing_on(file: FileDelta, tests: dict[str, str]) -> list[str]:
     # Each pattern starts with plain text, which makes it far quicker alone than in an alternation.
     uses = [re.compile(pattern) for pattern in _usage(file, folder, stem)]
 
-    def merit(path: str) -> tuple[int, str]:
+    def score(path: str) -> tuple[int, str]:
         is_namesake = posixpath.basename(path) == f"test_{stem}.py"
         mentions = sum(name in tests[path] for name in around if not name.startswith("__"))
         shared = words & set(re.split(r"[/_.]", path))
         return -(4 * is_namesake + 2 * mentions + len(shared)), path
 
     users = (path for path, text in tests.items() if any(use.search(text) for use in uses))
-    return sorted(users, key=merit)
+    return sorted(users, key=score)
 
 
 def _usage(file: FileDelta, folder: str, stem: str) -> list[str]:

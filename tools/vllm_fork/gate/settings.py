@@ -5,7 +5,7 @@ from hashlib import sha256
 from pathlib import Path
 
 from vllm_fork.errors import ForkError
-from vllm_fork.patchset import tables
+from vllm_fork.patchset import toml_schema
 from vllm_fork.patchset.fork import GATE
 
 FORMAT = 1
@@ -14,11 +14,12 @@ _PATH = (r"(?!.*\.\.)\w[\w./*-]*", "a relative path, in which * may stand for an
 _TEST = (r"\w[^\n]*", "a test's id, or the start of it")
 _MODEL = (r"\w[\w.-]*(/\w[\w.-]*)?", "the name of a model on Hugging Face")
 _REASON = (r"(?s)\s*\S.*", "a reason")
+_COMMAND = (r"(?s)\s*\S.*", "a shell command")
 _REQUIREMENT = (r"\w.*", "a requirement")
 
 
 @dataclass(frozen=True)
-class Settings:
+class GateSettings:
     digest: str
     minimum: int
     retries: int
@@ -33,18 +34,21 @@ class Settings:
     own: tuple[str, ...]
     excluded: dict[str, str]
     differences: dict[str, str]
+    type_check: str | None
+    """A shell command, which the nightly runs beside the gate."""
 
 
-def load(patchset: Path) -> Settings:
+def load(patchset: Path) -> GateSettings:
+    """Read and check the patchset's `gate.toml`."""
     if not (patchset / GATE).is_file():
         raise ForkError(
             f"patchset/{GATE} is missing, so the gate does not know what to run.",
             "Restore it, or copy it from a fork that `vllm-fork init` starts.",
         )
     raw = (patchset / GATE).read_bytes()
-    with tables.reading(raw, f"patchset/{GATE}", FORMAT) as top:
+    with toml_schema.read(raw, f"patchset/{GATE}", FORMAT) as top:
         retries = top.number("retries", 2, least=0)
-        return Settings(
+        return GateSettings(
             digest=sha256(raw).hexdigest(),
             minimum=top.number("minimum"),
             retries=retries,
@@ -59,9 +63,10 @@ def load(patchset: Path) -> Settings:
             own=top.texts("own", _PATH),
             excluded=top.mapping("excluded", _TEST, _REASON),
             differences=top.mapping("differences", _TEST, _REASON),
+            type_check=top.text("type_check", _COMMAND, required=False),
         )
 
 
 def covers(entry: str, test: str) -> bool:
-    """An entry names one test, or all the tests of a function, class, file or folder."""
+    """Return whether an entry names this test, or its function, class, file or folder."""
     return test == entry or test.startswith((f"{entry}[", f"{entry}::", entry.rstrip("/") + "/"))

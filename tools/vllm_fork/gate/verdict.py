@@ -7,7 +7,7 @@ from typing import Literal
 
 from vllm_fork import records
 from vllm_fork.build.manifest import WheelId
-from vllm_fork.gate.comparison import Standing
+from vllm_fork.gate.comparison import Status
 
 VERDICT, SUMMARY, JUNIT = "verdict.json", "summary.md", "junit.xml"
 
@@ -29,7 +29,7 @@ class NotableTest:
 
     suite: str
     test: str
-    standing: Standing
+    standing: Status
     stock: str | None
     ours: str
     message: str
@@ -48,14 +48,14 @@ class Verdict:
     settings: str
     date: str
     passed_on_both: int
-    counts: dict[str, dict[Standing, int]]
+    counts: dict[str, dict[Status, int]]
     files: dict[str, str]
     unreached: list[str]
     excluded: dict[str, str]
     tests: list[NotableTest]
     partial: list[str] = field(default_factory=list)
 
-    def tests_with(self, *statuses: Standing) -> list[NotableTest]:
+    def tests_with(self, *statuses: Status) -> list[NotableTest]:
         return [test for test in self.tests if test.standing in statuses]
 
     def to_json(self) -> str:

@@ -19,15 +19,18 @@ _LITTER = re.compile(rb"__pycache__|.*\.(pyc|orig|rej|bak)|.*~")
 
 
 @dataclass(frozen=True)
-class Arrival:
+class IncomingPatch:
     patch: Patch
     """Its paths are still as its author's tools wrote them."""
     stem: str
     """What to name its file after."""
 
 
-def read(source: str, remote: str | None) -> list[Arrival]:
-    """`remote` is the repository whose pull requests a bare number names."""
+def read(source: str, remote: str | None) -> list[IncomingPatch]:
+    """Return the patches in a file, a URL or a pull request.
+
+    `remote` is the repository whose pull requests a bare number names.
+    """
     title, stem, url = console.redact(source), None, None
     if source == "-":
         title, raw = "stdin", sys.stdin.buffer.read(series.MAX_PATCH_BYTES + 1)
@@ -56,7 +59,7 @@ def read(source: str, remote: str | None) -> list[Arrival]:
             console.warn(
                 f"{title} names {decode(name)} without its content; `diff -N` includes it."
             )
-    arrivals = []
+    incoming_patches = []
     for position, mail in enumerate(mails, 1):
         found = patch.parse(title if len(mails) == 1 else f"{title}, patch {position}", mail, True)
         description = found.description
@@ -68,12 +71,14 @@ def read(source: str, remote: str | None) -> list[Arrival]:
             description = replace(description, body=f"{description.body}\n\n{status}".strip("\n"))
         keeps_name = stem and len(mails) == 1 and not url
         name_after = stem if stem and keeps_name else description.subject
-        arrivals.append(Arrival(replace(found, description=description), unnumbered(name_after)))
-    return arrivals
+        incoming_patches.append(
+            IncomingPatch(replace(found, description=description), unnumbered(name_after))
+        )
+    return incoming_patches
 
 
 def unnumbered(name: str) -> str:
-    """`series` gives the order, so the number that `git format-patch` puts first is left off."""
+    """Return a name without the number that `git format-patch` puts first."""
     return re.sub(r"^(v\d+-)?\d{4}-(?=.)", "", name)
 
 

@@ -18,7 +18,7 @@ _FILE = "outcome.json"
 
 
 @dataclass(frozen=True)
-class Outcome:
+class NightlyOutcome:
     format: Literal[1]
     state: Literal["quiet", "ready", "conflict", "failed"]
     release: Annotated[str, Meta(pattern=r"\A\w[\w./+-]{0,60}\Z")]
@@ -28,14 +28,16 @@ class Outcome:
     """Of the patchset that passed the gate."""
     warning: str | None = ""
     """The report on upstream's main if the series does not carry; None if it was not reached."""
+    types_passed: bool | None = None
+    """None if no type check ran."""
 
 
-def save(folder: Path, found: Outcome) -> None:
+def save(folder: Path, found: NightlyOutcome) -> None:
     records.write(folder / _FILE, found, indent=2)
 
 
-def load(folder: Path) -> Outcome:
+def load(folder: Path) -> NightlyOutcome:
     remedy = "Run `vllm-fork nightly try` first."
     if not (folder / _FILE).exists():
         raise ForkError(f"{folder} has no {_FILE}.", remedy)
-    return records.read(folder / _FILE, Outcome, remedy)
+    return records.read(folder / _FILE, NightlyOutcome, remedy)

@@ -27,6 +27,7 @@ class Artifact:
         return f"the {kind} of {self.project} {self.version}"
 
     def is_named(self, filename: str) -> bool:
+        """Return whether a file on the index is this artifact, by its name."""
         try:
             if self.architecture:
                 _, version, _, tags = parse_wheel_filename(filename)
@@ -37,8 +38,8 @@ class Artifact:
             return False
         return fits and version == Version(self.version) and "/" not in filename
 
-    def path(self) -> Path:
-        """The file, downloaded unless the cache has an intact copy."""
+    def ensure_downloaded(self) -> Path:
+        """Download the file unless the cache has an intact copy, and return its path."""
         folder = storage.cache("downloads") / self.sha256
         with storage.locked(folder):
             for cached in folder.glob("[!.]*"):

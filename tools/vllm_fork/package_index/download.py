@@ -32,6 +32,7 @@ class _Damaged(Exception):
 
 
 def fetch(artifact: Artifact, folder: Path) -> Path:
+    """Download an artifact into `folder`, check it against its checksum, and return its path."""
     with _client() as client:
         package = _find(artifact, client)
         target = folder / package.filename
@@ -43,8 +44,8 @@ def fetch(artifact: Artifact, folder: Path) -> Path:
     return target
 
 
-def packages(project: str) -> list[pypi_simple.DistributionPackage]:
-    """A project's files on the first index that has it. Unlike `fetch`, no checksum guards this."""
+def list_packages(project: str) -> list[pypi_simple.DistributionPackage]:
+    """Return a project's files on the first index that has it. No checksum guards this."""
     with _client() as client:
         listings = (
             _list(index, project, f"the releases of {project}", client) for index in _indexes()
@@ -52,14 +53,15 @@ def packages(project: str) -> list[pypi_simple.DistributionPackage]:
         return next(filter(None, listings), [])
 
 
-def checksum(package: pypi_simple.DistributionPackage) -> str:
+def fetch_checksum(package: pypi_simple.DistributionPackage) -> str:
+    """Return a file's sha256, by downloading it if the index lists none."""
     if "sha256" in package.digests:
         return package.digests["sha256"].lower()
-    return keep(package.url, package.filename)
+    return fetch_unpinned(package.url, package.filename)
 
 
-def keep(url: str, name: str) -> str:
-    """Download a file whose checksum is not known to where `fetch` would, and return that."""
+def fetch_unpinned(url: str, name: str) -> str:
+    """Download a file into the cache without checking it, and return its sha256."""
     with _client() as client, tempfile.TemporaryDirectory(dir=storage.cache("downloads")) as folder:
         draft = Path(folder, "file")
         sha256 = _retrying(f"download {name}", lambda: _download(url, name, None, draft, client))
@@ -68,7 +70,7 @@ def keep(url: str, name: str) -> str:
 
 
 def read(url: str, limit: int) -> bytes:
-    """What is at a URL, cut off once it is longer than `limit`."""
+    """Download a URL and return its content, cut off once it is longer than `limit`."""
 
     def attempt() -> bytes:
         content = bytearray()

@@ -23,7 +23,7 @@ class IndexSettings:
 
 
 def load() -> IndexSettings:
-    """Variables win over files, and within each, uv wins over pip."""
+    """Return the user's settings. Variables win over files, and within each, uv wins over pip."""
     pip, uv = _pip_files(), _uv_files()
     uv_default = [i["url"] for i in uv.get("index", []) if i.get("default") and "url" in i]
     uv_others = [i["url"] for i in uv.get("index", []) if not i.get("default") and "url" in i]
@@ -65,7 +65,9 @@ def _pip_files() -> dict[str, str]:
         return {}
     *system, user = (folder / "pip" / "pip.conf" for folder in _config_folders())
     files = [*system, Path("/etc/pip.conf"), Path.home() / ".pip" / "pip.conf", user]
-    files += [Path(sys.prefix, "pip.conf"), *([Path(chosen)] if chosen else [])]
+    files.append(Path(sys.prefix, "pip.conf"))
+    if chosen:
+        files.append(Path(chosen))
     parser = configparser.RawConfigParser()
     try:
         parser.read(files, "utf-8")
@@ -85,7 +87,8 @@ def _uv_files() -> dict[str, Any]:
     chosen = os.environ.get("UV_CONFIG_FILE")
     usual = [folder / "uv" / "uv.toml" for folder in (Path("/etc"), *_config_folders())]
     settings: dict[str, Any] = {}
-    for path in filter(Path.is_file, [Path(chosen)] if chosen else usual):
+    files = [Path(chosen)] if chosen else usual
+    for path in filter(Path.is_file, files):
         try:
             document = tomllib.loads(path.read_text("utf-8"))
         except (tomllib.TOMLDecodeError, UnicodeError) as error:

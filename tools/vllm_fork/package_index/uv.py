@@ -14,6 +14,7 @@ _UV_INDEX_VARIABLES = ("UV_DEFAULT_INDEX", "UV_INDEX_URL")
 
 
 def run(*args: str) -> None:
+    """Run uv with the user's index, certificate and proxy settings."""
     env = dict(os.environ)
     settings = index_settings.load()  # uv does not read pip's settings by itself.
     if settings.index and not any(map(env.get, _UV_INDEX_VARIABLES)):

@@ -7,7 +7,7 @@ from typing import TypedDict
 from packaging.version import InvalidVersion, Version
 
 from vllm_fork.console import redact
-from vllm_fork.patchset import tables
+from vllm_fork.patchset import toml_schema
 
 FORMAT = 1
 VLLM = "vllm"
@@ -79,7 +79,8 @@ class Config:
 
 
 def parse(raw: bytes, name: str) -> Config:
-    with tables.reading(raw, name, FORMAT) as top:
+    """Read and check the bytes of a `fork.toml`. Errors call it `name`."""
+    with toml_schema.read(raw, name, FORMAT) as top:
         release, pins = top.table("release"), top.table("pins")
         return Config(
             label=release.text("label", _LABEL) or "",
@@ -88,7 +89,7 @@ def parse(raw: bytes, name: str) -> Config:
         )
 
 
-def _pin(name: str, pins: tables.Table) -> Pin:
+def _pin(name: str, pins: toml_schema.Table) -> Pin:
     table = pins.table(name)
     if name == OVERLAY or not re.fullmatch(r"[A-Za-z0-9][\w-]*", name):
         table.problems.append(f"`pins.{name}` cannot be the name of a series")
@@ -99,7 +100,8 @@ def _pin(name: str, pins: tables.Table) -> Pin:
         version = version and str(Version(version))
     except InvalidVersion:
         table.problems.append(f"`pins.{name}.version` must be a version, not {version!r}")
-    if (misplaced := "rev" if from_archive else "sha256") in table.values:
+    misplaced = "rev" if from_archive else "sha256"
+    if misplaced in table.values:
         table.problems.append(f"`pins.{name}` takes `sha256` or `git`, and `rev` only with `git`")
         table.known.add(misplaced)
 

@@ -34,6 +34,8 @@ class MalformedDiff(Exception):
 
 
 class Dialect(enum.Enum):
+    """Who wrote a diff, which decides how much the parser lets pass."""
+
     PATCH = enum.auto()
     """A stored patch, which must be complete and stay inside the source tree."""
     FOREIGN = enum.auto()

@@ -34,6 +34,7 @@ class Fork:
 
     @classmethod
     def find(cls, start: Path) -> "Fork":
+        """Return the fork at or above `start`, or raise."""
         if found := cls._at_or_above(start):
             return found
         raise ForkError(
@@ -43,6 +44,7 @@ class Fork:
 
     @classmethod
     def find_or_bundled(cls, start: Path, quiet: bool = False) -> "Fork":
+        """Return the fork at or above `start`, or else the toolkit's own patchset."""
         if found := cls._at_or_above(start):
             return found
         if (start / "patchset").is_dir():
@@ -60,14 +62,14 @@ class Fork:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Have the fork to ourselves, with any change that was cut short settled."""
+        """Lock the fork, and finish or discard any change that was cut short."""
         with storage.locked(self.patchset):
             transaction.recover(self.patchset)
             yield
 
     @cached_property
     def state(self) -> Path:
-        """What this clone remembers. In the git directory, `git clean` cannot reach it."""
+        """The folder of this clone's own state, where `git clean` cannot reach it."""
         repository = Repository.of(self.root)
         return repository.git_dir / "vllm-fork" if repository else self.root / ".vllm-fork"
 
@@ -99,6 +101,7 @@ class Fork:
         return series.load(self.patchset / name)
 
     def load(self) -> Patchset:
+        """Read the whole patchset under the lock."""
         with self.locked():
             raw = (self.patchset / CONFIG).read_bytes()
             settings = config.parse(raw, f"patchset/{CONFIG}")

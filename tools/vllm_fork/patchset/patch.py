@@ -42,6 +42,7 @@ class Description:
 
     @classmethod
     def of(cls, author: str, address: str, date: str, message: str) -> "Description":
+        """Make a description from a commit's fields, tidied as git would tidy them."""
         subject, _, body = re.sub(r"(?m)[ \t\r]+$", "", message).strip().partition("\n\n")
         return cls(
             author=" ".join(re.sub("[<>]", "", author).split()) or git.NAME,

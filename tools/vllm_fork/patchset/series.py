@@ -25,11 +25,11 @@ class Series:
 
     @property
     def fingerprint(self) -> str:
-        """Changes when a patch or the order does, but not with the listing's comments."""
+        """A checksum of the patches and their order, but not of the listing's comments."""
         return storage.key([(each.name, each.sha256) for each in self.patches])
 
     def relisted(self, names: list[str]) -> bytes:
-        """The listing for `names`. A comment stays above the entry that it was above."""
+        """Return the listing for `names`. A comment stays above the entry that it was above."""
         if names == listed(self.listing):
             return self.listing
         blocks: dict[str, list[str]] = {}
@@ -50,7 +50,10 @@ class Series:
 
 
 def load(folder: Path, unread: str | None = None) -> Series:
-    """The patch `unread` is left out, whatever state it is in, so that it can be dropped."""
+    """Read and check a series' folder.
+
+    The patch `unread` is left out, whatever state it is in, so that it can be dropped.
+    """
     title = f"patchset/{folder.name}/{LISTING}"
     if not (folder / LISTING).is_file():
         raise ForkError(f"{title} is missing.", "Restore it. With no patches, it is an empty file.")
@@ -78,6 +81,7 @@ def load(folder: Path, unread: str | None = None) -> Series:
 
 
 def listed(listing: bytes, title: str = LISTING) -> list[str]:
+    """Return the patch names in a `series` file."""
     return [entry for line in as_text(listing, title).splitlines() if (entry := _entry(line))]
 
 

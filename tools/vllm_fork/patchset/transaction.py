@@ -32,6 +32,7 @@ def commit(folder: Path, changes: Mapping[str, bytes | None]) -> None:
 
 
 def recover(folder: Path) -> None:
+    """Finish a change that had passed its point of no return, and discard any other."""
     pending = folder / _PENDING
     if not pending.exists():
         return

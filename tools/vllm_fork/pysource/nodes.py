@@ -7,6 +7,7 @@ Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
 
 def name_of(node: ast.AST) -> str | None:
+    """Return the name that identifies a node among its siblings, if it has one."""
     match node:
         case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
             return node.name
@@ -28,7 +29,7 @@ def name_of(node: ast.AST) -> str | None:
 
 
 def options(node: ast.AST) -> list[str]:
-    """The command-line options that an `add_argument` statement declares."""
+    """Return the command-line options that an `add_argument` statement declares."""
     match node:
         case ast.Expr(value=ast.Call(func=ast.Attribute(attr="add_argument"), args=args)):
             given = [str(getattr(arg, "value", "")) for arg in args]
@@ -37,6 +38,7 @@ def options(node: ast.AST) -> list[str]:
 
 
 def bound(statement: ast.AST) -> Iterator[str]:
+    """Yield the names, and the attributes as `.name`, that a statement binds."""
     for node in evaluated(statement):
         match node:
             case ast.Name(ctx=ast.Store() | ast.Del()):
@@ -48,13 +50,14 @@ def bound(statement: ast.AST) -> Iterator[str]:
 
 
 def mentioned(statement: ast.AST) -> Iterator[str]:
+    """Yield the names, and the attributes as `.name`, that a statement binds or reads."""
     for node in evaluated(statement):
         if isinstance(node, ast.Name | ast.Attribute):
             yield node.id if isinstance(node, ast.Name) else f".{node.attr}"
 
 
 def evaluated(node: ast.AST) -> Iterator[ast.AST]:
-    """The nodes of a statement that run in its own scope, when it does."""
+    """Yield the nodes of a statement that run in its own scope when it does."""
     yield node
     later = node.body if isinstance(node, Definition) else []
     for child in ast.iter_child_nodes(node):

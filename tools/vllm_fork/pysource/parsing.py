@@ -7,7 +7,10 @@ from functools import lru_cache
 
 @lru_cache(maxsize=16)
 def parse(text: bytes) -> ast.Module | None:
-    """None for anything but valid Python. Several checks read the same few files in turn."""
+    """Return the syntax tree, or None for anything but valid Python.
+
+    It is cached, since several checks read the same few files in turn.
+    """
     with warnings.catch_warnings(action="ignore"):
         try:
             return ast.parse(text)

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 
 from vllm_fork.patchset.patch import Patch
 from vllm_fork.pysource.modules import Modules
-from vllm_fork.rebase import effect, likeness, resolution
-from vllm_fork.rebase.effect import Effect
-from vllm_fork.rebase.memory import Memory
+from vllm_fork.rebase import auto_resolve, interdiff, upstreamed
+from vllm_fork.rebase.auto_resolve import Conflict
+from vllm_fork.rebase.finding import Finding
+from vllm_fork.rebase.interdiff import Interdiff
 from vllm_fork.rebase.moves import Move
-from vllm_fork.rebase.notes import Note
-from vllm_fork.rebase.resolution import Conflict
+from vllm_fork.rebase.rerere import RecordedResolutions
 from vllm_fork.rebase.verify import checks
 from vllm_fork.series import delta
 from vllm_fork.series.delta import FileDelta
@@ -19,6 +19,8 @@ from vllm_fork.series.stack import Index, Stack
 
 
 class Outcome(enum.StrEnum):
+    """What became of one patch."""
+
     CLEAN = "clean"
     RESOLVED = "resolved"
     REMEMBERED = "remembered"
@@ -47,28 +49,35 @@ class Decision:
 
 @dataclass
 class Step:
+    """One patch as it was carried, from the tree `parent` to `tree`."""
+
     patch: Patch
     parent: str
     tree: str
     outcome: Outcome = Outcome.CLEAN
-    resolutions: list[Note] = field(default_factory=list)
+    resolutions: list[Finding] = field(default_factory=list)
     conflicts: list[Conflict] = field(default_factory=list)
-    problems: list[Note] = field(default_factory=list)
-    warnings: list[Note] = field(default_factory=list)
-    effect: Effect | None = None
+    problems: list[Finding] = field(default_factory=list)
+    warnings: list[Finding] = field(default_factory=list)
+    effect: Interdiff | None = None
 
 
 @dataclass(frozen=True)
 class Carrier:
+    """Merges and verifies the patches of a series in turn."""
+
     index: Index
-    memory: Memory
+    rerere: RecordedResolutions
     decisions: Mapping[str, Decision]
     auto: bool
     verify: bool
     """Whether a problem stops the patch. It is reported either way."""
 
     def carry(self, old: Stack, onto: str) -> Iterator[Step]:
-        """After a conflict it goes on without the files in conflict, so that all can be judged."""
+        """Yield a step for each patch.
+
+        After a conflict it goes on without the files in conflict, so that all can be judged.
+        """
         repository = self.index.repository
         tree, incomplete = repository.tree_of(onto), list[str]()
         for patch, base, commit in zip(
@@ -77,7 +86,7 @@ class Carrier:
             step = self._step(patch, base, commit, tree)
             if incomplete and step.outcome not in (Outcome.CLEAN, Outcome.RESOLVED):
                 detail = f"judged without the conflicting files of {', '.join(incomplete[-3:])}"
-                step.warnings.append(Note("after-conflict", "", "", detail))
+                step.warnings.append(Finding("after-conflict", "", "", detail))
             if step.conflicts:
                 incomplete.append(patch.name)
             tree = step.tree
@@ -89,9 +98,9 @@ class Carrier:
             return Step(patch, onto, onto, Outcome.SKIPPED)
         old = delta.between(repository, base, commit)
         if onto == repository.tree_of(base):
-            return Step(patch, onto, repository.tree_of(commit), effect=effect.compare(old, old))
+            return Step(patch, onto, repository.tree_of(commit), effect=interdiff.compare(old, old))
 
-        result = resolution.resolve(self.index, base, onto, commit, self.auto)
+        result = auto_resolve.resolve(self.index, base, onto, commit, self.auto)
         outcome = Outcome.RESOLVED if result.resolutions else Outcome.CLEAN
         step = Step(patch, onto, result.tree, outcome, result.resolutions, result.conflicts)
         if step.conflicts:
@@ -100,7 +109,7 @@ class Carrier:
             self._judge(step, old, commit, result.moves)
 
         if step.outcome.stops or decision:
-            situation = (
+            conflict_key = (
                 [(hunk.removed, hunk.added) for file in old for hunk in file.hunks],
                 result.signature
                 or [(n.kind, n.path, n.detail.partition(" (line")[0]) for n in step.problems],
@@ -109,14 +118,16 @@ class Carrier:
                 step = Step(patch, onto, self.index.apply(onto, decision.diff), Outcome.MANUAL)
                 self._judge(step, old, commit, None)
                 if not step.outcome.stops:
-                    self.memory.keep(situation, onto, step.tree)
-            elif self.auto and (tree := self.memory.replay(situation, onto)):
+                    self.rerere.record(conflict_key, onto, step.tree)
+            elif self.auto and (tree := self.rerere.replay(conflict_key, onto)):
                 again = Step(patch, onto, tree, Outcome.REMEMBERED)
-                again.resolutions.append(Note("remembered", "", "", "resolved by hand once before"))
+                again.resolutions.append(
+                    Finding("remembered", "", "", "resolved by hand once before")
+                )
                 self._judge(again, old, commit, None)
                 step = step if again.outcome.stops or again.outcome.drops else again
         if not step.outcome.drops:
-            step.warnings += likeness.seems_merged(repository, old, base, onto)
+            step.warnings += upstreamed.seems_merged(repository, old, base, onto)
         return step
 
     def _judge(
@@ -129,6 +140,6 @@ class Carrier:
         new = delta.between(repository, step.parent, step.tree)
         trees = Modules(repository, commit), Modules(repository, step.tree)
         step.problems, step.warnings = checks.check(old, new, trees, moves)
-        step.effect = effect.compare(old, new)
+        step.effect = interdiff.compare(old, new)
         if step.problems and self.verify:
             step.outcome = Outcome.FAILED

@@ -13,6 +13,8 @@ from vllm_fork.rebase.carry import Decision
 
 @dataclass(frozen=True)
 class Stop:
+    """Where a rebase is waiting for a person."""
+
     patch: str | None
     """None if every patch is carried, and the overlay is what is wrong."""
     head: str
@@ -20,7 +22,9 @@ class Stop:
 
 
 @dataclass
-class Job:
+class RebaseJob:
+    """A rebase, add or drop, with the decisions made so far."""
+
     command: str
     """`rebase`, `add` or `drop`."""
     source: Pin
@@ -46,6 +50,7 @@ class Job:
 
 
 def origin(fork: Fork, series: str) -> str:
+    """Return a checksum of a series and its pin as they are now."""
     return storage.key(asdict(fork.pin(series)), fork.series(series).fingerprint)
 
 
@@ -68,7 +73,7 @@ class _StoredJob:
     stop: Stop | None
 
 
-def save(fork: Fork, job: Job) -> None:
+def save(fork: Fork, job: RebaseJob) -> None:
     stored = _StoredJob(
         format=1,
         command=job.command,
@@ -87,7 +92,8 @@ def save(fork: Fork, job: Job) -> None:
     records.write(fork.rebase_record, stored)
 
 
-def load(fork: Fork) -> Job | None:
+def load(fork: Fork) -> RebaseJob | None:
+    """Return the job that is under way, or None."""
     if not fork.rebase_record.exists():
         return None
     stored = records.read(
@@ -95,7 +101,7 @@ def load(fork: Fork) -> Job | None:
         _StoredJob,
         "Upgrade vllm-fork, or delete that file to give up the rebase. The patchset is intact.",
     )
-    return Job(
+    return RebaseJob(
         command=stored.command,
         source=stored.source,
         target=stored.target,

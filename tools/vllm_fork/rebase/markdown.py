@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from vllm_fork import console, markup
 from vllm_fork.rebase import report
-from vllm_fork.rebase.report import Remark, Report
+from vllm_fork.rebase.report import Report, ReportLine
 
 _DIFF_LINES = 80
 
@@ -17,20 +17,20 @@ def render(document: Report) -> str:
         for patch in document["patches"]
     ]
     lines += markup.table(["Patch", "Subject", "Outcome", "Effect"], rows) if rows else []
-    sections = [(patch["name"], report.remarks(patch)) for patch in document["patches"]]
-    for name, remarks in (*sections, ("The overlay", report.overlay_remarks(document))):
-        if items := list(_items(remarks)):
+    sections = [(patch["name"], report.patch_lines(patch)) for patch in document["patches"]]
+    for name, entries in (*sections, ("The overlay", report.overlay_lines(document))):
+        if items := list(_items(entries)):
             lines += ["", f"### {markup.text(name)}", "", *items]
     return "\n".join(lines).strip() + "\n"
 
 
-def _items(remarks: Iterable[Remark]) -> Iterator[str]:
-    for remark in remarks:
-        parts = re.split(r"(`[^`\n]+`)", remark.text)
+def _items(entries: Iterable[ReportLine]) -> Iterator[str]:
+    for entry in entries:
+        parts = re.split(r"(`[^`\n]+`)", entry.text)
         text = "".join(
             console.printable(p) if n % 2 else markup.text(p) for n, p in enumerate(parts)
         )
-        yield f"- **{remark.label.capitalize()}:** {text}"
-        if remark.diff:
-            body = markup.block(report.clipped(remark.diff, _DIFF_LINES), "diff")
+        yield f"- **{entry.label.capitalize()}:** {text}"
+        if entry.diff:
+            body = markup.block(report.clipped(entry.diff, _DIFF_LINES), "diff")
             yield from (f"  {line}" for line in body)

@@ -11,12 +11,12 @@ from vllm_fork.git import Repository
 from vllm_fork.pysource import modules
 from vllm_fork.pysource.nodes import Definition, name_of
 from vllm_fork.pysource.parsing import parse
-from vllm_fork.rebase import merging
-from vllm_fork.rebase.notes import Note
+from vllm_fork.rebase import git_merge
+from vllm_fork.rebase.finding import Finding
 from vllm_fork.rebase.syntax import encoding, identity, merge, outline
 from vllm_fork.rebase.syntax.matching import ALIKE, similarity
 from vllm_fork.rebase.syntax.outline import Container, Item
-from vllm_fork.rebase.syntax.source import Doubt, Source, reindent, tokens
+from vllm_fork.rebase.syntax.source import AmbiguousMerge, Source, reindent, tokens
 
 Name = tuple[str, ...]
 """A definition's name, after those of the classes around it."""
@@ -27,6 +27,8 @@ _ALIKE_IF_IMPORTED = 0.2
 
 @dataclass(frozen=True)
 class Move:
+    """A definition that upstream moved."""
+
     old_path: str
     old: Name
     path: str
@@ -36,19 +38,19 @@ class Move:
         return f"{self.path}, as `{'.'.join(self.new)}`" if self.new != self.old else self.path
 
 
-class Follower:
+class MoveFollower:
     """Makes the patch's changes to moved definitions in the places where they now are."""
 
     def __init__(self, repository: Repository, base: str, onto: str, merged: str) -> None:
         self.repository, self.base, self.onto, self.merged = repository, base, onto, merged
-        self.by_line = partial(merging.lines, repository)
+        self.by_line = partial(git_merge.merge_lines, repository)
         self.texts: dict[str, bytes] = {}
         """The files that differ from what `merged` holds."""
         self.moves: list[Move] = []
-        self.notes: list[Note] = []
+        self.findings: list[Finding] = []
 
     def follow(self, old_path: str, base: bytes, upstream: bytes, ours: bytes) -> bytes:
-        """Our version of a file, less the changes that have been made elsewhere."""
+        """Apply our changes to moved definitions, and return our file without those changes."""
         before, there, after = (_definitions(encoding.plain(t)) for t in (base, upstream, ours))
         undone: list[tuple[Name, Item, Item]] = []
         received = []
@@ -90,7 +92,7 @@ class Follower:
                     found.append(Move(old_path, name, path, new_name))
         if len(found) > 1:
             places = " and to ".join(map(str, found))
-            raise Doubt(f"`{'.'.join(name)}` may have moved to {places}")
+            raise AmbiguousMerge(f"`{'.'.join(name)}` may have moved to {places}")
         return found[0] if found else None
 
     def _apply(self, move: Move, old: Item, new: Item) -> set[bytes]:
@@ -98,7 +100,7 @@ class Follower:
         saved = self._text(move.path)
         text = encoding.plain(saved)
         if (target := _definitions(text).get(move.new)) is None:
-            raise Doubt(f"`{'.'.join(move.old)}` moved to {move}, which cannot be parsed")
+            raise AmbiguousMerge(f"`{'.'.join(move.old)}` moved to {move}, which cannot be parsed")
         header = b"class _:\n" if target.indent else b""
         base, upstream, ours = (
             header
@@ -109,12 +111,12 @@ class Follower:
         result, clean = self.by_line(base, upstream, ours)
         if not clean:
             merged = merge.merge(base, upstream, ours, self.by_line)
-            if merged.doubts or merged.text is None:
-                raise Doubt(
-                    f"`{'.'.join(move.old)}` moved to {move}, and {merged.doubts[0].detail}"
+            if merged.ambiguities or merged.text is None:
+                raise AmbiguousMerge(
+                    f"`{'.'.join(move.old)}` moved to {move}, and {merged.ambiguities[0].detail}"
                 )
             result = merged.text
-            self.notes += [
+            self.findings += [
                 replace(each, path=move.path, where=".".join(move.new))
                 for each in merged.resolutions
             ]
@@ -125,7 +127,7 @@ class Follower:
         )
         self.moves.append(move)
         detail = f"upstream moved it to {move}, and the patch's change followed"
-        self.notes.append(Note("moved", move.old_path, ".".join(move.old), detail))
+        self.findings.append(Finding("moved", move.old_path, ".".join(move.old), detail))
         return set(tokens(new.core))
 
     def _take_imports_along(
@@ -154,17 +156,19 @@ class Follower:
     ) -> None:
         folders = {posixpath.dirname(path) for path in (move.old_path, move.path)}
         if getattr(node, "level", 0) and len(folders) > 1:
-            raise Doubt(f"the patch's relative import of `{alias.name}` cannot follow it to {move}")
+            raise AmbiguousMerge(
+                f"the patch's relative import of `{alias.name}` cannot follow it to {move}"
+            )
         single = type(node)(**{**dict(ast.iter_fields(node)), "names": [alias]})
         saved = self._text(move.path)
         text, name = encoding.plain(saved), name_of(alias)
-        items = outline.whole(Source(text)).items
+        items = outline.module_container(Source(text)).items
         for other in items:
             if name in identity.claims(other):
                 same = getattr(other.node, "module", None) == getattr(node, "module", None)
                 if same and ast.dump(alias) in map(ast.dump, getattr(other.node, "names", [])):
                     return
-                raise Doubt(f"`{name}` means something else in {move.path}")
+                raise AmbiguousMerge(f"`{name}` means something else in {move.path}")
         above = 0
         while _is_import(items[above]) or identity.is_docstring(items[above]):
             above += 1
@@ -173,7 +177,7 @@ class Follower:
         line = whole.core + whole.tail if whole else ast.unparse(single).encode() + b"\n"
         self.texts[move.path] = encoding.saved_like(saved, text[:place] + line + text[place:])
         detail = f"the patch's import of `{name}` followed `{'.'.join(move.new)}` here"
-        self.notes.append(Note("moved", move.path, "", detail))
+        self.findings.append(Finding("moved", move.path, "", detail))
 
 
 def _definitions(text: bytes) -> dict[Name, Item]:
@@ -196,8 +200,8 @@ def _definitions(text: bytes) -> dict[Name, Item]:
                         yield from walk(body, (*outer, name))
 
     try:
-        return dict(walk(outline.whole(Source(encoding.plain(text))), ()))
-    except Doubt:
+        return dict(walk(outline.module_container(Source(encoding.plain(text))), ()))
+    except AmbiguousMerge:
         return {}
 
 
@@ -216,7 +220,7 @@ def _is_import(item: Item) -> bool:
 
 
 def _imports(text: bytes) -> list[Item]:
-    return list(filter(_is_import, outline.whole(Source(text)).items))
+    return list(filter(_is_import, outline.module_container(Source(text)).items))
 
 
 def _without(text: bytes, item: Item, base: bytes) -> bytes:

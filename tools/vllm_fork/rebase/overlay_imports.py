@@ -6,35 +6,40 @@ from dataclasses import replace
 
 from vllm_fork.patchset.config import OVERLAY, Pin
 from vllm_fork.pysource.modules import Modules
-from vllm_fork.rebase.notes import Note
+from vllm_fork.rebase.finding import Finding
 from vllm_fork.rebase.syntax import encoding
-from vllm_fork.rebase.syntax.source import Doubt, Source
+from vllm_fork.rebase.syntax.source import AmbiguousMerge, Source
 from vllm_fork.rebase.verify import imports
 
 _WIDTH = 88
 
 
-def check(path: str, text: bytes, pin: Pin, trees: tuple[Modules, Modules]) -> list[Note]:
+def check(path: str, text: bytes, pin: Pin, trees: tuple[Modules, Modules]) -> list[Finding]:
+    """Return the imports of one overlay file that the new upstream breaks."""
     if not path.endswith(".py"):
         return []
     vendored = None
     if pin.vendor:
         vendored = {pin.vendor.into.replace("/", "."): pin.vendor.package.replace("/", ".")}
-    notes = imports.newly_missing(path, text, *trees, vendored=vendored)
-    return [replace(note, path=f"patchset/{OVERLAY}/{path}") for note in notes]
+    findings = imports.newly_missing(path, text, *trees, vendored=vendored)
+    return [replace(finding, path=f"patchset/{OVERLAY}/{path}") for finding in findings]
 
 
-def fixed(original: bytes, problems: list[Note]) -> bytes:
-    """Only `from … import`: after `import a.b`, every use of `a.b` would have to change too."""
-    fixes = (ast.parse(note.fix).body[0] for note in problems if note.fix)
-    wheres = (note.where for note in problems if note.fix)
+def fixed(original: bytes, problems: list[Finding]) -> bytes:
+    """Return the file with its moved `from … import` statements rewritten.
+
+    `import a.b` is left, because every use of `a.b` would have to change too.
+    """
+    fixes = (ast.parse(finding.fix).body[0] for finding in problems if finding.fix)
+    wheres = (finding.where for finding in problems if finding.fix)
     homes = {
         w: fix.module
         for w, fix in zip(wheres, fixes, strict=True)
         if isinstance(fix, ast.ImportFrom)
     }
-    with suppress(Doubt):
-        source = Source(text := encoding.plain(original))
+    with suppress(AmbiguousMerge):
+        text = encoding.plain(original)
+        source = Source(text)
         statements = [n for n in ast.walk(source.module) if isinstance(n, ast.ImportFrom)]
         for node in sorted(statements, key=source.start, reverse=True):
             start, end, indent = (

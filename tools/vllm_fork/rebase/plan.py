@@ -9,20 +9,22 @@ from vllm_fork.patchset import config
 from vllm_fork.patchset.fork import Fork
 from vllm_fork.patchset.series import Series
 from vllm_fork.pysource.modules import Modules
-from vllm_fork.rebase import history, overlay_imports
+from vllm_fork.rebase import overlay_imports, upstream_changes
 from vllm_fork.rebase.carry import Carrier, Step
-from vllm_fork.rebase.history import Background
-from vllm_fork.rebase.job import Job
-from vllm_fork.rebase.memory import Memory
-from vllm_fork.rebase.notes import Note
+from vllm_fork.rebase.finding import Finding
+from vllm_fork.rebase.job import RebaseJob
+from vllm_fork.rebase.rerere import RecordedResolutions
+from vllm_fork.rebase.upstream_changes import UpstreamChanges
 from vllm_fork.series import stack
-from vllm_fork.series.writing import Changes
+from vllm_fork.series.patch_files import FileUpdates
 from vllm_fork.sync import store
 
 
 @dataclass
 class Plan:
-    job: Job
+    """What a job would do to each patch and to the overlay."""
+
+    job: RebaseJob
     is_trial: bool
     repository: Repository
     current: Series
@@ -31,26 +33,26 @@ class Plan:
     steps: list[Step] = field(default_factory=list)
     waiting: list[str] = field(default_factory=list)
     """The patches after the one at which it stopped."""
-    backgrounds: dict[tuple[str, str], Background] = field(default_factory=dict)
+    upstream_side: dict[tuple[str, str], UpstreamChanges] = field(default_factory=dict)
     """For each conflict, by patch and path."""
-    overlay_problems: list[Note] = field(default_factory=list)
-    overlay_fixes: list[Note] = field(default_factory=list)
-    overlay_changes: Changes = field(default_factory=dict)
+    overlay_problems: list[Finding] = field(default_factory=list)
+    overlay_fixes: list[Finding] = field(default_factory=list)
+    overlay_changes: FileUpdates = field(default_factory=dict)
 
     @property
-    def obstacle(self) -> Step | None:
+    def stopped_step(self) -> Step | None:
         return next((step for step in self.steps if step.outcome.stops), None)
 
     @property
     def is_complete(self) -> bool:
-        return not (self.obstacle or (self.overlay_problems and self.job.verify))
+        return not (self.stopped_step or (self.overlay_problems and self.job.verify))
 
 
-def make(fork: Fork, job: Job, *, trial: bool) -> Plan:
-    """A trial goes on past a stop, to report on every patch."""
-    store.holding(job.source)
-    plan = Plan(job, trial, store.holding(job.target), fork.series(job.series), [job.target.commit])
-    with plan.repository.reading() as repository, stack.scratch_index(repository) as index:
+def make(fork: Fork, job: RebaseJob, *, trial: bool) -> Plan:
+    """Work out a job's plan. A trial goes on past a stop, to report on every patch."""
+    store.ensure(job.source)
+    plan = Plan(job, trial, store.ensure(job.target), fork.series(job.series), [job.target.commit])
+    with plan.repository.open_reader() as repository, stack.scratch_index(repository) as index:
         if job.incoming:
             plan.start = stack.apply(repository, job.target, plan.current).commits
             incoming = Series(job.series, b"", job.incoming)
@@ -60,8 +62,8 @@ def make(fork: Fork, job: Job, *, trial: bool) -> Plan:
         else:
             old = stack.apply(repository, job.source, plan.current)
         names = [patch.name for patch in old.series.patches]
-        memory = Memory(fork.state / "resolutions", index)
-        carrier = Carrier(index, memory, job.decisions, job.auto, job.verify)
+        rerere = RecordedResolutions(fork.state / "resolutions", index)
+        carrier = Carrier(index, rerere, job.decisions, job.auto, job.verify)
         title = f"Carrying {console.count(len(names), 'patch')} onto {job.target}"
         with console.progress(title, len(names) if len(names) > 20 else None) as advance:
             for step in carrier.carry(old, plan.start[-1]):
@@ -72,9 +74,9 @@ def make(fork: Fork, job: Job, *, trial: bool) -> Plan:
                     break
         for step in plan.steps:
             for conflict in step.conflicts:
-                background = history.explain(repository, conflict, job.source, job.target)
-                plan.backgrounds[step.patch.name, conflict.clash.path] = background
-        if trial or not plan.obstacle:
+                changes = upstream_changes.explain(repository, conflict, job.source, job.target)
+                plan.upstream_side[step.patch.name, conflict.unmerged.path] = changes
+        if trial or not plan.stopped_step:
             before = plan.start[-1] if job.incoming else old.tip
             after = plan.steps[-1].tree if plan.steps else plan.start[-1]
             trees = Modules(repository, before), Modules(repository, after)
@@ -90,7 +92,9 @@ def _check_overlay(plan: Plan, files: dict[str, File], trees: tuple[Modules, Mod
             left = overlay_imports.check(path, fixed, plan.job.target, trees)
             if fixed != file.content:
                 plan.overlay_changes[f"{config.OVERLAY}/{path}"] = fixed
-                unfixed = {note.where for note in left}
-                plan.overlay_fixes += [note for note in problems if note.where not in unfixed]
+                unfixed = {finding.where for finding in left}
+                plan.overlay_fixes += [
+                    finding for finding in problems if finding.where not in unfixed
+                ]
                 problems = left
         plan.overlay_problems += problems

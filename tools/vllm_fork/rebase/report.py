@@ -27,13 +27,16 @@ _OUTCOMES = {
 
 
 @dataclass(frozen=True)
-class Remark:
+class ReportLine:
+    """One labelled line of a report, with the diff that goes under it."""
+
     label: str
     text: str
     diff: str = ""
 
 
 def of(plan: Plan) -> Report:
+    """Return a plan's report, in the form of its JSON."""
     job = plan.job
     waiting: Report = {"outcome": "waiting", "effect": None} | {
         key: [] for key in ("resolutions", "conflicts", "problems", "warnings")
@@ -46,26 +49,32 @@ def of(plan: Plan) -> Report:
         "from": job.source.describe(),
         "to": job.target.describe(),
         "ok": plan.is_complete,
-        "state": "checked" if plan.is_trial else "landed" if plan.is_complete else "stopped",
+        "state": _state(plan),
         "patches": [_patch(plan, step) for step in plan.steps]
         + [{"name": name, "subject": subjects[name]} | waiting for name in plan.waiting],
         "overlay": {
-            "problems": [asdict(note) for note in plan.overlay_problems],
-            "fixed": [asdict(note) for note in plan.overlay_fixes],
+            "problems": [asdict(finding) for finding in plan.overlay_problems],
+            "fixed": [asdict(finding) for finding in plan.overlay_fixes],
         },
     }
+
+
+def _state(plan: Plan) -> str:
+    if plan.is_trial:
+        return "checked"
+    return "landed" if plan.is_complete else "stopped"
 
 
 def _patch(plan: Plan, step: Step) -> dict[str, object]:
     conflicts = []
     for conflict in step.conflicts:
-        background = plan.backgrounds[step.patch.name, conflict.clash.path]
+        changes = plan.upstream_side[step.patch.name, conflict.unmerged.path]
         conflicts.append(
             {
-                "path": conflict.clash.path,
+                "path": conflict.unmerged.path,
                 "reasons": conflict.reasons,
-                "upstream_diff": background.diff,
-                "upstream_commits": [{"id": i, "subject": s} for i, s in background.commits],
+                "upstream_diff": changes.diff,
+                "upstream_commits": [{"id": i, "subject": s} for i, s in changes.commits],
             }
         )
     return {
@@ -73,10 +82,10 @@ def _patch(plan: Plan, step: Step) -> dict[str, object]:
         "subject": step.patch.description.subject,
         "outcome": step.outcome.value,
         "effect": step.effect and {"same": step.effect.is_same, **asdict(step.effect)},
-        "resolutions": [asdict(note) for note in step.resolutions],
+        "resolutions": [asdict(finding) for finding in step.resolutions],
         "conflicts": conflicts,
-        "problems": [asdict(note) for note in step.problems],
-        "warnings": [asdict(note) for note in step.warnings],
+        "problems": [asdict(finding) for finding in step.problems],
+        "warnings": [asdict(finding) for finding in step.warnings],
     }
 
 
@@ -91,18 +100,21 @@ def title(report: Report) -> str:
 
 
 def outcome(report: Report, patch: dict[str, Any]) -> str:
+    """Return a patch's outcome in words."""
     if patch["outcome"] == "merged" and report["command"] != "rebase":
         return "dropped, as it would change nothing"
     return _OUTCOMES[patch["outcome"]]
 
 
 def effect(patch: dict[str, Any]) -> str:
+    """Return in words whether a patch's effect has changed."""
     if not patch["effect"]:
         return ""
     return "same effect" if patch["effect"]["same"] else "effect changed"
 
 
 def summary(report: Report) -> str:
+    """Return the sentence that counts the outcomes."""
     tally = Counter(patch["outcome"] for patch in report["patches"])
     parts = [f"{tally[name]} {name}" for name in _OUTCOMES if tally[name]]
     text = console.count(tally.total(), "patch") + (f": {', '.join(parts)}." if parts else ".")
@@ -111,43 +123,48 @@ def summary(report: Report) -> str:
     return text
 
 
-def remarks(patch: dict[str, Any]) -> Iterator[Remark]:
+def patch_lines(patch: dict[str, Any]) -> Iterator[ReportLine]:
     for conflict in patch["conflicts"]:
         for reason in conflict["reasons"]:
-            yield Remark("conflict", f"{conflict['path']}: {reason}")
+            yield ReportLine("conflict", f"{conflict['path']}: {reason}")
         if conflict["upstream_diff"]:
-            yield Remark(
+            yield ReportLine(
                 "upstream", f"its change to {conflict['path']}:", conflict["upstream_diff"]
             )
         for commit in conflict["upstream_commits"][:10]:
-            yield Remark("commit", f"{commit['id'][:12]} {commit['subject']}")
+            yield ReportLine("commit", f"{commit['id'][:12]} {commit['subject']}")
     for label, key in ("problem", "problems"), ("warning", "warnings"), ("auto", "resolutions"):
-        yield from (_note(label, note) for note in patch[key])
+        yield from (_line(label, finding) for finding in patch[key])
     if changed := patch["effect"]:
         before, after = changed["files_before"], changed["files_after"]
         for words, ones, others in ("no longer", before, after), ("now", after, before):
             if paths := [path for path in ones if path not in others]:
-                yield Remark("effect", f"it {words} touches {', '.join(paths)}")
+                yield ReportLine("effect", f"it {words} touches {', '.join(paths)}")
         for words, key in ("no longer makes", "no_longer"), ("now makes", "newly"):
             if changed[key]:
-                yield Remark("effect", f"it {words} these changes:", "\n".join(changed[key]) + "\n")
+                yield ReportLine(
+                    "effect", f"it {words} these changes:", "\n".join(changed[key]) + "\n"
+                )
         if changed["changed_around"]:
-            yield Remark("review", f"upstream also changed {', '.join(changed['changed_around'])}")
+            yield ReportLine(
+                "review", f"upstream also changed {', '.join(changed['changed_around'])}"
+            )
 
 
-def overlay_remarks(report: Report) -> Iterator[Remark]:
+def overlay_lines(report: Report) -> Iterator[ReportLine]:
     for label, key in ("problem", "problems"), ("fixed", "fixed"):
-        yield from (_note(label, note) for note in report["overlay"][key])
+        yield from (_line(label, finding) for finding in report["overlay"][key])
 
 
-def _note(label: str, note: dict[str, Any]) -> Remark:
-    where = "" if note["kind"].startswith("import") else note["where"]
-    place = ", ".join(filter(None, (note["path"], where)))
-    fix = f". The fix is mechanical: `{note['fix']}`" if note["fix"] else ""
-    return Remark(label, f"{place}{': ' if place else ''}{note['detail']}{fix}")
+def _line(label: str, finding: dict[str, Any]) -> ReportLine:
+    where = "" if finding["kind"].startswith("import") else finding["where"]
+    place = ", ".join(filter(None, (finding["path"], where)))
+    fix = f". The fix is mechanical: `{finding['fix']}`" if finding["fix"] else ""
+    return ReportLine(label, f"{place}{': ' if place else ''}{finding['detail']}{fix}")
 
 
 def clipped(diff: str, limit: int | None) -> list[str]:
+    """Return a diff's lines, cut to `limit` with a note of how many are left out."""
     lines = diff.removesuffix("\n").split("\n") if diff else []
     if limit is None or len(lines) <= limit:
         return lines

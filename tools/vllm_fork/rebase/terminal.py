@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from vllm_fork import console
 from vllm_fork.rebase import report
-from vllm_fork.rebase.report import Remark, Report
+from vllm_fork.rebase.report import Report, ReportLine
 
 
 def render(document: Report, limit: int | None = 40) -> str:
@@ -12,14 +12,19 @@ def render(document: Report, limit: int | None = 40) -> str:
     width = max((len(patch["name"]) for patch in document["patches"]), default=0)
     for patch in document["patches"]:
         result = ", ".join(filter(None, (report.outcome(document, patch), report.effect(patch))))
-        lines += [f"{patch['name']:{width}}  {result}", *_indented(report.remarks(patch), limit)]
-    if overlay := list(_indented(report.overlay_remarks(document), limit)):
+        lines += [
+            f"{patch['name']:{width}}  {result}",
+            *_indented(report.patch_lines(patch), limit),
+        ]
+    if overlay := list(_indented(report.overlay_lines(document), limit)):
         lines += ["the overlay", *overlay]
-    lines += [""] * (len(lines) > 2) + [report.summary(document)]
+    if len(lines) > 2:
+        lines.append("")
+    lines.append(report.summary(document))
     return "\n".join(console.printable(line).replace("\n", "\\n") for line in lines)
 
 
-def _indented(remarks: Iterable[Remark], limit: int | None) -> Iterator[str]:
-    for remark in remarks:
-        yield f"    {remark.label + ':':10}{remark.text}"
-        yield from (f"{'':14}{line}".rstrip() for line in report.clipped(remark.diff, limit))
+def _indented(entries: Iterable[ReportLine], limit: int | None) -> Iterator[str]:
+    for entry in entries:
+        yield f"    {entry.label + ':':10}{entry.text}"
+        yield from (f"{'':14}{line}".rstrip() for line in report.clipped(entry.diff, limit))

@@ -31,7 +31,8 @@ class GitHub:
         return [release for page in json.loads(listing) for release in page]
 
 
-def fitted(body: str) -> str:
+def truncate_body(body: str) -> str:
+    """Return the text cut, at a paragraph, to the length that GitHub accepts."""
     if len(body) <= _MOST_CHARACTERS:
         return body.strip()
     return body[:_MOST_CHARACTERS].rpartition("\n\n")[0] + "\n\nThe rest is in the run's artifact."

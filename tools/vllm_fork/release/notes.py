@@ -1,13 +1,14 @@
 """Release notes, from the series and the gate's verdicts."""
 
 from vllm_fork import markup
-from vllm_fork.build.built import Built
+from vllm_fork.build.wheel_info import BuiltWheel
 from vllm_fork.gate import reports
 from vllm_fork.gate.verdict import Verdict
 from vllm_fork.patchset.fork import Patchset
 
 
-def render(patchset: Patchset, wheel: Built, commit: str, verdicts: list[Verdict]) -> str:
+def render(patchset: Patchset, wheel: BuiltWheel, commit: str, verdicts: list[Verdict]) -> str:
+    """Return the release notes as Markdown."""
     had_gpu = any(verdict.hardware.gpus for verdict in verdicts)
     pins = patchset.config.pins
     lines = [

@@ -32,8 +32,11 @@ _FLAGS = (
 )
 
 
-def library(environment: Environment, pin: Pin) -> Path:
-    """Built from the pristine pin, once for each pin and torch, and shared by both wheels."""
+def ensure_library(environment: Environment, pin: Pin) -> Path:
+    """Compile the kernels unless the cache has them, and return the library's path.
+
+    They are built from the pristine pin, once for each pin and torch, and both wheels share them.
+    """
     torch = [path.name for path in environment.site_packages.glob("torch-*.dist-info")]
     name = storage.key(pin.commit, torch, _FLAGS, _WITHOUT_ONEDNN.read_bytes())
     folder = storage.cache("testbed") / f"kernels-{name}"
@@ -60,7 +63,7 @@ def find_compiler() -> list[str]:
 def _build(folder: Path, environment: Environment, pin: Pin) -> None:
     compiler = find_compiler()
     work, torch = folder / "work", environment.site_packages / "torch"
-    sources = [*_extract(store.holding(pin), pin, work), str(_WITHOUT_ONEDNN)]
+    sources = [*_extract(store.ensure(pin), pin, work), str(_WITHOUT_ONEDNN)]
     includes = [_HEADERS, torch / "include", torch / "include/torch/csrc/api/include"]
     compile_ = [*compiler, *_FLAGS, "-Icsrc", *(f"-isystem{path}" for path in includes)]
     objects = {source: f"{number}.o" for number, source in enumerate(sources)}

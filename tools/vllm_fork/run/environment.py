@@ -26,6 +26,8 @@ _CONTENTS = "vllm-fork.json"
 
 @dataclass(frozen=True)
 class Contents:
+    """What an environment holds, or what a command needs it to hold."""
+
     version: str
     extras: frozenset[str]
     sha256: str | None = None
@@ -56,7 +58,7 @@ class Environment:
 
     @property
     def contents(self) -> Contents | None:
-        """None unless the last installation ran to its end."""
+        """What is installed, or None unless the last installation ran to its end."""
         return records.read_cached(self.path / _CONTENTS, Contents)
 
     def record(self, contents: Contents) -> None:
@@ -75,6 +77,7 @@ class Environment:
         return True
 
     def variables(self) -> dict[str, str]:
+        """Return this process's variables, with the environment activated."""
         env = dict(os.environ)
         env.pop("PYTHONHOME", None)
         env.pop("PYTHONDONTWRITEBYTECODE", None)  # Or every vLLM process would recompile torch.
@@ -83,7 +86,7 @@ class Environment:
 
 
 @contextmanager
-def reserved(
+def reserve(
     family: str, wanted: Contents, wheel: Callable[[Path], Path], verify: bool = False
 ) -> Iterator[Environment]:
     """Yield an environment that has `wanted`. A command that replaces this process keeps it.
@@ -98,7 +101,7 @@ def reserved(
         if environment is None:
             with tempfile.TemporaryDirectory(prefix="wheel-", dir=folder) as scratch:
                 environment = _provide(folder, wanted, wheel(Path(scratch)), verify)
-        lock = _lock_file(environment)
+        lock = _open_lock(environment)
         fcntl.flock(lock, fcntl.LOCK_SH)
     try:
         yield environment
@@ -151,7 +154,7 @@ def _lock_idle(folder: Path, wanted: Contents) -> tuple[Environment, int]:
     candidates = itertools.chain(same_wheel, reversed(existing), numbered)
     while True:
         environment = next(candidates)
-        lock = _lock_file(environment)
+        lock = _open_lock(environment)
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             return environment, lock
@@ -159,7 +162,7 @@ def _lock_idle(folder: Path, wanted: Contents) -> tuple[Environment, int]:
             os.close(lock)
 
 
-def _lock_file(environment: Environment) -> int:
+def _open_lock(environment: Environment) -> int:
     descriptor = os.open(f"{environment.path}.lock", os.O_RDWR | os.O_CREAT, 0o666)
     os.set_inheritable(descriptor, True)
     return descriptor

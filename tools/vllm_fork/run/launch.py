@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from vllm_fork import console, process, storage
-from vllm_fork.build import built, official, version, wheel
+from vllm_fork.build import official, version, wheel, wheel_info
 from vllm_fork.errors import ForkError
 from vllm_fork.patchset.config import VLLM, Pin
 from vllm_fork.patchset.fork import Patchset
@@ -35,35 +35,44 @@ def launch(
     given: Path | None,
     extras: Sequence[str],
 ) -> NoReturn:
-    pin, architecture, on_gpu = patchset.config.pins[VLLM], platform.machine(), bool(hardware())
-    base = official.artifact(pin, architecture)
+    """Install the wheel if need be, and replace this process with the command."""
+    pin, architecture, on_gpu = patchset.config.pins[VLLM], platform.machine(), bool(detect_gpus())
+    base = official.resolve_artifact(pin, architecture)
 
     def get_wheel(scratch: Path) -> Path:
-        return given or (base.path() if stock else wheel.build(patchset, scratch, architecture))
+        return given or (
+            base.ensure_downloaded() if stock else wheel.build(patchset, scratch, architecture)
+        )
 
     if given:
-        wanted = Contents(built.read(given).version, frozenset(extras), storage.sha256_of(given))
+        wanted = Contents(
+            wheel_info.read(given).version, frozenset(extras), storage.sha256_of(given)
+        )
     else:
         name = base.version if stock else version.of(patchset, base.version)
         wanted = Contents(name, frozenset(extras))
-    with environment.reserved(family(base.sha256, stock), wanted, get_wheel) as venv:
-        env = variables(venv, pin, on_gpu, venv.variables())
+    with environment.reserve(family(base.sha256, stock), wanted, get_wheel) as venv:
+        env = prepare_variables(venv, pin, on_gpu, venv.variables())
         if not on_gpu:
             console.say(testbed.BANNER)
-        process.become(command, env)
+        process.exec_command(command, env)
 
 
 def family(official_sha256: str, stock: bool = False) -> str:
+    """Return the name under which environments with the same dependencies are kept."""
     return f"{official_sha256} stock={stock}"
 
 
-def variables(venv: Environment, pin: Pin, on_gpu: bool, env: dict[str, str]) -> dict[str, str]:
+def prepare_variables(
+    venv: Environment, pin: Pin, on_gpu: bool, env: dict[str, str]
+) -> dict[str, str]:
+    """Set up the testbed if there is no GPU, and return the variables for vLLM."""
     env = env | _NO_USAGE_STATISTICS
     return env if on_gpu else testbed.prepare(venv, pin, env)
 
 
-def hardware() -> list[str]:
-    """The names of the GPUs. With none, the machine must be fit for the testbed."""
+def detect_gpus() -> list[str]:
+    """Return the names of the GPUs. With none, raise unless the testbed can run here."""
     if sys.platform != "linux":
         raise ForkError("vLLM's wheel runs on Linux only.", "`vllm-fork build` works anywhere.")
     listing = b""

@@ -31,13 +31,14 @@ BANNER = (
 
 
 def check_machine() -> None:
+    """Raise unless the CPU can run the testbed."""
     if platform.machine() != "x86_64" or "avx2" not in Path("/proc/cpuinfo").read_text().split():
         raise ForkError("There is no GPU, and the CPU testbed needs an x86_64 CPU with AVX2.")
 
 
 def prepare(environment: Environment, pin: Pin, env: dict[str, str]) -> dict[str, str]:
-    """The variables under which vLLM in `environment` runs on the CPU."""
-    library = cpu_kernels.library(environment, pin)
+    """Set up the plugin and the kernels, and return the variables that put vLLM on the CPU."""
+    library = cpu_kernels.ensure_library(environment, pin)
     # Half of the cores: the API server and the scheduler need the rest.
     threads = max(1, len(os.sched_getaffinity(0)) // 2)
     env = {**_DEFAULTS, "OMP_NUM_THREADS": str(min(threads, 8)), **env}
@@ -45,11 +46,13 @@ def prepare(environment: Environment, pin: Pin, env: dict[str, str]) -> dict[str
     env.pop("TORCH_COMPILE_DISABLE", None)  # It kills the engine on a request for logprobs.
     if "VLLM_PLUGINS" in env:
         env["VLLM_PLUGINS"] += ",cpu_testbed"
-    env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), str(_plugin())]))
+    env["PYTHONPATH"] = os.pathsep.join(
+        filter(None, [env.get("PYTHONPATH"), str(_ensure_plugin())])
+    )
     return env | {"CPU_TESTBED_KERNELS": str(library)}
 
 
-def _plugin() -> Path:
+def _ensure_plugin() -> Path:
     """The plugin as a distribution for PYTHONPATH, which leaves the environment as users get it."""
     files = {f"{_PACKAGE}/{name}": f.content for name, f in read_folder(bundled.TESTBED).items()}
     files |= {f"{_PACKAGE}-0.dist-info/{name}": text.encode() for name, text in _DIST_INFO.items()}

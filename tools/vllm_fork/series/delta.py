@@ -12,6 +12,8 @@ from vllm_fork.text import decode
 
 @dataclass(frozen=True)
 class FileDelta:
+    """What a patch does to one file."""
+
     repository: Repository
     old_path: str
     path: str
@@ -41,6 +43,7 @@ def is_python(path: str, entry: Entry | None) -> bool:
 
 
 def between(repository: Repository, old: str, new: str) -> list[FileDelta]:
+    """Return what differs between two trees, file by file, with renames followed."""
     output = repository.run("diff-tree", "-z", "--raw", "-p", "-U0", "--full-index", "-M", old, new)
     listing, _, text = output.partition(b"\0\0")
     by_blobs = {file.blobs: file.hunks for file in diff.parse(text, Dialect.GIT_OUTPUT)}

@@ -10,9 +10,9 @@ from vllm_fork.patchset.config import Pin
 from vllm_fork.patchset.fork import Fork
 from vllm_fork.patchset.patch import Description, Patch
 from vllm_fork.patchset.series import Series
-from vllm_fork.series import writing
+from vllm_fork.series import patch_files
+from vllm_fork.series.patch_files import Commit, FileUpdates
 from vllm_fork.series.workspace import BRANCH, Workspace, diverged
-from vllm_fork.series.writing import Changes, Commit
 from vllm_fork.sync import store
 
 _LOG_FIELDS = ("%H", "%P", "%T", "%an", "%ae", "%ad", "%B")
@@ -29,13 +29,13 @@ def export(fork: Fork, name: str | None, *, check: bool = False, force: bool = F
                 f"{f'The series {name} is not' if name else 'No series is'} open for editing.",
                 f"Run `vllm-fork edit{f' {name}' if name else ''}` first.",
             )
-        changes: Changes = {}
+        changes: FileUpdates = {}
         heads = {}
         for workspace in workspaces:
             if planned := _plan(fork, workspace, check, force):
                 heads[workspace] = planned[0]
                 changes |= planned[1]
-        report = writing.describe(fork, changes)
+        report = patch_files.describe(fork, changes)
         if check:
             if report:
                 raise CheckFailed(
@@ -46,23 +46,25 @@ def export(fork: Fork, name: str | None, *, check: bool = False, force: bool = F
             transaction.commit(fork.patchset, changes)
         for workspace, head in heads.items():
             fingerprint = fork.series(workspace.name).fingerprint
-            workspace.agree(fork.pin(workspace.name).commit, head, fingerprint)
+            workspace.record_sync_point(fork.pin(workspace.name).commit, head, fingerprint)
         return report
 
 
-def _plan(fork: Fork, workspace: Workspace, check: bool, force: bool) -> tuple[str, Changes] | None:
+def _plan(
+    fork: Fork, workspace: Workspace, check: bool, force: bool
+) -> tuple[str, FileUpdates] | None:
     """The commit to export and the files that this changes; None if there is nothing to export."""
     pin, current = fork.pin(workspace.name), fork.series(workspace.name)
     head = _finished_head(workspace, CheckFailed if check else ForkError)
-    agreement = workspace.agreement
-    if head == agreement.head and not force:
-        if not agreement.covers(pin, current):
+    sync_point = workspace.sync_point
+    if head == sync_point.head and not force:
+        if not sync_point.covers(pin, current):
             console.say(f"{workspace} is behind the patchset: run `vllm-fork edit {pin.name}`.")
         return None
-    repository = store.holding(pin)  # Unlike the workspace, it has no settings of the user's.
+    repository = store.ensure(pin)  # Unlike the workspace, it has no settings of the user's.
     repository.copy_from(workspace.repository, head)
     changes = _changes(repository, current, _commits(repository, workspace, pin, head))
-    if changes and not agreement.covers(pin, current) and not (force or check):
+    if changes and not sync_point.covers(pin, current) and not (force or check):
         raise diverged(workspace, "commits that are not exported")
     return head, changes
 
@@ -78,7 +80,7 @@ def _finished_head(workspace: Workspace, error: type[ForkError]) -> str:
             "Commit or stash them there (`git status` lists them), and run `vllm-fork export`.",
         )
     head = repository.resolve("HEAD")
-    if head is None or repository.optional("symbolic-ref", "--quiet", "HEAD") is None:
+    if head is None or repository.text_or_none("symbolic-ref", "--quiet", "HEAD") is None:
         raise error(
             f"{workspace} is not on a branch, so the series may be incomplete.",
             f"Run `git switch {BRANCH}` there, or `git switch -C {BRANCH}` to keep this commit.",
@@ -87,7 +89,7 @@ def _finished_head(workspace: Workspace, error: type[ForkError]) -> str:
 
 
 def _commits(repository: Repository, workspace: Workspace, pin: Pin, head: str) -> list[Commit]:
-    if repository.optional("merge-base", "--is-ancestor", pin.commit, head) is None:
+    if repository.text_or_none("merge-base", "--is-ancestor", pin.commit, head) is None:
         raise ForkError(
             f"The commits in {workspace} do not start from the pin, {pin}.",
             f"Rename {workspace}, run `vllm-fork edit {pin.name}` and cherry-pick your commits.",
@@ -96,7 +98,8 @@ def _commits(repository: Repository, workspace: Workspace, pin: Pin, head: str) 
         "log", "--reverse", "-z", "--date=raw", f"--format={'%x00'.join(_LOG_FIELDS)}",
         f"{pin.commit}..{head}",
     )  # fmt: skip
-    records = list(zip(*[iter(log.split("\0")[:-1])] * len(_LOG_FIELDS), strict=True))
+    fields, width = log.split("\0")[:-1], len(_LOG_FIELDS)
+    records = [fields[start : start + width] for start in range(0, len(fields), width)]
     series.check_length(str(workspace), len(records))
     commits, problems = [], []
     parent_tree = repository.text("rev-parse", f"{pin.commit}^{{tree}}")
@@ -121,32 +124,34 @@ def _commits(repository: Repository, workspace: Workspace, pin: Pin, head: str) 
     return commits
 
 
-def _changes(repository: Repository, current: Series, commits: list[Commit]) -> Changes:
-    predecessors = _match([writing.render(repository, c) for c in commits], current.patches)
+def _changes(repository: Repository, current: Series, commits: list[Commit]) -> FileUpdates:
+    predecessors = _match([patch_files.render(repository, c) for c in commits], current.patches)
     taken = {each.name for each in current.patches}
-    names = [
-        old.name if (old := predecessors.get(n)) else writing.new_name(c.description.subject, taken)
-        for n, c in enumerate(commits)
-    ]
-    return writing.changes(repository, current, dict(zip(names, commits, strict=True)))
+    names = []
+    for position, commit in enumerate(commits):
+        if position in predecessors:
+            names.append(predecessors[position].name)
+        else:
+            names.append(patch_files.claim_name(commit.description.subject, taken))
+    return patch_files.changes(repository, current, dict(zip(names, commits, strict=True)))
 
 
 def _match(fresh: list[Patch], existing: list[Patch]) -> dict[int, Patch]:
     """Which file each commit came from, so that amending or rewording it keeps the name."""
-    likenesses: list[Callable[[Patch], Hashable]] = [
+    keys: list[Callable[[Patch], Hashable]] = [
         lambda p: (p.description, tuple(p.paths)),
         lambda p: p.description.subject,
         lambda p: (p.description.email, p.description.date, tuple(p.paths)),
         lambda p: p.diff,
     ]
     matches: dict[int, Patch] = {}
-    for likeness in likenesses:
+    for key in keys:
         used = {each.name for each in matches.values()}
         free: dict[Hashable, list[Patch]] = {}
         for each in existing:
             if each.name not in used:
-                free.setdefault(likeness(each), []).append(each)
+                free.setdefault(key(each), []).append(each)
         for position, new in enumerate(fresh):
-            if position not in matches and (alike := free.get(likeness(new))):
+            if position not in matches and (alike := free.get(key(new))):
                 matches[position] = alike.pop(0)
     return matches

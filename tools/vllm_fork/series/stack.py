@@ -30,13 +30,14 @@ class Index:
         self._tree: str | None = None
 
     def apply(self, tree: str, diff: bytes, reverse: bool = False) -> str:
-        """The tree that `diff` makes of `tree`. All of its context must match."""
-        return self._change(
-            tree, diff, "apply", "--cached", "--whitespace=nowarn", *["-R"] * reverse
-        )
+        """Return the tree that `diff` makes of `tree`. All of its context must match."""
+        command = ["apply", "--cached", "--whitespace=nowarn"]
+        if reverse:
+            command.append("--reverse")
+        return self._change(tree, diff, *command)
 
     def put(self, tree: str, files: Mapping[str, Entry | None]) -> str:
-        """The tree with these files written, or removed where the entry is None."""
+        """Return the tree with these files written, or removed where the entry is None."""
         if not files:
             return tree
         return self._change(tree, index_info(files), "update-index", "-z", "--index-info")
@@ -58,7 +59,7 @@ class Index:
 
 
 def index_info(files: Mapping[str, Entry | None], stage: int = 0) -> bytes:
-    """The input of `git update-index -z --index-info`."""
+    """Return the input of `git update-index -z --index-info`."""
     entries = ((path, entry or Entry("0", "0" * 40)) for path, entry in files.items())
     return encode("".join(f"{e.mode} {e.id} {stage}\t{path}\0" for path, e in entries))
 
@@ -88,15 +89,18 @@ class Stack:
         return self.repository.changes(self.pin.commit, self.tip)
 
     def read(self, path: str) -> tuple[bytes | None, bytes | None]:
-        """A file before and after the series."""
+        """Return afile before and after the series."""
         return self.repository.read(self.pin.commit, path), self.repository.read(self.tip, path)
 
     def blame(self, path: str) -> str:
+        """Return the names of the patches that touch a path."""
         return ", ".join(patch.name for patch in self.series.patches if path in patch.paths)
 
 
 def apply(repository: Repository, pin: Pin, series: Series, start: str | None = None) -> Stack:
-    commits = [tree := start or pin.commit]
+    """Apply a series to its pin, or to the commit `start`, as one commit for each patch."""
+    tree = start or pin.commit
+    commits = [tree]
     with scratch_index(repository) as index:
         for position, patch in enumerate(series.patches):
             try:
@@ -113,7 +117,10 @@ def apply(repository: Repository, pin: Pin, series: Series, start: str | None = 
 
 
 def commit(repository: Repository, tree: str, parent: str | None, description: Description) -> str:
-    """The author is the committer too, so that a series always gives the same ids."""
+    """Write a commit and return its id.
+
+    The author is the committer too, so that a series always gives the same ids.
+    """
     person = f"{description.author} <{description.email}> {description.date}"
     parents = f"parent {parent}\n" if parent else ""
     content = f"tree {tree}\n{parents}author {person}\ncommitter {person}\n\n"
@@ -121,7 +128,7 @@ def commit(repository: Repository, tree: str, parent: str | None, description: D
 
 
 def mismatches(patch: Patch, failure: CommandFailed) -> str:
-    """Which files and hunks made `git apply` fail."""
+    """Return in words which files and hunks made `git apply` fail."""
     failed = set(re.findall(r"(?m)^error: patch failed: (.*):(\d+)$", failure.output))
     reasons = [
         f"hunk {number} of {file.paths[0]} ({hunk.header}) does not match the file"

@@ -29,7 +29,7 @@ _OPERATIONS = {
 
 
 @dataclass(frozen=True)
-class Agreement:
+class SyncPoint:
     """The last point at which the workspace and the patchset said the same."""
 
     format: Literal[1]
@@ -38,6 +38,7 @@ class Agreement:
     fingerprint: str
 
     def covers(self, pin: Pin, series: Series) -> bool:
+        """Return whether the pin and the series are still as they were at this point."""
         return (self.base, self.fingerprint) == (pin.commit, series.fingerprint)
 
 
@@ -48,6 +49,7 @@ class Workspace:
 
     @classmethod
     def find(cls, fork: Fork, name: str) -> "Workspace | None":
+        """Return a series' workspace, or None if it is not open."""
         path = fork.root / "work" / name
         return cls(name, path) if (path / ".git" / _RECORD).is_file() else None
 
@@ -59,27 +61,27 @@ class Workspace:
         return Repository(self.path / ".git", self.path)
 
     @property
-    def agreement(self) -> Agreement:
+    def sync_point(self) -> SyncPoint:
         remedy = f"Upgrade vllm-fork, or move {self} away and run `vllm-fork edit {self.name}`."
-        return records.read(self.path / ".git" / _RECORD, Agreement, remedy)
+        return records.read(self.path / ".git" / _RECORD, SyncPoint, remedy)
 
-    def agree(self, base: str, head: str, fingerprint: str) -> None:
-        records.write(self.path / ".git" / _RECORD, Agreement(1, base, head, fingerprint))
+    def record_sync_point(self, base: str, head: str, fingerprint: str) -> None:
+        records.write(self.path / ".git" / _RECORD, SyncPoint(1, base, head, fingerprint))
 
     def operation(self) -> str | None:
-        """The git command that has stopped halfway here, if any."""
+        """Return the git command that has stopped halfway here, if any."""
         started = (c for file, c in _OPERATIONS.items() if (self.path / ".git" / file).exists())
         return next(started, None)
 
     def unexported(self) -> str | None:
-        """What kind of work is here and not in the patchset, if any."""
+        """Return what kind of work is here and not in the patchset, if any."""
         if operation := self.operation():
             return f"an unfinished git {operation}"
         if self.repository.is_dirty():
             return "uncommitted changes"
-        if self.repository.resolve("HEAD") != self.agreement.head:
+        if self.repository.resolve("HEAD") != self.sync_point.head:
             return "commits that are not exported"
-        if self.repository.resolve(f"refs/heads/{BRANCH}") not in (None, self.agreement.head):
+        if self.repository.resolve(f"refs/heads/{BRANCH}") not in (None, self.sync_point.head):
             return f"commits on the branch `{BRANCH}` that are not exported"
         return None
 
@@ -93,7 +95,7 @@ class Workspace:
             # Tracking the pin makes a bare `git rebase -i` cover exactly the series.
             repository.run("update-ref", f"refs/heads/{BASE}", base)
             repository.run("branch", "--quiet", f"--set-upstream-to={BASE}")
-            self.agree(base, applied.tip, applied.series.fingerprint)
+            self.record_sync_point(base, applied.tip, applied.series.fingerprint)
 
 
 def edit(fork: Fork, name: str) -> Workspace:
@@ -104,12 +106,13 @@ def edit(fork: Fork, name: str) -> Workspace:
         if workspace := Workspace.find(fork, name):
             refresh(workspace, pin, series)
             return workspace
-        applied = stack.apply(store.holding(pin), pin, series)
+        applied = stack.apply(store.ensure(pin), pin, series)
         with console.progress(f"Opening {_title(pin, series)}"):
             return create(fork, applied)
 
 
 def create(fork: Fork, applied: Stack) -> Workspace:
+    """Make the workspace of an applied series."""
     name = applied.pin.name
     path = fork.root / "work" / name
     if path.exists() and any(path.iterdir()):
@@ -136,18 +139,20 @@ def warn_of_unexported(fork: Fork, patchset: Patchset) -> None:
 
 
 def refresh(workspace: Workspace, pin: Pin, series: Series) -> None:
-    agreement, work = workspace.agreement, workspace.unexported()
-    if agreement.covers(pin, series):
+    """Bring a workspace up to date with the patchset, or raise if that would lose work."""
+    sync_point, work = workspace.sync_point, workspace.unexported()
+    if sync_point.covers(pin, series):
         console.say(f"{workspace} is already open{f', with {work}' if work else ''}.")
         return
     if work:
         raise diverged(workspace, work)
-    applied = stack.apply(store.holding(pin), pin, series)
+    applied = stack.apply(store.ensure(pin), pin, series)
     with console.progress(f"Updating {workspace} to {_title(pin, series)}"):
         workspace.load(applied)
 
 
 def diverged(workspace: Workspace, work: str) -> ForkError:
+    """Return the error for a workspace and a patchset that have both changed."""
     name = workspace.name
     return ForkError(
         f"{workspace} has {work}, and patchset/{name} or its pin has changed since it was opened.",

@@ -42,13 +42,13 @@ def import_archive(repository: Repository, pin: Pin, archive: Path, ref: str) ->
 
 
 def stamped_commit(version_module: bytes) -> str | None:
-    """The abbreviated commit id that setuptools-scm recorded in a `_version.py`."""
+    """Return the abbreviated commit id that setuptools-scm recorded in a `_version.py`."""
     found = re.search(rb"""commit_id = ['"]g?([0-9a-f]{7,40})['"]""", version_module)
     return found[1].decode() if found else None
 
 
 def upstream_commit(repository: Repository, commit: str) -> str | None:
-    """The id, or a prefix of it, by which upstream knows `commit`; None if that is not known."""
+    """Return the id or prefix by which upstream knows `commit`, or None if that is unknown."""
     content = decode(repository.run("cat-file", "commit", commit))
     if f"\ncommitter {git.NAME} <{git.EMAIL}> " not in content:
         return commit

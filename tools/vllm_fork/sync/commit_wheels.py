@@ -21,8 +21,11 @@ _REMEDY = (
 _MOST_BYTES = 2**20
 
 
-def artifact(pin: Pin, architecture: str) -> Artifact:
-    """Upstream lists no checksum, so the one of the first download is kept."""
+def fetch_artifact(pin: Pin, architecture: str) -> Artifact:
+    """Download a commit's wheel unless the cache has it, and return its artifact.
+
+    Upstream lists no checksum, so that of the first download is kept.
+    """
     record = storage.cache("releases") / f"{pin.commit}-{architecture}.json"
     with storage.locked(record):
         known = records.read_cached(record, Artifact)
@@ -34,7 +37,10 @@ def artifact(pin: Pin, architecture: str) -> Artifact:
         url = _locate(pin, architecture)
         name = unquote(url.rpartition("/")[2])
         found = Artifact(
-            pin.name, str(parse_wheel_filename(name)[1]), download.keep(url, name), architecture
+            pin.name,
+            str(parse_wheel_filename(name)[1]),
+            download.fetch_unpinned(url, name),
+            architecture,
         )
         records.write(record, found)
         return found
@@ -66,7 +72,7 @@ def _locate(pin: Pin, architecture: str) -> str:
 
 def _published_at(pin: Pin) -> tuple[str, str]:
     """The commit's folder and its default variant, as that commit's own source gives them."""
-    repository = store.holding(pin)
+    repository = store.ensure(pin)
     setup, envs = (
         decode(repository.read(pin.commit, path) or b"") for path in ("setup.py", "vllm/envs.py")
     )

@@ -22,23 +22,26 @@ Checksums = dict[str, str]
 
 
 def as_version(text: str | None) -> Version | None:
-    """None for a branch or a commit id, even one of digits only."""
+    """Return the version that a name stands for, or None for a branch or a commit id."""
     try:
         return Version(text) if text and ("." in text or text.startswith("v")) else None
     except InvalidVersion:
         return None
 
 
-def pin(current: Pin, version: Version | None) -> Pin:
-    """The pin for a release, by default the newest. `current` gives what does not change."""
+def fetch_pin(current: Pin, version: Version | None) -> Pin:
+    """Download a release, by default the newest, and return its pin.
+
+    `current` gives what does not change.
+    """
     wanted = {_SOURCE, *(ARCHITECTURES if current.name == VLLM else ())}
     if version is None:
-        version = _newest(current.name)
+        version = _fetch_newest(current.name)
         if (pinned := as_version(current.version)) and pinned >= version and not current.git:
             return current
     if not current.git and as_version(current.version) == version:
         return current
-    found = checksums(current.name, version, wanted, needed={_SOURCE, *current.wheels})
+    found = fetch_checksums(current.name, version, wanted, needed={_SOURCE, *current.wheels})
     if _SOURCE not in found:
         raise ForkError(
             f"The package index has no source archive of {current.name} {version}.",
@@ -46,15 +49,20 @@ def pin(current: Pin, version: Version | None) -> Pin:
         )
     sha256 = found.pop(_SOURCE)
     new = Pin(current.name, "", str(version), sha256, wheels=found, vendor=current.vendor)
-    return replace(new, commit=store.commit_of(new) or "")
+    return replace(new, commit=store.import_source(new) or "")
 
 
-def checksums(project: str, version: Version, wanted: set[str], needed: set[str]) -> Checksums:
-    """A release's files never change, so the index is asked only while a needed one is unknown."""
+def fetch_checksums(
+    project: str, version: Version, wanted: set[str], needed: set[str]
+) -> Checksums:
+    """Return the checksums of a release's files.
+
+    These never change, so the index is asked only while a needed one is unknown.
+    """
     known = _known(project).get(str(version), {})
     if not needed <= known.keys():
         try:
-            listed = _files(project).get(version, {})
+            listed = _fetch_listing(project).get(version, {})
         except ForkError as error:
             if not known.keys() & wanted:
                 raise
@@ -62,18 +70,20 @@ def checksums(project: str, version: Version, wanted: set[str], needed: set[str]
         else:
             from vllm_fork.package_index import download
 
-            known |= {kind: download.checksum(listed[kind]) for kind in wanted & listed.keys()}
+            known |= {
+                kind: download.fetch_checksum(listed[kind]) for kind in wanted & listed.keys()
+            }
             _remember(project, {str(version): known})
     return {
         kind: known[kind] for kind in (_SOURCE, *ARCHITECTURES) if kind in wanted & known.keys()
     }
 
 
-def _newest(project: str) -> Version:
+def _fetch_newest(project: str) -> Version:
     """One that is final and not yanked, and for vLLM has a wheel to build on."""
     complete = [
         version
-        for version, files in _files(project).items()
+        for version, files in _fetch_listing(project).items()
         if not version.is_prerelease
         and _SOURCE in files
         and not files[_SOURCE].is_yanked
@@ -84,13 +94,13 @@ def _newest(project: str) -> Version:
     return max(complete)
 
 
-def _files(project: str) -> "dict[Version, dict[str, DistributionPackage]]":
+def _fetch_listing(project: str) -> "dict[Version, dict[str, DistributionPackage]]":
     from vllm_fork.package_index import (
         download,  # Slow to import, and not needed with a warm cache.
     )
 
     releases: dict[Version, dict[str, DistributionPackage]] = {}
-    for package in download.packages(project):
+    for package in download.list_packages(project):
         with suppress(InvalidVersion):
             version = Version(package.version or "")
             for kind in (None, *ARCHITECTURES):

@@ -16,14 +16,14 @@ _DAY = 86_400
 
 
 def address(given: str) -> str:
-    """A folder's path must not depend on where a command is run."""
+    """Return a remote's address, with a folder's path made absolute."""
     if not given.strip() or given.startswith("-"):
         raise ForkError(f"{given!r} is not the address of a git remote.")
     return str(Path(given).resolve()) if Path(given).exists() else given
 
 
-def pin(current: Pin, remote: str, ref: str | None) -> Pin:
-    """The pin for a tag, branch or commit, by default the newest release's tag."""
+def fetch_pin(current: Pin, remote: str, ref: str | None) -> Pin:
+    """Fetch a tag, branch or commit, by default the newest release's tag, and return its pin."""
     if ref is None:
         ref = _newest_tag(remote)
         pinned, newest = releases.as_version(current.rev), releases.as_version(ref)
@@ -35,8 +35,8 @@ def pin(current: Pin, remote: str, ref: str | None) -> Pin:
     if (remote, commit) == (current.git, current.commit):
         return current
     new = Pin(current.name, commit, git=remote, rev=rev, vendor=current.vendor)
-    repository = store.repository()
-    with store.writing(repository, store.source_ref(new)):
+    repository = store.open_repository()
+    with store.lock_for_writing(repository, store.source_ref(new)):
         repository.run("update-ref", store.source_ref(new), commit)
     version = releases.as_version(rev and rev.removeprefix("refs/tags/"))
     if version is None:
@@ -45,7 +45,7 @@ def pin(current: Pin, remote: str, ref: str | None) -> Pin:
     is_vllm = all(repository.read(commit, p) is not None for p in ("setup.py", "vllm/__init__.py"))
     if new.name == VLLM and is_vllm:
         try:
-            wheels = releases.checksums(VLLM, version, {*ARCHITECTURES}, {ARCHITECTURES[0]})
+            wheels = releases.fetch_checksums(VLLM, version, {*ARCHITECTURES}, {ARCHITECTURES[0]})
         except ForkError as error:
             console.warn(f"no official wheel is pinned for {new}. {error.cause}")
         else:
@@ -53,17 +53,23 @@ def pin(current: Pin, remote: str, ref: str | None) -> Pin:
     return new
 
 
-def history(old: Pin, new: Pin) -> Repository:
-    """A repository with the commits between two pins. The store keeps none, to stay small."""
+def fetch_history(old: Pin, new: Pin) -> Repository:
+    """Fetch the commits between two pins, and return the repository that holds them.
+
+    The store keeps none, to stay small.
+    """
     assert new.git
-    repository = _mirror(new.git)
+    repository = _open_mirror(new.git)
     done = f"refs/between/{storage.key(*sorted((old.commit, new.commit)))}"
     if repository.resolve(done):
         return repository
-    dates = store.repository().text("log", "--no-walk", "--format=%ct", old.commit, new.commit)
+    dates = store.open_repository().text("log", "--no-walk", "--format=%ct", old.commit, new.commit)
     since = f"--shallow-since=@{max(0, min(map(int, dates.split())) - _DAY)} +0000"
     refs = [f"refs/commits/{each.commit}" for each in (old, new)]
-    with store.writing(repository, done, *refs), console.progress("Fetching upstream's history"):
+    with (
+        store.lock_for_writing(repository, done, *refs),
+        console.progress("Fetching upstream's history"),
+    ):
         for each, ref in zip((old, new), refs, strict=True):
             try:
                 repository.fetch(each.git or new.git, f"+{each.commit}:{ref}", depth=[since])
@@ -73,8 +79,8 @@ def history(old: Pin, new: Pin) -> Repository:
     return repository
 
 
-def _mirror(remote: str) -> Repository:
-    return store.repository(f"history/{storage.key(remote)}.git")
+def _open_mirror(remote: str) -> Repository:
+    return store.open_repository(f"history/{storage.key(remote)}.git")
 
 
 def _fetch_everything(repository: Repository, remote: str) -> None:
@@ -85,7 +91,7 @@ def _fetch_everything(repository: Repository, remote: str) -> None:
 
 def _fetch(remote: str, wanted: str) -> tuple[str | None, str]:
     """The name by which the remote knows it, if it has one, and the commit."""
-    repository = store.repository()
+    repository = store.open_repository()
     names = [wanted]
     if releases.as_version(wanted):
         names.append(wanted[1:] if wanted.startswith("v") else f"v{wanted}")
@@ -95,7 +101,7 @@ def _fetch(remote: str, wanted: str) -> tuple[str | None, str]:
     if is_id and repository.resolve(refs[wanted]):
         return None, wanted
     with (
-        store.writing(repository, *refs.values()),
+        store.lock_for_writing(repository, *refs.values()),
         console.progress(redact(f"Fetching {wanted} from {remote}")),
     ):
         for name, ref in refs.items():
@@ -110,8 +116,8 @@ def _fetch(remote: str, wanted: str) -> tuple[str | None, str]:
                 if commit := repository.resolve(ref):
                     return None if is_id else name, commit
         if needs_history:
-            mirror = _mirror(remote)
-            with store.writing(mirror):
+            mirror = _open_mirror(remote)
+            with store.lock_for_writing(mirror):
                 _fetch_everything(mirror, remote)
             if commit := mirror.resolve(wanted):
                 repository.fetch(str(mirror.git_dir), f"+{commit}:{refs[wanted]}")
@@ -134,7 +140,7 @@ def _last_fetched(
 
 def _newest_tag(remote: str) -> str:
     try:
-        listing = store.repository().reach("ls-remote", "--tags", "--refs", "--", remote)
+        listing = store.open_repository().run_remote("ls-remote", "--tags", "--refs", "--", remote)
     except CommandFailed as failure:
         raise _unreachable(remote, failure) from None
     names: list[str] = re.findall(r"\trefs/tags/(.*)", listing)

@@ -12,7 +12,8 @@ from vllm_fork.patchset.config import Pin
 from vllm_fork.process import CommandFailed
 
 
-def repository(name: str = "store.git") -> Repository:
+def open_repository(name: str = "store.git") -> Repository:
+    """Return a bare repository in the cache, creating it if need be."""
     path = storage.cache() / name
     if not path.exists():
         with storage.locked(path):
@@ -22,10 +23,10 @@ def repository(name: str = "store.git") -> Repository:
     return Repository(path)
 
 
-def holding(pin: Pin) -> Repository:
-    """The store, after making sure that the pin's source yields the pin's commit."""
-    store = repository()
-    if (found := commit_of(pin)) != pin.commit:
+def ensure(pin: Pin) -> Repository:
+    """Fetch the pin's source if need be, check its commit, and return the store."""
+    store = open_repository()
+    if (found := import_source(pin)) != pin.commit:
         raise ForkError(
             f"The source of {pin} yields commit {found}, but fork.toml pins {pin.commit}.",
             f"If that source is the one you mean, set `commit` under [pins.{pin.name}] to it.",
@@ -33,9 +34,12 @@ def holding(pin: Pin) -> Repository:
     return store
 
 
-def commit_of(pin: Pin) -> str | None:
-    """What the pin's source yields. An archive's pin need not say so yet."""
-    store, ref = repository(), source_ref(pin)
+def import_source(pin: Pin) -> str | None:
+    """Bring a pin's source into the store, and return the commit that it yields.
+
+    An archive's pin need not name its commit yet.
+    """
+    store, ref = open_repository(), source_ref(pin)
 
     def known() -> str | None:
         found = store.resolve(ref)
@@ -43,20 +47,21 @@ def commit_of(pin: Pin) -> str | None:
 
     if found := known():
         return found
-    with writing(store, ref):
+    with lock_for_writing(store, ref):
         if not known():
             (_fetch if pin.git else _import)(store, pin, ref)
         return store.resolve(ref)
 
 
 def source_ref(pin: Pin) -> str:
-    """It is named for the source, so a pin that changes in any way is checked afresh."""
+    """Return the ref of a pin's source. A pin that changes in any way gets another."""
     source = (pin.git, pin.commit) if pin.git else (pin.name, pin.version, pin.sha256)
     return f"refs/sources/{storage.key(*source)}"
 
 
 @contextmanager
-def writing(target: Repository, *refs: str) -> Iterator[None]:
+def lock_for_writing(target: Repository, *refs: str) -> Iterator[None]:
+    """Lock a repository, and remove the locks on `refs` that a killed git left."""
     with storage.locked(target.git_dir):
         for stale in (*refs, "shallow"):  # Left by a process that was killed.
             (target.git_dir / f"{stale}.lock").unlink(missing_ok=True)
@@ -68,7 +73,7 @@ def _import(store: Repository, pin: Pin, ref: str) -> None:
 
     assert pin.version
     assert pin.sha256
-    import_archive(store, pin, Artifact(pin.name, pin.version, pin.sha256).path(), ref)
+    import_archive(store, pin, Artifact(pin.name, pin.version, pin.sha256).ensure_downloaded(), ref)
 
 
 def _fetch(store: Repository, pin: Pin, ref: str) -> None:

@@ -20,7 +20,7 @@ _UNFINISHED = "vllm-fork-syncing"
 
 
 @dataclass(frozen=True)
-class State:
+class SubmoduleState:
     commit: str | None
     """What is checked out, or None while `upstream/` is empty."""
     gitlink: str | None
@@ -28,7 +28,7 @@ class State:
     problems: list[str]
 
 
-def inspect(fork: Fork, pin: Pin) -> State:
+def inspect(fork: Fork, pin: Pin) -> SubmoduleState:
     """Compare `upstream/`, the gitlink and `.gitmodules` with the pin, without any download."""
     problems, commit, gitlink = [], None, None
     if checkout := Repository.of(fork.root / PATH):
@@ -44,13 +44,14 @@ def inspect(fork: Fork, pin: Pin) -> State:
         if gitlink != pin.commit:
             problems.append(f"the gitlink is {gitlink or 'missing'}, not the pin {pin.commit}")
         problems += [f".gitmodules lacks {k} = {v}" for k, v in _unset(parent, pin).items()]
-    return State(commit, gitlink, problems)
+    return SubmoduleState(commit, gitlink, problems)
 
 
 def check(fork: Fork) -> None:
+    """Raise unless the submodule agrees with the pin."""
     with fork.locked():
         pin = fork.pin(VLLM)
-        store.holding(pin)
+        store.ensure(pin)
         if problems := inspect(fork, pin).problems:
             raise CheckFailed(
                 f"The submodule does not match fork.toml:{itemize(problems)}",
@@ -59,9 +60,10 @@ def check(fork: Fork) -> None:
 
 
 def sync(fork: Fork, force: bool = False) -> Pin:
+    """Check out the pin in `upstream/`, stage the gitlink, and return the pin."""
     with fork.locked():
         pin = fork.pin(VLLM)
-        source, parent = store.holding(pin), Repository.of(fork.root)
+        source, parent = store.ensure(pin), Repository.of(fork.root)
         _check_out(source, _open(fork.root / PATH, parent), pin, force)
         if parent:
             _record(parent, pin)
@@ -76,11 +78,11 @@ def require_pristine(fork: Fork, pin: Pin) -> None:
 
 
 def url(root: Path, pin: Pin) -> str | None:
-    """The git remote of a pin, or for vLLM's archive, the one that `.gitmodules` names."""
+    """Return the git remote of a pin, or for vLLM's archive, the one that `.gitmodules` names."""
     if pin.git or pin.name != VLLM:
         return pin.git
     setting = ("config", "--file=.gitmodules", f"submodule.{PATH}.url")
-    return Repository(root / ".git", root).optional(*setting) or GITHUB
+    return Repository(root / ".git", root).text_or_none(*setting) or GITHUB
 
 
 def warn_if_stale(fork: Fork, pin: Pin) -> None:
@@ -155,7 +157,7 @@ def _record(parent: Repository, pin: Pin) -> None:
         if _gitlink(parent) != pin.commit:
             parent.run("update-index", "--add", "--cacheinfo", f"{git.GITLINK},{pin.commit},{PATH}")
             console.say(f"Staged the gitlink {pin.commit}.")
-        if parent.optional("config", f"submodule.{PATH}.url") is None:
+        if parent.text_or_none("config", f"submodule.{PATH}.url") is None:
             parent.run("submodule", "--quiet", "init", PATH)
 
 
@@ -175,5 +177,5 @@ def _unset(parent: Repository, pin: Pin) -> dict[str, str]:
         "update": "none",
         "fetchRecurseSubmodules": "false",
     }
-    present = (parent.optional("config", "--file=.gitmodules", "--list") or "").splitlines()
+    present = (parent.text_or_none("config", "--file=.gitmodules", "--list") or "").splitlines()
     return {k: v for k, v in wanted.items() if f"submodule.{PATH}.{k.lower()}={v}" not in present}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from vllm_fork import storage
 from vllm_fork.build.official import OfficialWheel
-from vllm_fork.build.source.site import Site
+from vllm_fork.build.source.build_dir import BuildDir
 from vllm_fork.errors import ForkError
 from vllm_fork.filetree import File
 from vllm_fork.series.stack import Stack
@@ -24,13 +24,16 @@ _WITHOUT_TORCH = {
 
 
 def covering(applied: Stack, changed: list[str]) -> list[str]:
-    """The extensions that these files go into. None at all if any file goes into something else."""
+    """Return the extensions that these files go into.
+
+    None at all if any file goes into something else.
+    """
     inputs = dict(_plain(applied))
     names = [name for name, files in inputs.items() if not files.isdisjoint(changed)]
     ours = {path for name in names for path in inputs[name]}
     for path in changed:
         search = ("grep", "-I", "-w", "-F", "-e", posixpath.basename(path), applied.tip)
-        found, _ = applied.repository.ask(*search, "--", "csrc", "cmake", "CMakeLists.txt")
+        found, _ = applied.repository.query(*search, "--", "csrc", "cmake", "CMakeLists.txt")
         users = (line.split(":")[1] for line in decode(found).splitlines())
         others = [user for user in users if user not in ours]
         if path not in ours or others not in ([], ["CMakeLists.txt"]):
@@ -38,27 +41,27 @@ def covering(applied: Stack, changed: list[str]) -> list[str]:
     return names
 
 
-def build(site: Site, names: list[str], jobs: int, base: OfficialWheel) -> dict[str, File]:
-    """The new binaries, by their names in the wheel."""
-    site.install(only=("cmake", "ninja"))
-    stand_in = without_torch(site).parent
-    objects, installed = site.folder / "objects", site.folder / "installed"
+def build(directory: BuildDir, names: list[str], jobs: int, base: OfficialWheel) -> dict[str, File]:
+    """Compile the extensions, and return the binaries by their names in the wheel."""
+    directory.install(only=("cmake", "ninja"))
+    stand_in = write_torch_stub(directory).parent
+    objects, installed = directory.folder / "objects", directory.folder / "installed"
     storage.remove(installed)
     settings = {
         "CMAKE_BUILD_TYPE": "Release",
         "CMAKE_CXX_COMPILER_LAUNCHER": shutil.which("ccache") or shutil.which("sccache") or "",
-        "CMAKE_CXX_FLAGS": f"'-ffile-prefix-map={site.tree}=.'",
-        "VLLM_PYTHON_EXECUTABLE": site.python,
+        "CMAKE_CXX_FLAGS": f"'-ffile-prefix-map={directory.tree}=.'",
+        "VLLM_PYTHON_EXECUTABLE": directory.python,
         "VLLM_TARGET_DEVICE": "empty",
     }
     options = [f"-D{name}={value}" for name, value in settings.items()]
     configure = ["cmake", "-S", ".", "-B", str(objects), "-G", "Ninja", *options]
-    site.run("Configuring", configure, {"PYTHONPATH": str(stand_in)})
+    directory.run("Configuring", configure, {"PYTHONPATH": str(stand_in)})
     compile_ = ["cmake", "--build", str(objects), f"-j{jobs}", "--target", *names]
-    site.run(f"Compiling {', '.join(names)}", compile_, {"PYTHONPATH": str(stand_in)})
+    directory.run(f"Compiling {', '.join(names)}", compile_, {"PYTHONPATH": str(stand_in)})
     for name in names:
         install = ["cmake", "--install", str(objects), "--prefix", str(installed), "--strip"]
-        site.run(f"Collecting {name}", [*install, "--component", name])
+        directory.run(f"Collecting {name}", [*install, "--component", name])
     files = {p.relative_to(installed).as_posix(): p.read_bytes() for p in installed.rglob("*.so")}
     if len(files) != len(names) or not files.keys() <= base.members.keys():
         raise ForkError(
@@ -68,16 +71,16 @@ def build(site: Site, names: list[str], jobs: int, base: OfficialWheel) -> dict[
     return {path: File(content, base.is_executable(path)) for path, content in files.items()}
 
 
-def without_torch(site: Site) -> Path:
-    """A package that passes for torch in upstream's CMake."""
+def write_torch_stub(directory: BuildDir) -> Path:
+    """Write a package that passes for torch in upstream's CMake, and return its folder."""
     for path, content in _WITHOUT_TORCH.items():
-        if not (site.folder / "stand-in" / path).exists():
-            storage.write(site.folder / "stand-in" / path, content)
-    return site.folder / "stand-in" / "torch"
+        if not (directory.folder / "stand-in" / path).exists():
+            storage.write(directory.folder / "stand-in" / path, content)
+    return directory.folder / "stand-in" / "torch"
 
 
 def tags(official: str, files: dict[str, File]) -> str:
-    """A binary from this machine may need a newer glibc than the official tag promises."""
+    """Return the wheel's tags, raised to the glibc that the new binaries need."""
     minors = (re.findall(rb"\0GLIBC_2\.(\d+)", file.content) for file in files.values())
     needed = max((int(minor) for found in minors for minor in found), default=0)
     return re.sub(r"(?<=manylinux_2_)\d+", lambda old: str(max(int(old[0]), needed)), official)
@@ -92,7 +95,8 @@ def _plain(applied: Stack) -> Iterator[tuple[str, set[str]]]:
         expanded = re.sub(r"\$\{(\w+)\}", lambda found: values.get(found[1], ""), body)
         pending, texts = re.findall(r"csrc/[\w./-]+", expanded), {}
         while pending:
-            if (path := pending.pop()) not in texts and (content := applied.read(path)[1]):
+            path = pending.pop()
+            if path not in texts and (content := applied.read(path)[1]):
                 texts[path] = decode(content)
                 for header in re.findall(r'#\s*include\s*[<"]([^>"]+)', texts[path]):
                     folders = (posixpath.dirname(path), "csrc")

@@ -14,10 +14,11 @@ _REMOTE = re.compile(r'(?:GIT_REPOSITORY|_REPO|_GIT)\s+"?(\w+://[^\s")]+)')
 
 
 def check(applied: Stack, copies: Path | None, toolchain: Toolchain) -> None:
-    """Each one needs a copy, in a folder or in upstream's variable, or a remote that answers."""
+    """Note a problem for each repository that CMake needs and that cannot be had."""
     fetched = _fetched(applied)
     names = {v: v.removeprefix("VLLM_").removesuffix("_SRC_DIR").lower() for v in fetched}
-    for folder in sorted(copies.glob("[!.]*/")) if copies else []:
+    folders = sorted(copies.glob("[!.]*/")) if copies else []
+    for folder in folders:
         if folder.name not in names.values():
             toolchain.problems.append(f"{folder} is none of {', '.join(sorted(names.values()))}")
     for variable, remote in fetched.items():
@@ -48,7 +49,7 @@ def _fetched(applied: Stack) -> dict[str, str | None]:
 
 def _answers(applied: Stack, remote: str) -> bool:
     try:
-        applied.repository.reach("ls-remote", "--", remote, "HEAD")
+        applied.repository.run_remote("ls-remote", "--", remote, "HEAD")
     except CommandFailed:
         return False
     return True

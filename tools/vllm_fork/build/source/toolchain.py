@@ -26,13 +26,18 @@ __global__ void probe() {}
 
 @dataclass
 class Toolchain:
+    """The versions, problems and variables that the checks have found so far."""
+
     versions: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     variables: dict[str, str] = field(default_factory=dict)
     cuda_major: str | None = None
 
     def check_cxx(self, cmake: bytes, for_cuda: bool) -> None:
-        """`cmake` is upstream's script, in which what follows `return()` is for GPUs."""
+        """Check the C++ compiler and Python's headers.
+
+        `cmake` is upstream's script, in which what follows `return()` is for GPUs.
+        """
         compiler = shlex.split(os.environ.get("CXX") or "g++")
         if banner := self._version(compiler, "install it, or name a compiler in CXX"):
             script = (cmake if for_cuda else cmake.partition(b"return()")[0]).decode()
@@ -82,6 +87,7 @@ class Toolchain:
             self.problems.append(f"{storage.cache()} has {free} GiB free, of {gibibytes} needed")
 
     def require(self) -> None:
+        """Raise one error that names every problem, if there is any."""
         if self.problems:
             raise ForkError(
                 f"This machine cannot build from source yet:{itemize(self.problems, 20)}",

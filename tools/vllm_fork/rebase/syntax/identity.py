@@ -8,7 +8,7 @@ from vllm_fork.text import decode
 
 
 def keys(items: list[Item]) -> list[str | None]:
-    """For each item, the name that it keeps through any edit, if it has one."""
+    """Return for each item the name that it keeps through any edit, if it has one."""
     found: list[str | None] = []
     for item in items:
         owner = found[-1] if found else "the block"
@@ -17,6 +17,7 @@ def keys(items: list[Item]) -> list[str | None]:
 
 
 def key(item: Item) -> str | None:
+    """Return the name that an item keeps through any edit, if it has one."""
     if item.kind is Kind.DICT:
         return ast.unparse(item.nodes[0]) if len(item.nodes) == 2 else None
     if item.kind is Kind.DECORATORS and item.node:
@@ -25,12 +26,13 @@ def key(item: Item) -> str | None:
 
 
 def title(item: Item) -> str:
+    """Return how a message refers to an item."""
     line = decode(item.core).strip().partition("\n")[0]
     return f"`{key(item) or (line if len(line) <= 50 else line[:49] + '…')}`"
 
 
 def claims(item: Item) -> set[str]:
-    """What two items of one container must not share."""
+    """Return the names that an item takes, which no other in its container may share."""
     if item.kind.is_block:
         taken = {name for node in item.nodes for name in (*bound(node), *options(node))}
     else:

@@ -15,7 +15,7 @@ _PLAIN_DECORATORS = {
 _ACTIVE = ast.Call | ast.Await | ast.Yield | ast.YieldFrom | ast.NamedExpr | ast.Starred
 
 
-class Effect(enum.Enum):
+class SideEffect(enum.Enum):
     """What a statement does besides binding its names."""
 
     NOTHING = enum.auto()
@@ -29,31 +29,42 @@ class Effect(enum.Enum):
     ANYTHING = enum.auto()
 
 
-_DECLARING = {Effect.NOTHING, Effect.READS, Effect.FIELD, Effect.IMPORTS, Effect.DECORATES}
+_DECLARING = {
+    SideEffect.NOTHING,
+    SideEffect.READS,
+    SideEffect.FIELD,
+    SideEffect.IMPORTS,
+    SideEffect.DECORATES,
+}
 
 
 def is_declaration(item: Item) -> bool:
-    """Whether it means the same wherever in its block it stands, given the names that it uses."""
+    """Return whether an item means the same anywhere in its block, given the names it uses."""
     effect = _effect(item)
-    return effect is Effect.OPTION or (item.kind is not Kind.FUNCTION and effect in _DECLARING)
+    return effect is SideEffect.OPTION or (item.kind is not Kind.FUNCTION and effect in _DECLARING)
 
 
 def rank(item: Item) -> int:
-    """The customary order of a container's members."""
+    """Return an item's place in the customary order: imports, values, definitions, other code."""
     if not item.kind.is_block:
         return int(item.core.startswith(b"**"))
     if isinstance(item.node, ast.Import | ast.ImportFrom):
         return 0
     if isinstance(item.node, Definition):
         return 2
-    return 3 if _effect(item) is Effect.ANYTHING else 1
+    return 3 if _effect(item) is SideEffect.ANYTHING else 1
 
 
-def entangled(theirs: list[Item], ours: list[Item], existing: set[str]) -> tuple[Item, Item] | None:
-    """An item of each side whose order could matter. The block bound `existing` before either."""
+def order_dependent_pair(
+    theirs: list[Item], ours: list[Item], existing: set[str]
+) -> tuple[Item, Item] | None:
+    """Return an item of each side whose order could matter, or None.
+
+    `existing` holds the names that the block bound before either.
+    """
     preparing = _preparations(theirs, ours, existing) | _preparations(ours, theirs, existing)
     for pair in itertools.product(theirs, ours):
-        effects = {Effect.OPTION if item in preparing else _effect(item) for item in pair}
+        effects = {SideEffect.OPTION if item in preparing else _effect(item) for item in pair}
         if not _commute(*pair, effects, existing):
             return pair
     return None
@@ -63,8 +74,10 @@ def _preparations(items: list[Item], others: list[Item], existing: set[str]) -> 
     """The statements that only fill in a new variable for an option that is declared with them."""
     declared = [item.node for item in items if item.node and options(item.node)]
     own = {name for node in declared for name in mentioned(node)} - existing
+    if not own:
+        return set()
     found, made = set(), set()
-    for item in items if own else []:
+    for item in items:
         match item.nodes:
             case [ast.Assign(targets=[ast.Name(id=name)], value=value)] if name in own:
                 match value:
@@ -78,7 +91,7 @@ def _preparations(items: list[Item], others: list[Item], existing: set[str]) -> 
     return found
 
 
-def _commute(theirs: Item, ours: Item, effects: set[Effect], existing: set[str]) -> bool:
+def _commute(theirs: Item, ours: Item, effects: set[SideEffect], existing: set[str]) -> bool:
     if not ours.kind.is_block:
         spreads = ours.kind is Kind.DICT and (len(theirs.nodes), len(ours.nodes)) != (2, 2)
         return ours.kind is not Kind.DECORATORS and not spreads
@@ -90,50 +103,54 @@ def _commute(theirs: Item, ours: Item, effects: set[Effect], existing: set[str])
     )
     if binds_a & {*mentioned(b)} or binds_b & {*mentioned(a)}:
         return False
-    if effects == {Effect.FIELD}:
+    if effects == {SideEffect.FIELD}:
         return not _fields_collide(a, b)
-    if effects == {Effect.DECORATES}:  # Routes, validators and registries keep their order.
+    if effects == {SideEffect.DECORATES}:  # Routes, validators and registries keep their order.
         return not _decorators(a) & _decorators(b)
-    if effects <= _DECLARING or effects == {Effect.OPTION}:
+    if effects <= _DECLARING or effects == {SideEffect.OPTION}:
         return True
     if ours.kind is Kind.FUNCTION or (binds_a | binds_b) & existing:
         return False
-    return Effect.NOTHING in effects or effects in (
-        {Effect.CALLS, Effect.IMPORTS},
-        {Effect.CALLS, Effect.DECORATES},
+    return SideEffect.NOTHING in effects or effects in (
+        {SideEffect.CALLS, SideEffect.IMPORTS},
+        {SideEffect.CALLS, SideEffect.DECORATES},
     )
 
 
-def _effect(item: Item) -> Effect:
+def _effect(item: Item) -> SideEffect:
     if identity.is_docstring(item):
-        return Effect.NOTHING
+        return SideEffect.NOTHING
     match item.nodes:
         case [ast.Import() | ast.ImportFrom() as node]:
-            return Effect.ANYTHING if node.names[0].name == "*" else Effect.IMPORTS
+            return SideEffect.ANYTHING if node.names[0].name == "*" else SideEffect.IMPORTS
         case [ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef() as node]:
-            return Effect.DECORATES if _decorators(node) else Effect.NOTHING
+            return SideEffect.DECORATES if _decorators(node) else SideEffect.NOTHING
         case [ast.If(test=ast.Name(id="TYPE_CHECKING"), orelse=[])]:
-            return Effect.NOTHING
+            return SideEffect.NOTHING
         case [
             ast.Assign(targets=[target], value=value) | ast.AnnAssign(target=target, value=value)
         ]:
             return _assignment(item.kind, target, value)
         case [node] if options(node):
-            return Effect.OPTION
-    return Effect.ANYTHING
+            return SideEffect.OPTION
+    return SideEffect.ANYTHING
 
 
-def _assignment(scope: Kind, target: ast.expr, value: ast.expr | None) -> Effect:
+def _assignment(scope: Kind, target: ast.expr, value: ast.expr | None) -> SideEffect:
     match target:
         case ast.Name() if scope is Kind.CLASS:
-            return Effect.FIELD
+            return SideEffect.FIELD
         case ast.Name() | ast.Attribute(value=ast.Name(id="self")):
             parts = list(evaluated(value)) if value else []
         case _:
-            return Effect.ANYTHING
+            return SideEffect.ANYTHING
     if any(isinstance(part, _ACTIVE) for part in parts):
-        return Effect.CALLS if scope is Kind.MODULE else Effect.ANYTHING
-    return Effect.READS if any(isinstance(part, ast.Name) for part in parts) else Effect.NOTHING
+        return SideEffect.CALLS if scope is Kind.MODULE else SideEffect.ANYTHING
+    return (
+        SideEffect.READS
+        if any(isinstance(part, ast.Name) for part in parts)
+        else SideEffect.NOTHING
+    )
 
 
 def _decorators(node: ast.AST) -> set[str]:

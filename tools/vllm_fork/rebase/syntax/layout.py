@@ -25,6 +25,7 @@ class Piece:
 def render(
     pieces: list[Piece], header: bytes, footer: bytes, upstream: Container, ours: Container
 ) -> bytes:
+    """Return the text of a merged container, in upstream's layout."""
     if not upstream.kind.has_commas:
         return b"".join(piece.lead + piece.core + piece.tail for piece in pieces) + footer
     has_comments = b"#" in header + footer + b"".join(piece.lead + piece.tail for piece in pieces)

@@ -15,6 +15,8 @@ _Gap = tuple[list[int], list[int]]
 
 
 class Matching:
+    """Pairs each item of the base with the same item in one side's version."""
+
     def __init__(self, base: list[Item], side: list[Item]) -> None:
         self.base, self.side = base, side
         self.pairs: dict[int, int] = {}
@@ -89,7 +91,7 @@ class Matching:
 
 
 def similarity(one: Iterable[bytes], other: Iterable[bytes]) -> float:
-    """The share of their words and strings that two lists of tokens have in common."""
+    """Return the share of their words and strings that two lists of tokens have in common."""
     a, b = (Counter(t for t in each if len(t) > 1 or t.isalnum()) for each in (one, other))
     return 2 * (a & b).total() / (a.total() + b.total() or 1)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from vllm_fork.rebase.notes import Note
+from vllm_fork.rebase.finding import Finding
 from vllm_fork.rebase.syntax import (
     encoding,
     guards,
@@ -16,8 +16,8 @@ from vllm_fork.rebase.syntax import (
 from vllm_fork.rebase.syntax.layout import Piece
 from vllm_fork.rebase.syntax.matching import Matching
 from vllm_fork.rebase.syntax.outline import Container, Item, Kind
-from vllm_fork.rebase.syntax.placement import Run
-from vllm_fork.rebase.syntax.source import Doubt, Source, reindent, tokens
+from vllm_fork.rebase.syntax.placement import Insertion
+from vllm_fork.rebase.syntax.source import AmbiguousMerge, Source, reindent, tokens
 
 LineMerge = Callable[[bytes, bytes, bytes], tuple[bytes, bool]]
 """Git's merge of the base, upstream's text and ours; and whether it is free of markers."""
@@ -26,26 +26,29 @@ LineMerge = Callable[[bytes, bytes, bytes], tuple[bytes, bool]]
 @dataclass
 class Merged:
     text: bytes | None = None
-    """It has markers if there are doubts, and is None if git's own are as good."""
-    resolutions: list[Note] = field(default_factory=list)
-    doubts: list[Note] = field(default_factory=list)
+    """It has markers if there are ambiguities, and is None if git's own are as good."""
+    resolutions: list[Finding] = field(default_factory=list)
+    ambiguities: list[Finding] = field(default_factory=list)
 
 
 def merge(
     base: bytes, upstream: bytes, ours: bytes, by_line: LineMerge, *, absorb: bool = False
 ) -> Merged:
-    """With `absorb`, a change that upstream has made too counts as made."""
+    """Merge three versions of a Python file by their syntax.
+
+    With `absorb`, a change that upstream has made too counts as made.
+    """
     merger = _Merger(by_line, absorb)
     try:
         texts = [encoding.plain(text) for text in (base, upstream, ours)]
         if len({encoding.convention(text) for text in (base, ours)}) > 1:
-            raise Doubt("the patch changes the file's line ends or its byte-order mark")
-        roots = [outline.whole(Source(text)) for text in texts]
+            raise AmbiguousMerge("the patch changes the file's line ends or its byte-order mark")
+        roots = [outline.module_container(Source(text)) for text in texts]
         result = merger.container(roots[0], roots[1], roots[2], ())
-        if not merger.merged.doubts:
-            guards.whole(result, *texts)
-    except Doubt as doubt:
-        return Merged(doubts=[Note("doubt", "", "", str(doubt))])
+        if not merger.merged.ambiguities:
+            guards.check_token_counts(result, *texts)
+    except AmbiguousMerge as ambiguity:
+        return Merged(ambiguities=[Finding("doubt", "", "", str(ambiguity))])
     merger.merged.text = upstream if result == texts[1] else encoding.saved_like(upstream, result)
     return merger.merged
 
@@ -62,48 +65,41 @@ class _Merger:
         if (settled := _one_sided(base.text, upstream.text, ours.text)) is not None:
             return settled
         if not base.kind == upstream.kind == ours.kind:
-            raise Doubt(f"one side turned the {base.kind.value} into something else")
+            raise AmbiguousMerge(f"one side turned the {base.kind.value} into something else")
         theirs, mine = Matching(base.items, upstream.items), Matching(base.items, ours.items)
         if mine.moved:
-            raise Doubt("the patch reorders what upstream has changed")
+            raise AmbiguousMerge("the patch reorders what upstream has changed")
         if not self.absorb:
-            guards.additions(theirs, mine)
+            guards.check_additions(theirs, mine)
 
-        leads = [
-            ours.items[mine.pairs[i]].lead if i in mine.pairs else b""
-            for i in range(len(base.items))
-        ]
-        leads.append(ours.parts.footer)
-        base_leads = [*(item.lead for item in base.items), base.parts.footer]
-        runs = [(run, _lead_taken_over(run, base_leads, leads)) for run in placement.runs(mine)]
-
-        pieces: list[Piece | None] = [Piece.of(item) for item in upstream.items]
-        for i in range(len(base.items)):
-            piece = self._counterpart(i, leads[i], theirs, mine, where)
-            if i in theirs.pairs:
-                pieces[theirs.pairs[i]] = piece
+        leads, insertions = _leads_and_insertions(base, ours, mine)
+        pieces = self._merge_existing(theirs, mine, leads, where)
         footer = self._trivia(base.parts.footer, upstream.parts.footer, leads[-1])
         header = self._trivia(*(each.parts.header for each in (base, upstream, ours)))
 
+        # One slot for each of upstream's items, and a last one that holds the footer.
         ending = Piece(Item(base.source, base.kind, (), 0, 0), footer, b"", b"")
         slots = [[piece] if piece else [] for piece in (*pieces, ending)]
-        for run, taken_over in reversed(runs):
+        for insertion, taken_over in reversed(insertions):
             if self.absorb:
-                guards.absorbed(run, theirs)
+                guards.check_absorbed(insertion, theirs)
                 continue
-            place, newcomers = placement.position(run, theirs)
-            self._note_insertion(run, theirs, newcomers, where)
-            inserted = [Piece.of(item) for item in run.items]
-            following = slots[place][0] if slots[place] else None
-            if following and following.lead.startswith(taken_over):
-                following.lead = following.lead.removeprefix(taken_over)
-            else:
-                inserted[0].lead = inserted[0].lead.removeprefix(taken_over)
-            if run.after < 0 < place and not inserted[0].lead and not leads[run.before].strip():
-                inserted[0].lead = leads[run.before]  # No longer first, it needs blank lines too.
-            slots[place][:0] = inserted
+            place, newcomers = placement.position(insertion, theirs)
+            self._report_insertion(insertion, theirs, newcomers, where)
+            _insert(insertion, slots, place, taken_over, leads[insertion.before])
         *kept, _ = (piece for slot in slots for piece in slot)
         return layout.render(kept, header, ending.lead, upstream, ours)
+
+    def _merge_existing(
+        self, theirs: Matching, mine: Matching, leads: list[bytes], where: tuple[str, ...]
+    ) -> list[Piece | None]:
+        """Return upstream's items with the patch's edits, and None for each that it removes."""
+        pieces: list[Piece | None] = [Piece.of(item) for item in theirs.side]
+        for i in range(len(theirs.base)):
+            piece = self._counterpart(i, leads[i], theirs, mine, where)
+            if i in theirs.pairs:
+                pieces[theirs.pairs[i]] = piece
+        return pieces
 
     def _counterpart(
         self, i: int, our_lead: bytes, theirs: Matching, mine: Matching, where: tuple[str, ...]
@@ -114,27 +110,28 @@ class _Merger:
         if upstream is None or ours is None:
             kept, lead = (upstream, upstream.lead) if upstream else (ours, our_lead)
             if kept is None and not self.absorb:
-                raise Doubt(f"both sides removed or rewrote {identity.title(base)}")
+                raise AmbiguousMerge(f"both sides removed or rewrote {identity.title(base)}")
             if kept and not (
                 kept.means(base) and tokens(lead + kept.tail) == tokens(base.lead + base.tail)
             ):
                 one, other = ("the patch", "upstream") if upstream else ("upstream", "the patch")
-                raise Doubt(
+                raise AmbiguousMerge(
                     f"{one} removed or rewrote {identity.title(base)}, and {other} changed it"
                 )
             if upstream:
-                self._note_neighbours(i - 1, i + 1, theirs, where)
+                self._report_neighbours(i - 1, i + 1, theirs, where)
             return None
         if (ours.core, ours.tail, our_lead) == (base.core, base.tail, base.lead):
             return Piece.of(upstream)
 
-        inner = (*where, name) if (name := identity.key(base)) else where
+        name = identity.key(base)
+        inner = (*where, name) if name else where
         lead = self._trivia(base.lead, upstream.lead, our_lead)
         resolutions = len(self.merged.resolutions)
         try:
             core = self._core(base, upstream, ours, inner)
             tail = self._trivia(base.tail, upstream.tail, ours.tail)
-        except Doubt as doubt:
+        except AmbiguousMerge as ambiguity:
             if base.kind.has_commas:
                 raise
             marked, clean = self.by_line(
@@ -143,12 +140,12 @@ class _Merger:
             if clean:
                 raise
             del self.merged.resolutions[resolutions:]
-            self.merged.doubts.append(Note("doubt", "", " > ".join(inner), str(doubt)))
+            self.merged.ambiguities.append(Finding("doubt", "", " > ".join(inner), str(ambiguity)))
             return Piece(upstream, lead, marked, b"")
         if i in theirs.moved:
-            self._note("moved", where, f"upstream moved {identity.title(base)} within the file")
+            self._report("moved", where, f"upstream moved {identity.title(base)} within the file")
         elif b"\n" not in base.core or not base.holes:
-            self._note_neighbours(i - 1, i + 1, theirs, where)
+            self._report_neighbours(i - 1, i + 1, theirs, where)
         if core == ours.core and base.kind.has_commas:
             core = reindent(core, ours.indent, upstream.indent)
         return Piece(upstream, lead, core, tail)
@@ -165,12 +162,12 @@ class _Merger:
             return upstream.core
         try:
             core = self._inside(base, upstream, ours, where)
-        except Doubt:
+        except AmbiguousMerge:
             if self.absorb or not upstream.means(base):
                 raise
             core = ours.core
         if upstream.means(base):
-            self._note("rewrapped", where, f"upstream re-wrapped {identity.title(base)}")
+            self._report("rewrapped", where, f"upstream re-wrapped {identity.title(base)}")
         return core
 
     def _inside(self, base: Item, upstream: Item, ours: Item, where: tuple[str, ...]) -> bytes:
@@ -180,7 +177,7 @@ class _Merger:
         elif upstream.frame == base.frame and any(hole.kind.is_block for hole in base.holes):
             host, guest = ours, upstream
         else:
-            raise Doubt(f"both sides changed {identity.title(base)}")
+            raise AmbiguousMerge(f"both sides changed {identity.title(base)}")
         texts = {hole: hole.text for hole in host.holes}
         for old, changed in zip(base.holes, guest.holes, strict=True):
             if changed.text != old.text:
@@ -202,49 +199,86 @@ class _Merger:
             return ours
         text, clean = self.by_line(base, upstream, ours)
         if not clean:
-            raise Doubt("both sides changed the same comment")
+            raise AmbiguousMerge("both sides changed the same comment")
         return text
 
-    def _note_insertion(
-        self, run: Run, theirs: Matching, newcomers: list[Item], where: tuple[str, ...]
+    def _report_insertion(
+        self, insertion: Insertion, theirs: Matching, newcomers: list[Item], where: tuple[str, ...]
     ) -> None:
         if newcomers:
-            first, second = (_titles(items) for items in (newcomers, run.items))
+            first, second = (_titles(items) for items in (newcomers, insertion.items))
             detail = f"upstream added {first} where the patch adds {second}; both are kept"
-            ranks = (independence.rank(items[0]) for items in (newcomers, run.items))
-            order = ", upstream's first" if next(ranks) <= next(ranks) and not run.replaces else ""
-            self._note("both-added", where, detail + order)
+            ranks = (independence.rank(items[0]) for items in (newcomers, insertion.items))
+            order = (
+                ", upstream's first"
+                if next(ranks) <= next(ranks) and not insertion.replaces
+                else ""
+            )
+            self._report("both-added", where, detail + order)
         else:
-            self._note_neighbours(run.after, run.before, theirs, where)
+            self._report_neighbours(insertion.after, insertion.before, theirs, where)
 
-    def _note_neighbours(
+    def _report_neighbours(
         self, above: int, below: int, theirs: Matching, where: tuple[str, ...]
     ) -> None:
         for i, touching in (above, -1), (below, 0):
-            if 0 <= i < len(theirs.base):
-                old = theirs.base[i]
-                new = theirs.side[theirs.pairs[i]] if i in theirs.pairs else None
-                if not new or new.core.splitlines()[touching] != old.core.splitlines()[touching]:
-                    verb = (
-                        "replaced or removed"
-                        if not new
-                        else "re-wrapped"
-                        if new.means(old)
-                        else "edited"
-                    )
-                    self._note(
-                        "neighbour",
-                        where,
-                        f"upstream {verb} the neighbouring {identity.title(old)}",
-                    )
+            if not 0 <= i < len(theirs.base):
+                continue
+            old = theirs.base[i]
+            new = theirs.side[theirs.pairs[i]] if i in theirs.pairs else None
+            if new is None:
+                verb = "replaced or removed"
+            elif new.core.splitlines()[touching] == old.core.splitlines()[touching]:
+                continue
+            elif new.means(old):
+                verb = "re-wrapped"
+            else:
+                verb = "edited"
+            detail = f"upstream {verb} the neighbouring {identity.title(old)}"
+            self._report("neighbour", where, detail)
 
-    def _note(self, kind: str, where: tuple[str, ...], detail: str) -> None:
-        if (finding := Note(kind, "", " > ".join(where), detail)) not in self.merged.resolutions:
+    def _report(self, kind: str, where: tuple[str, ...], detail: str) -> None:
+        if (finding := Finding(kind, "", " > ".join(where), detail)) not in self.merged.resolutions:
             self.merged.resolutions.append(finding)
 
 
+def _leads_and_insertions(
+    base: Container, ours: Container, mine: Matching
+) -> tuple[list[bytes], list[tuple[Insertion, bytes]]]:
+    """Return the patch's lines above each base item, and its insertions with what they took."""
+    leads = [
+        ours.items[mine.pairs[i]].lead if i in mine.pairs else b"" for i in range(len(base.items))
+    ]
+    leads.append(ours.parts.footer)
+    base_leads = [*(item.lead for item in base.items), base.parts.footer]
+    insertions = []
+    for insertion in placement.insertions(mine):
+        insertions.append((insertion, _give_back_lead(insertion, base_leads, leads)))
+    return leads, insertions
+
+
+def _insert(
+    insertion: Insertion, slots: list[list[Piece]], place: int, taken_over: bytes, next_lead: bytes
+) -> None:
+    """Put the patch's new items at the start of a slot, with the right lines above them."""
+    inserted = [Piece.of(item) for item in insertion.items]
+    following = slots[place][0] if slots[place] else None
+    if following and following.lead.startswith(taken_over):
+        following.lead = following.lead.removeprefix(taken_over)
+    else:
+        inserted[0].lead = inserted[0].lead.removeprefix(taken_over)
+    if insertion.after < 0 < place and not inserted[0].lead and not next_lead.strip():
+        inserted[0].lead = next_lead  # No longer first, it needs blank lines too.
+    slots[place][:0] = inserted
+
+
 def _one_sided(base: bytes, upstream: bytes, ours: bytes) -> bytes | None:
-    return upstream if ours in (base, upstream) else ours if upstream == base else None
+    """Return the result if at most one side made a change, and else None."""
+    if ours in (base, upstream):
+        return upstream
+    if upstream == base:
+        return ours
+    return None
 
 
 def _titles(items: list[Item]) -> str:
@@ -253,13 +287,17 @@ def _titles(items: list[Item]) -> str:
     return ", ".join(named[:3]) + more or "a docstring"
 
 
-def _lead_taken_over(run: Run, base: list[bytes], ours: list[bytes]) -> bytes:
-    """Inserting below a comment makes it the run's. Give it back, so that it is unchanged."""
-    old, left = base[run.before], ours[run.before]
+def _give_back_lead(insertion: Insertion, base: list[bytes], ours: list[bytes]) -> bytes:
+    """Inserting below a comment makes it the insertion's. Give it back, and return it."""
+    old, left = base[insertion.before], ours[insertion.before]
     taken = old.removesuffix(left)
-    if run.replaces or not old.endswith(left) or not run.items[0].lead.startswith(taken):
+    if (
+        insertion.replaces
+        or not old.endswith(left)
+        or not insertion.items[0].lead.startswith(taken)
+    ):
         return b""
-    ours[run.before] = old
+    ours[insertion.before] = old
     return taken
 
 
@@ -278,4 +316,4 @@ def _same_hole(hole: Container, base: Item, host: Item) -> Container:
         is_sole = hole.kind in (Kind.PARAMETERS, Kind.DECORATORS)
         if fits and (is_sole or not hole.items or Matching(hole.items, other.items).pairs):
             return other
-    raise Doubt(f"both sides changed {identity.title(base)}")
+    raise AmbiguousMerge(f"both sides changed {identity.title(base)}")

@@ -11,16 +11,18 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from vllm_fork.pysource.nodes import Definition
-from vllm_fork.rebase.syntax.source import Doubt, Source, comments, tokens
+from vllm_fork.rebase.syntax.source import AmbiguousMerge, Source, comments, tokens
 
 Nodes = tuple[ast.AST, ...]
-Path = tuple[str | int, ...]
+NodePath = tuple[str | int, ...]
 
 _SPACE = re.compile(rb"(?:\s|#.*|\\\n)*")
 _REST_OF_LINE = re.compile(rb"[ \t]*(?:#.*)?\n")
 
 
 class Kind(enum.Enum):
+    """What sort of container something is."""
+
     MODULE = "module"
     CLASS = "class"
     FUNCTION = "function"
@@ -46,6 +48,8 @@ class Kind(enum.Enum):
 
 @dataclass(eq=False)
 class Item:
+    """A statement in a block, or an element between brackets."""
+
     source: Source
     kind: Kind
     """That of its container."""
@@ -74,7 +78,7 @@ class Item:
         return self.source.indent(self.start)
 
     def means(self, other: "Item") -> bool:
-        """Whether the two differ in layout at most."""
+        """Return whether the two differ in layout at most."""
         return self.core == other.core or (
             [*map(ast.dump, self.nodes)] == [*map(ast.dump, other.nodes)]
             and comments(self.core) == comments(other.core)
@@ -94,9 +98,11 @@ class Item:
 
 @dataclass(eq=False)
 class Container:
+    """A block or a pair of brackets, with the items in it."""
+
     source: Source
     kind: Kind
-    path: Path
+    path: NodePath
     label: str
     """What it belongs to within its item: the function that is called, or a branch's condition."""
     start: int
@@ -125,7 +131,8 @@ class Parts:
     """The rest of the line that the opening bracket is on, if no element is on it."""
 
 
-def whole(source: Source) -> Container:
+def module_container(source: Source) -> Container:
+    """Return the container of a file's top-level statements."""
     body = _by_line(source.module.body)
     return Container(source, Kind.MODULE, (), "", 0, len(source.text), body)
 
@@ -187,7 +194,7 @@ def _elements(container: Container) -> Parts:
                 nodes.append(pending.pop())
                 end = source.end(nodes[-1])
         if position < limit and b"#" in text[end:position]:
-            raise Doubt("a comment stands between an element and its comma")
+            raise AmbiguousMerge("a comment stands between an element and its comma")
         position = position + 1 if position < limit else end
         items.append(Item(source, container.kind, tuple(nodes), start, end, lead, rest_of_line()))
     return Parts(items, text[position:limit].rstrip(b" \t"), header)
@@ -198,7 +205,9 @@ def _skip(text: bytes, position: int, limit: int) -> int:
     return found.end() if found else position
 
 
-def _holes(item: Item, node: ast.AST, path: Path, parent: ast.AST | None) -> Iterator[Container]:
+def _holes(
+    item: Item, node: ast.AST, path: NodePath, parent: ast.AST | None
+) -> Iterator[Container]:
     """The outermost containers at or below `node`."""
     source = item.source
     if isinstance(node, ast.JoinedStr | ast.Lambda | ast.match_case):
@@ -231,7 +240,7 @@ def _holes(item: Item, node: ast.AST, path: Path, parent: ast.AST | None) -> Ite
                         yield from _holes(item, each, (*path, name, index), node)
 
 
-def _block(item: Item, owner: ast.AST, path: Path, body: list[ast.stmt]) -> Iterator[Container]:
+def _block(item: Item, owner: ast.AST, path: NodePath, body: list[ast.stmt]) -> Iterator[Container]:
     source = item.source
     if source.text[source.line_start(source.start(body[0])) : source.start(body[0])].strip():
         return  # It shares a line with its header.
@@ -272,7 +281,7 @@ def _uncommented(text: bytes) -> bytes:
 
 
 def _bracketed(
-    source: Source, node: ast.AST, path: Path, parent: ast.AST | None
+    source: Source, node: ast.AST, path: NodePath, parent: ast.AST | None
 ) -> Container | None:
     label, members, after = "", [], None
     match node:

@@ -13,14 +13,16 @@ _STRING = b"(?s:%b)" % b"|".join(
 _TOKEN = re.compile(rb"#.*|%b|[\w\x80-\xff]+|[^\s,()\\]" % _STRING)
 
 
-class Doubt(Exception):
-    """Why a merge has no single right answer."""
+class AmbiguousMerge(Exception):
+    """A merge has no single right answer. The text says why."""
 
 
 class Source:
+    """A parsed file, which turns the positions of its nodes into byte offsets."""
+
     def __init__(self, text: bytes) -> None:
         if (module := parse(text)) is None:
-            raise Doubt("the file cannot be parsed")
+            raise AmbiguousMerge("the file cannot be parsed")
         self.text = text
         self.module = module
 
@@ -38,7 +40,7 @@ class Source:
         return self.text.rfind(b"\n", 0, offset) + 1
 
     def line_end(self, offset: int) -> int:
-        """Just after the newline."""
+        """Return the offset just after the newline of the line that holds `offset`."""
         return self.text.find(b"\n", offset) + 1 or len(self.text)
 
     def indent(self, offset: int) -> bytes:
@@ -47,7 +49,7 @@ class Source:
 
 
 def tokens(text: bytes) -> list[bytes]:
-    """Words, strings, comments and operators: all that re-wrapping leaves as it is."""
+    """Return the words, strings, comments and operators: all that re-wrapping leaves as it is."""
     return _TOKEN.findall(text)
 
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from vllm_fork.pysource.modules import Modules
 from vllm_fork.pysource.parsing import parse
+from vllm_fork.rebase.finding import Finding
 from vllm_fork.rebase.moves import Move
-from vllm_fork.rebase.notes import Note
 from vllm_fork.rebase.verify import duplicates, fields, imports, names, scopes
 from vllm_fork.series.delta import FileDelta
 
@@ -16,22 +16,25 @@ def check(
     new: list[FileDelta],
     trees: tuple[Modules, Modules],
     moves: Sequence[Move] | None,
-) -> tuple[list[Note], list[Note]]:
-    """The problems and the warnings. `moves` is None if a person chose where the hunks go."""
+) -> tuple[list[Finding], list[Finding]]:
+    """Return a carried patch's problems and its warnings.
+
+    `moves` is None if a person chose where the hunks go.
+    """
     same = {(file.path, file.old, file.new) for file in old}
     changed = [f for f in new if f.is_python and (f.path, f.old, f.new) not in same]
     earlier = [file for file in old if file.is_python]
-    problems: list[Note] = []
-    cautions: list[Note] = []
+    problems: list[Finding] = []
+    cautions: list[Finding] = []
     sound = []
     for file in changed:
         if (error := _compile_error(file.after)) is None:
             sound.append(file)
         elif _compile_error(file.before) or any(_compile_error(f.after) for f in earlier):
             detail = f"not verified, as it did not compile with this Python before either: {error}"
-            cautions.append(Note("unverified", file.path, "", detail))
+            cautions.append(Finding("unverified", file.path, "", detail))
         else:
-            problems.append(Note("compile", file.path, "", f"it no longer compiles: {error}"))
+            problems.append(Finding("compile", file.path, "", f"it no longer compiles: {error}"))
     problems += names.newly_undefined(earlier, sound)
     problems += duplicates.newly_duplicated(earlier, sound)
     problems += fields.newly_disordered(earlier, sound)

@@ -7,36 +7,39 @@ from collections.abc import Iterator
 from vllm_fork.pysource import walking
 from vllm_fork.pysource.modules import Modules
 from vllm_fork.pysource.nodes import Definition, name_of, options
-from vllm_fork.rebase.notes import Note
+from vllm_fork.rebase.finding import Finding
 from vllm_fork.series.delta import FileDelta
 
 _REDEFINING = ("overload", "setter", "deleter", "register")
 
 
-def newly_duplicated(old: list[FileDelta], new: list[FileDelta]) -> list[Note]:
+def newly_duplicated(old: list[FileDelta], new: list[FileDelta]) -> list[Finding]:
+    """Return a problem for each thing that the patch adds and that is now there twice."""
     found = [(file, *each) for file in new for each in _duplicates(file)]
+    if not found:
+        return []
     before: Counter[str] = Counter()
-    for file in old if found else []:
+    for file in old:
         for _, what, times in _duplicates(file):
             before[what] = max(before[what], times)
     return [
-        Note("duplicate", file.path, where, f"{what} is there {times} times")
+        Finding("duplicate", file.path, where, f"{what} is there {times} times")
         for file, where, what, times in found
         if times > before[what]
     ]
 
 
-def shadowed_modules(new: list[FileDelta], before: Modules, after: Modules) -> list[Note]:
-    """A package hides a module of the same name."""
-    notes = []
+def shadowed_modules(new: list[FileDelta], before: Modules, after: Modules) -> list[Finding]:
+    """Return a problem for each new file that makes a package and a module share a name."""
+    findings = []
     for file in new:
         if file.is_python and not file.old:
             stem = file.path.removesuffix(".py").removesuffix("/__init__")
             pair = f"{stem}.py", f"{stem}/__init__.py"
             if all(map(after.has_file, pair)) and not all(map(before.has_file, pair)):
                 detail = f"{pair[0]} and {pair[1]} are both there, as one module name"
-                notes.append(Note("duplicate", file.path, "", detail))
-    return notes
+                findings.append(Finding("duplicate", file.path, "", detail))
+    return findings
 
 
 def _duplicates(file: FileDelta) -> Iterator[tuple[str, str, int]]:

@@ -6,14 +6,17 @@ from collections.abc import Iterator
 
 from vllm_fork.pysource import walking
 from vllm_fork.pysource.nodes import name_of
-from vllm_fork.rebase.notes import Note
+from vllm_fork.rebase.finding import Finding
 from vllm_fork.series.delta import FileDelta
 
 
-def newly_disordered(old: list[FileDelta], new: list[FileDelta]) -> list[Note]:
+def newly_disordered(old: list[FileDelta], new: list[FileDelta]) -> list[Finding]:
+    """Return a problem for each required field that now follows one with a default."""
     found = [(file, *each) for file in new for each in _faults(file)]
-    before = {detail for file in (old if found else []) for _, detail in _faults(file)}
-    return [Note("field", f.path, where, text) for f, where, text in found if text not in before]
+    if not found:
+        return []
+    before = {detail for file in old for _, detail in _faults(file)}
+    return [Finding("field", f.path, where, text) for f, where, text in found if text not in before]
 
 
 def _faults(file: FileDelta) -> Iterator[tuple[str, str]]:

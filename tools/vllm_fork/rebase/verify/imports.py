@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from vllm_fork.pysource import modules, walking
-from vllm_fork.pysource.modules import Modules, Offer
+from vllm_fork.pysource.modules import Availability, Modules
 from vllm_fork.pysource.nodes import bound
-from vllm_fork.rebase.notes import Note
+from vllm_fork.rebase.finding import Finding
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class _Use:
     name: str | None
     alias: str | None
     line: int
-    needs: Offer
+    needs: Availability
     is_attribute: bool = False
 
     def __str__(self) -> str:
@@ -32,8 +32,11 @@ def newly_missing(
     *,
     lines: Sequence[int] | None = None,
     vendored: Mapping[str, str] | None = None,
-) -> list[Note]:
-    """`vendored` gives the name in the tree of a package that the file imports by another."""
+) -> list[Finding]:
+    """Return a problem for each import that worked in the old tree and fails in the new.
+
+    `vendored` gives the name in the tree of a package that the file imports by another.
+    """
 
     def renamed(module: str, names: Mapping[str, str]) -> str:
         for outer, inner in names.items():
@@ -41,37 +44,44 @@ def newly_missing(
                 return inner + module.removeprefix(outer)
         return module
 
-    notes = {}
+    findings = {}
     for use in _uses(path, text, lines):
         module = renamed(use.module, vendored or {})
         if vendored and module == use.module:
             continue  # It may be a copy that is installed separately.
         if old.source(module) is None:
             continue
-        if new.offer(module, use.name) < use.needs <= old.offer(module, use.name):
-            hint, home = _whereabouts(module, use.name, old, new)
+        if new.availability(module, use.name) < use.needs <= old.availability(module, use.name):
+            hint, home = _find_new_home(module, use.name, old, new)
             home = home and renamed(home, {v: k for k, v in (vendored or {}).items()})
             fix = _statement(use, home) if home and not use.is_attribute else None
             detail = f"`{use}` no longer exists (line {use.line}); {hint}"
-            notes[str(use)] = Note("import-moved" if fix else "import", path, str(use), detail, fix)
-    return list(notes.values())
+            findings[str(use)] = Finding(
+                "import-moved" if fix else "import", path, str(use), detail, fix
+            )
+    return list(findings.values())
 
 
 def _uses(path: str, text: bytes, lines: Sequence[int] | None) -> Iterator[_Use]:
     package = path.rpartition("/")[0].replace("/", ".")
     imported = {}
     for statement, _ in modules.top_level(text):
-        for alias in statement.names if isinstance(statement, ast.Import | ast.ImportFrom) else []:
-            if isinstance(statement, ast.ImportFrom):
-                origin = modules.absolute(statement, package)
+        if isinstance(statement, ast.ImportFrom):
+            origin = modules.absolute(statement, package)
+            for alias in statement.names:
                 imported[alias.asname or alias.name] = f"{origin}.{alias.name}"
-            else:
+        elif isinstance(statement, ast.Import):
+            for alias in statement.names:
                 first = alias.name.partition(".")[0]
                 imported[alias.asname or first] = alias.name if alias.asname else first
     for *around, node in walking.walk(text, lines):
         if not isinstance(node, ast.alias | ast.Attribute | ast.Call):
             continue
-        needs = Offer.FOR_TYPING if any(map(modules.is_for_typing, around)) else Offer.AT_RUN_TIME
+        needs = (
+            Availability.FOR_TYPING
+            if any(map(modules.is_for_typing, around))
+            else Availability.AT_RUN_TIME
+        )
         match around[-1], node:
             case ast.ImportFrom() as statement, ast.alias(name=name):
                 module = modules.absolute(statement, package)
@@ -88,7 +98,7 @@ def _uses(path: str, text: bytes, lines: Sequence[int] | None) -> Iterator[_Use]
                     yield _Use(name, None, None, node.lineno, needs, is_attribute=True)
 
 
-def _whereabouts(
+def _find_new_home(
     module: str, name: str | None, old: Modules, new: Modules
 ) -> tuple[str, str | None]:
     """A hint, and the module to use instead if there can be no doubt about it."""

@@ -10,7 +10,7 @@ from pathlib import Path
 from ruff.__main__ import find_ruff_bin
 
 from vllm_fork import process
-from vllm_fork.rebase.notes import Note
+from vllm_fork.rebase.finding import Finding
 from vllm_fork.series.delta import FileDelta
 from vllm_fork.text import decode
 
@@ -20,23 +20,29 @@ _RUFF = (
 )  # fmt: skip
 
 
-def newly_undefined(old: list[FileDelta], new: list[FileDelta]) -> list[Note]:
+def newly_undefined(old: list[FileDelta], new: list[FileDelta]) -> list[Finding]:
+    """Return a problem for each name that is undefined now and was not before."""
     found = _undefined([file.after for file in new])
     if not any(found):
         return []
     accepted = {name for names in _undefined([file.after for file in old]) for name, _ in names}
-    notes = []
+    findings = []
     for file, names, upstreams in zip(new, found, _undefined([f.before for f in new]), strict=True):
         extra = Counter(name for name, _ in names) - Counter(name for name, _ in upstreams)
         for name in sorted(extra.keys() - accepted):
             lines = ", ".join(str(line) for each, line in names if each == name)
-            notes.append(Note("undefined", file.path, "", f"`{name}` is undefined (line {lines})"))
-    return notes
+            findings.append(
+                Finding("undefined", file.path, "", f"`{name}` is undefined (line {lines})")
+            )
+    return findings
 
 
-def vanished_attributes(old: list[FileDelta], new: list[FileDelta]) -> list[Note]:
-    """Only a warning: the attribute may have gone to a base class."""
-    notes = []
+def vanished_attributes(old: list[FileDelta], new: list[FileDelta]) -> list[Finding]:
+    """Return a warning for each `self.` attribute of the patch that has left the file.
+
+    It is no more than a warning, because the attribute may have gone to a base class.
+    """
+    findings = []
     for file in new:
         added = b"\n".join(line for hunk in file.hunks for line in hunk.added)
         for name in sorted(set(re.findall(rb"\bself\.(\w+)", added))):
@@ -45,8 +51,8 @@ def vanished_attributes(old: list[FileDelta], new: list[FileDelta]) -> list[Note
                 word.search(each.before) for each in old if each.path == file.path
             ):
                 detail = f"the patch uses `self.{name.decode()}`, which has left this file"
-                notes.append(Note("attribute", file.path, "", detail))
-    return notes
+                findings.append(Finding("attribute", file.path, "", detail))
+    return findings
 
 
 def _undefined(texts: Sequence[bytes]) -> list[list[tuple[str, int]]]:

@@ -9,8 +9,8 @@ from vllm_fork.patchset.diff import Hunk
 from vllm_fork.pysource import walking
 from vllm_fork.pysource.nodes import Definition, name_of
 from vllm_fork.pysource.parsing import parse
+from vllm_fork.rebase.finding import Finding
 from vllm_fork.rebase.moves import Move
-from vllm_fork.rebase.notes import Note
 from vllm_fork.series.delta import FileDelta
 
 Chain = tuple[str, ...]
@@ -19,8 +19,8 @@ Chain = tuple[str, ...]
 
 def misplaced(
     old: list[FileDelta], new: list[FileDelta], moves: Sequence[Move]
-) -> tuple[list[Note], list[Note]]:
-    """The hunks that are elsewhere now, and those whose surroundings were only renamed.
+) -> tuple[list[Finding], list[Finding]]:
+    """Return the hunks that are elsewhere now, and those whose surroundings were only renamed.
 
     A hunk is found again by its most telling line. If that line is gone, then a merge by syntax
     rewrote it, or upstream has it already.
@@ -36,9 +36,10 @@ def misplaced(
     for file in old:
         homes = {file.path} | {move.path for move in moves if move.old_path == file.path}
         homes |= {each.path for each in new if file.path not in touched} - {f.path for f in old}
-        is_settled = not file.old or (file.path, file.old, file.new) in settled
-        for hunk in [] if is_settled else file.hunks:
-            sign, line, number = _witness(file, hunk)
+        if not file.old or (file.path, file.old, file.new) in settled:
+            continue
+        for hunk in file.hunks:
+            sign, line, number = _anchor_line(file, hunk)
             found = [(f, n) for f, n in places[sign, line] if f.path in homes]
             if not found or line[:1] in (b"", b"#"):
                 continue
@@ -57,15 +58,15 @@ def misplaced(
                 detail = f"a hunk that was written for {_title(was)} is now in {_title(chain)}"
                 if renamed:
                     renames.append(
-                        Note("renamed", home.path, "", f"{detail}, its new form upstream")
+                        Finding("renamed", home.path, "", f"{detail}, its new form upstream")
                     )
                 else:
-                    problems.append(Note("misplaced", home.path, "", f"{detail} (line {at})"))
+                    problems.append(Finding("misplaced", home.path, "", f"{detail} (line {at})"))
     return problems, renames
 
 
 def chain_at(text: bytes, line: int) -> Chain:
-    """What surrounds a line and began above it."""
+    """Return the labels of what surrounds a line and began above it."""
     chain: list[str] = []
     node: ast.AST | None = parse(text)
     while node:
@@ -85,15 +86,15 @@ def _lines(hunk: Hunk) -> Iterator[tuple[str, bytes, int]]:
         yield from ((sign, line.strip(), start + n) for n, line in enumerate(lines))
 
 
-def _witness(file: FileDelta, hunk: Hunk) -> tuple[str, bytes, int]:
+def _anchor_line(file: FileDelta, hunk: Hunk) -> tuple[str, bytes, int]:
     """Code before comments, and a rare line before one that a diff could pair differently."""
 
-    def merit(candidate: tuple[str, bytes, int]) -> tuple[bool, bool, bool, bool, int]:
+    def score(candidate: tuple[str, bytes, int]) -> tuple[bool, bool, bool, bool, int]:
         sign, line, number = candidate
         is_rare = _text(file, sign).count(line) == 1
         return bool(line.strip(b"()[]{},:")), sign == "+", line[:1] != b"#", is_rare, -number
 
-    return max(list(_lines(hunk))[:200], key=merit)
+    return max(list(_lines(hunk))[:200], key=score)
 
 
 def _text(file: FileDelta, sign: str) -> bytes:
@@ -111,7 +112,7 @@ def _is_renamed(old: Chain, old_text: bytes, new: Chain, new_text: bytes) -> boo
     """Whether the old surroundings are gone from the file, and the new ones were not there."""
     if len(old) != len(new):
         return False
-    before, after = _census(old_text), _census(new_text)
+    before, after = _count_chains(old_text), _count_chains(new_text)
     for depth in range(1, len(old) + 1):
         was, now = old[depth - 1], new[depth - 1]
         stayed, came = (*new[: depth - 1], was), (*old[: depth - 1], now)
@@ -123,7 +124,7 @@ def _is_renamed(old: Chain, old_text: bytes, new: Chain, new_text: bytes) -> boo
 
 
 @lru_cache(maxsize=4)
-def _census(text: bytes) -> Counter[Chain]:
+def _count_chains(text: bytes) -> Counter[Chain]:
     found: Counter[Chain] = Counter()
 
     def visit(node: ast.AST, chain: Chain) -> None:

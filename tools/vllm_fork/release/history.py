@@ -12,7 +12,7 @@ CHECKSUMS = "SHA256SUMS"
 
 
 @dataclass(frozen=True)
-class Wheel:
+class ReleasedWheel:
     name: str
     url: str
     sha256: str | None
@@ -21,16 +21,16 @@ class Wheel:
 @dataclass(frozen=True)
 class Release:
     number: int
-    witness: str
-    wheels: tuple[Wheel, ...] = ()
+    found_in: str
+    wheels: tuple[ReleasedWheel, ...] = ()
 
 
 def tag(number: int) -> str:
     return f"release-{number}"
 
 
-def tagged(repository: Repository, but_at: str | None = None) -> list[Release]:
-    """A tag on the commit `but_at` is the release that is being made."""
+def from_tags(repository: Repository, but_at: str | None = None) -> list[Release]:
+    """Return the releases that have a tag, except one on the commit `but_at`."""
     names = repository.text("tag", "--list", "release-*").split()
     return [
         Release(number, f"the tag {name}")
@@ -39,22 +39,28 @@ def tagged(repository: Repository, but_at: str | None = None) -> list[Release]:
     ]
 
 
-def assembled(folder: Path, base_url: str | None) -> list[Release]:
+def from_folder(folder: Path, base_url: str | None) -> list[Release]:
+    """Return the releases that have been assembled in `folder`."""
     found = []
     for listing in sorted(folder.glob(f"release-*/{CHECKSUMS}")):
         if number := _number(listing.parent.name):
             rows = re.findall(r"(?m)^(\w+)  (.*\.whl)$", listing.read_text())
-            wheels = (Wheel(name, address(base_url, number, name), sha) for sha, name in rows)
+            wheels = (
+                ReleasedWheel(name, address(base_url, number, name), sha) for sha, name in rows
+            )
             found.append(Release(number, str(listing.parent), tuple(wheels)))
     return found
 
 
-def published(github: GitHub) -> list[Release]:
+def from_github(github: GitHub) -> list[Release]:
+    """Ask GitHub for the releases that it has."""
     found = []
     for release in github.releases():
         if number := _number(release["tag_name"]):
             wheels = (
-                Wheel(a["name"], a["browser_download_url"], (a.get("digest") or "")[7:] or None)
+                ReleasedWheel(
+                    a["name"], a["browser_download_url"], (a.get("digest") or "")[7:] or None
+                )
                 for a in release["assets"]
                 if a["name"].endswith(".whl") and not release["draft"]
             )
@@ -63,7 +69,7 @@ def published(github: GitHub) -> list[Release]:
 
 
 def address(base_url: str | None, number: int, name: str) -> str:
-    """With no base, it is relative to the project's page in the index."""
+    """Return a wheel's URL. With no base, it is relative to the project's page in the index."""
     return f"{(base_url or '../..').rstrip('/')}/{tag(number)}/{quote(name)}"
 
 

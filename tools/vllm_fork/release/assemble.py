@@ -5,11 +5,11 @@ import shutil
 from pathlib import Path
 
 from vllm_fork import process, storage
-from vllm_fork.build import built, dist
+from vllm_fork.build import dist, wheel_info
 from vllm_fork.errors import CheckFailed, ForkError
 from vllm_fork.gate import reports
 from vllm_fork.patchset.fork import Fork, Patchset
-from vllm_fork.release import index, ledger, notes, readiness
+from vllm_fork.release import history, notes, preconditions, simple_index
 from vllm_fork.release.github import GitHub
 from vllm_fork.text import encode
 
@@ -24,18 +24,24 @@ def release(
     tag: str | None,
     on_github: bool,
 ) -> Path:
-    repository, commit = readiness.committed(fork, patchset)
-    wheel = built.read(path) if path else built.current(patchset, fork.dist, platform.machine())
+    """Write the release's folder and the index, if the wheel is fit. Return the folder."""
+    repository, commit = preconditions.require_committed(fork, patchset)
+    wheel = (
+        wheel_info.read(path)
+        if path
+        else wheel_info.current(patchset, fork.dist, platform.machine())
+    )
     if wheel is None:
         raise CheckFailed(
             "dist/ has no wheel of this patchset, and so none with a verdict.",
             "Run `vllm-fork gate`.",
         )
     wheel.require_from(patchset)
-    verdicts, number = readiness.verdicts(fork, wheel), patchset.config.number
-    elsewhere = ledger.tagged(repository, but_at=commit)
+    verdicts, number = preconditions.require_passing_verdicts(fork, wheel), patchset.config.number
+    elsewhere = history.from_tags(repository, but_at=commit)
     if on_github:
-        elsewhere += ledger.published(github := GitHub(fork.root))
+        github = GitHub(fork.root)
+        elsewhere += history.from_github(github)
         base_url = base_url or f"{github.url()}/releases/download"
 
     files = {
@@ -46,10 +52,10 @@ def release(
         kind = "gpu" if verdict.hardware.gpus else "cpu"
         files[f"gate-{kind}.md"] = reports.summary(verdict)
         files[f"gate-{kind}.json"] = verdict.to_json() + "\n"
-    folder = out / ledger.tag(number)
+    folder = out / history.tag(number)
     with storage.locked(out), process.uninterrupted():
-        here = ledger.assembled(out, base_url)
-        readiness.unused(number, elsewhere + here, tag)
+        here = history.from_folder(out, base_url)
+        preconditions.require_unused_number(number, elsewhere + here, tag)
         with storage.staged(folder) as draft:
             for name, text in files.items():
                 storage.write(draft / name, encode(text))
@@ -57,9 +63,11 @@ def release(
             sums = {file.name: storage.sha256_of(file) for file in sorted(draft.iterdir())}
             if sums[wheel.path.name] != verdicts[0].wheel.sha256:
                 raise ForkError(f"{wheel.path} changed while it was being copied.")
-            (draft / ledger.CHECKSUMS).write_text("".join(f"{s}  {n}\n" for n, s in sums.items()))
+            (draft / history.CHECKSUMS).write_text("".join(f"{s}  {n}\n" for n, s in sums.items()))
             # The index comes first: if the folder never appears, the next run writes it anew.
-            url = ledger.address(base_url, number, wheel.path.name)
-            ours = ledger.Wheel(wheel.path.name, url, sums[wheel.path.name])
-            index.write(out / "simple", [*here, *elsewhere, ledger.Release(number, "", (ours,))])
+            url = history.address(base_url, number, wheel.path.name)
+            ours = history.ReleasedWheel(wheel.path.name, url, sums[wheel.path.name])
+            simple_index.write(
+                out / "simple", [*here, *elsewhere, history.Release(number, "", (ours,))]
+            )
     return folder

@@ -10,16 +10,19 @@ from vllm_fork.sync import releases, remotes, submodule
 def resolve(
     root: Path, current: Pin, name: str | None, remote: str | None = None, archive: bool = False
 ) -> Pin:
-    """A release comes from the same kind of source as `current`, unless another is asked for."""
+    """Fetch the upstream that `name` stands for, and return its pin.
+
+    A release comes from the same kind of source as `current`, unless another is asked for.
+    """
     version = releases.as_version(name)
     if archive and (remote or (name and not version)):
         raise ForkError("A source archive is named by a version alone, not by a git ref or remote.")
     if archive or not (remote or current.git or (name is not None and not version)):
-        return releases.pin(current, version)
+        return releases.fetch_pin(current, version)
     address = remotes.address(remote) if remote else submodule.url(root, current)
     if address is None:
         raise ForkError(
             f"{name} is not a version, and {current} has no git remote to look it up in.",
             "Name one with --git URL.",
         )
-    return remotes.pin(current, address, name)
+    return remotes.fetch_pin(current, address, name)

@@ -7,7 +7,7 @@ from typing import Literal
 from vllm_fork import console, records, storage
 from vllm_fork.filetree import is_inside_tree
 from vllm_fork.git import Entry
-from vllm_fork.rebase import merging, resolution
+from vllm_fork.rebase import auto_resolve, git_merge
 from vllm_fork.series.stack import Index
 
 _File = tuple[str, bytes]
@@ -24,22 +24,28 @@ class _Resolution:
 
 
 @dataclass(frozen=True)
-class Memory:
+class RecordedResolutions:
+    """A folder of resolutions made by hand, as `git rerere` keeps them."""
+
     folder: Path
     index: Index
 
-    def keep(self, situation: object, before: str, after: str) -> None:
-        """Whole files are kept, so that the cache can be deleted and the replay is a merge."""
+    def record(self, conflict_key: object, before: str, after: str) -> None:
+        """Record that a person turned the tree `before` into `after`.
+
+        Whole files are kept, so that the cache can be deleted and the replay is a merge.
+        """
         changes = self.index.repository.changes(before, after)
         recorded = _Resolution(
             format=1,
             before={change.path: self._packed(change.old) for change in changes},
             after={change.path: self._packed(change.new) for change in changes},
         )
-        records.write(self._file(situation), recorded)
+        records.write(self._file(conflict_key), recorded)
 
-    def replay(self, situation: object, onto: str) -> str | None:
-        file, repository = self._file(situation), self.index.repository
+    def replay(self, conflict_key: object, onto: str) -> str | None:
+        """Merge this conflict's resolution onto a tree. Return None if none fits."""
+        file, repository = self._file(conflict_key), self.index.repository
         if not file.exists():
             return None
         try:
@@ -48,13 +54,13 @@ class Memory:
             console.warn(f"{error.cause} {error.remedy}")
             return None
         before, after = self._unpacked(recorded.before), self._unpacked(recorded.after)
-        base = merging.commit_on(repository, self.index.put(onto, before), None)
-        ours = merging.commit_on(repository, self.index.put(onto, after), base)
-        result = resolution.resolve(self.index, base, onto, ours, auto=False)
+        base = git_merge.commit_on(repository, self.index.put(onto, before), None)
+        ours = git_merge.commit_on(repository, self.index.put(onto, after), base)
+        result = auto_resolve.resolve(self.index, base, onto, ours, auto=False)
         return None if result.conflicts else result.tree
 
-    def _file(self, situation: object) -> Path:
-        return self.folder / f"{storage.key(situation)}.json"
+    def _file(self, conflict_key: object) -> Path:
+        return self.folder / f"{storage.key(conflict_key)}.json"
 
     def _packed(self, entry: Entry | None) -> _File | None:
         return (entry.mode, self.index.repository.content(entry)) if entry else None

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_fork import console, machine, process, storage
-from vllm_fork.build import official, provenance, reach, wheel
-from vllm_fork.build.source import extensions, repositories, site
-from vllm_fork.build.source.site import Site
+from vllm_fork.build import official, provenance, spliceability, wheel
+from vllm_fork.build.source import build_dir, extensions, repositories
+from vllm_fork.build.source.build_dir import BuildDir
 from vllm_fork.build.source.toolchain import Toolchain
 from vllm_fork.build.wheel import Assembly
 from vllm_fork.errors import ForkError
@@ -23,7 +23,7 @@ _RUST_PROGRAM = "vllm/vllm-rs"
 
 
 @dataclass(frozen=True)
-class Options:
+class SourceOptions:
     whole: bool = False
     device: str = CUDA
     cuda_architectures: str | None = None
@@ -31,34 +31,43 @@ class Options:
     sources: Path | None = None
 
 
-def build(patchset: Patchset, folder: Path, architecture: str, options: Options) -> Path:
+def build(patchset: Patchset, folder: Path, architecture: str, options: SourceOptions) -> Path:
+    """Build the wheel from source into `folder`, and return its path."""
     if architecture != platform.machine() or platform.system() != "Linux":
         raise ForkError(f"A build from source for {architecture} must run on {architecture} Linux.")
     stacks = wheel.apply(patchset)
     vllm = stacks[VLLM]
-    refused = reach.compiled_inputs(vllm.changes)
+    refused = spliceability.compiled_inputs(vllm.changes)
     may_splice = options.device == CUDA and not (options.whole or options.cuda_architectures)
     if may_splice and (names := extensions.covering(vllm, refused)):
-        with official.opened(official.artifact(vllm.pin, architecture)) as base:
-            if not reach.refusals(vllm, [c for c in vllm.changes if c.path not in refused], base):
+        with official.open_wheel(official.resolve_artifact(vllm.pin, architecture)) as base:
+            if not spliceability.refusals(
+                vllm, [c for c in vllm.changes if c.path not in refused], base
+            ):
                 provenance.verify(base, vllm.repository, vllm.pin)
-                return _in_part(Assembly(patchset, stacks, base), names, folder, options)
-    return _whole(patchset, stacks, folder, options)
+                return _build_extensions(Assembly(patchset, stacks, base), names, folder, options)
+    return _build_whole(patchset, stacks, folder, options)
 
 
-def _in_part(assembly: Assembly, names: list[str], folder: Path, options: Options) -> Path:
+def _build_extensions(
+    assembly: Assembly, names: list[str], folder: Path, options: SourceOptions
+) -> Path:
     console.say(f"The series reaches no compiled code but {', '.join(names)}.")
     toolchain = Toolchain()
     toolchain.check_cxx(assembly.stacks[VLLM].read("CMakeLists.txt")[1] or b"", for_cuda=False)
     toolchain.check_disk(2)
     toolchain.require()
     mode = f"extensions: {'; '.join(toolchain.versions)}"
-    with site.opened(assembly.stacks[VLLM], mode, toolchain.variables) as place:
-        compiled = extensions.build(place, names, options.jobs or machine.jobs(1), assembly.base)
+    with build_dir.open_build_dir(assembly.stacks[VLLM], mode, toolchain.variables) as directory:
+        compiled = extensions.build(
+            directory, names, options.jobs or machine.jobs(1), assembly.base
+        )
     return assembly.write(folder, mode, compiled, extensions.tags(assembly.base.tags, compiled))
 
 
-def _whole(patchset: Patchset, stacks: dict[str, Stack], folder: Path, options: Options) -> Path:
+def _build_whole(
+    patchset: Patchset, stacks: dict[str, Stack], folder: Path, options: SourceOptions
+) -> Path:
     vllm, toolchain, for_cuda = stacks[VLLM], Toolchain(), options.device == CUDA
     if vllm.pin.version is None:
         toolchain.problems.append("the pin is a commit, so give it a `version` in fork.toml")
@@ -76,16 +85,21 @@ def _whole(patchset: Patchset, stacks: dict[str, Stack], folder: Path, options: 
 
     mode = f"source for {options.device}: {'; '.join(toolchain.versions)}"
     jobs = options.jobs or machine.jobs(8 if for_cuda else 2)  # CUTLASS takes that much.
-    with site.opened(vllm, mode, toolchain.variables) as place:
-        place.install()
-        _require_the_same_cuda(place, toolchain)
+    with build_dir.open_build_dir(vllm, mode, toolchain.variables) as directory:
+        directory.install()
+        _require_the_same_cuda(directory, toolchain)
         if has_rust:
-            _reuse_the_rust_program(place)
-        storage.remove(output := place.folder / "wheel")
-        plain = {} if for_cuda else {"CMAKE_ARGS": f"-DTorch_DIR={extensions.without_torch(place)}"}
-        place.run(
+            _reuse_the_rust_program(directory)
+        output = directory.folder / "wheel"
+        storage.remove(output)
+        plain = (
+            {}
+            if for_cuda
+            else {"CMAKE_ARGS": f"-DTorch_DIR={extensions.write_torch_stub(directory)}"}
+        )
+        directory.run(
             f"Building {vllm.pin} for {options.device}, with {console.count(jobs, 'job')}",
-            [place.python, "setup.py", "bdist_wheel", "--py-limited-api=cp38", "-d", output],
+            [directory.python, "setup.py", "bdist_wheel", "--py-limited-api=cp38", "-d", output],
             {
                 **plain,
                 "CMAKE_BUILD_TYPE": "Release",
@@ -96,14 +110,14 @@ def _whole(patchset: Patchset, stacks: dict[str, Stack], folder: Path, options: 
             },
         )
         (made,) = output.glob("*.whl")
-        with official.read(made, None) as base:
+        with official.open_file(made, None) as base:
             return Assembly(patchset, stacks, base).write(folder, mode)
 
 
-def _require_the_same_cuda(place: Site, toolchain: Toolchain) -> None:
+def _require_the_same_cuda(directory: BuildDir, toolchain: Toolchain) -> None:
     if toolchain.cuda_major:
         ask = "import json, torch; print(json.dumps(torch.version.cuda))"
-        torchs = json.loads(process.run([place.python, "-c", ask]).splitlines()[-1])
+        torchs = json.loads(process.run([directory.python, "-c", ask]).splitlines()[-1])
         if str(torchs).partition(".")[0] != toolchain.cuda_major:
             raise ForkError(
                 f"nvcc is of CUDA {toolchain.cuda_major}, but upstream's torch is for {torchs}.",
@@ -111,12 +125,12 @@ def _require_the_same_cuda(place: Site, toolchain: Toolchain) -> None:
             )
 
 
-def _reuse_the_rust_program(place: Site) -> None:
+def _reuse_the_rust_program(directory: BuildDir) -> None:
     """Its sources are unchanged, and upstream's build skips cargo when it finds the program."""
-    applied = place.applied
-    with official.opened(official.artifact(applied.pin, platform.machine())) as base:
+    applied = directory.applied
+    with official.open_wheel(official.resolve_artifact(applied.pin, platform.machine())) as base:
         provenance.verify(base, applied.repository, applied.pin)
         for name in base.members:
             if name == _RUST_PROGRAM or re.fullmatch(r"vllm/_rust_[^/]*\.so", name):
-                (place.tree / name).write_bytes(base.read(name))
-                (place.tree / name).chmod(0o755)
+                (directory.tree / name).write_bytes(base.read(name))
+                (directory.tree / name).chmod(0o755)

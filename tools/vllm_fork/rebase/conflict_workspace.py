@@ -8,11 +8,11 @@ from vllm_fork.git import Entry, Repository
 from vllm_fork.patchset import diff
 from vllm_fork.patchset.fork import Fork
 from vllm_fork.patchset.series import Series
-from vllm_fork.rebase import merging
+from vllm_fork.rebase import git_merge
 from vllm_fork.rebase.carry import Decision, Step
 from vllm_fork.rebase.job import Stop
 from vllm_fork.rebase.plan import Plan
-from vllm_fork.series import stack, workspace, writing
+from vllm_fork.series import patch_files, stack, workspace
 from vllm_fork.series.stack import Stack
 from vllm_fork.series.workspace import Workspace
 from vllm_fork.text import encode
@@ -21,12 +21,13 @@ _MARKERS = (b"<<<<<<< ", b">>>>>>> ")
 
 
 def notes_file(fork: Fork, series: str) -> Path:
+    """Return the path of the report that is left beside a stopped workspace."""
     return fork.root / "work" / f"{series}.conflict.txt"
 
 
-def show(fork: Fork, plan: Plan) -> Stop:
-    """The patches so far become commits, and the stopped one is staged on top as git would."""
-    repository, job, step = plan.repository, plan.job, plan.obstacle
+def stage_conflict(fork: Fork, plan: Plan) -> Stop:
+    """Commit the patches so far in the workspace, and stage the stopped one as git would."""
+    repository, job, step = plan.repository, plan.job, plan.stopped_step
     commits = list(plan.start)
     for done in plan.steps:
         if not (done.outcome.drops or done.outcome.stops):
@@ -34,7 +35,7 @@ def show(fork: Fork, plan: Plan) -> Stop:
     so_far = Stack(repository, job.target, Series(job.series, b"", []), commits)
     with console.progress(f"Opening the rebase in work/{job.series}"):
         if opened := Workspace.find(fork, job.series):
-            take_over(opened, so_far)
+            reset(opened, so_far)
         else:
             opened = workspace.create(fork, so_far)
         if step:
@@ -42,7 +43,7 @@ def show(fork: Fork, plan: Plan) -> Stop:
     return Stop(step.patch.name if step else None, so_far.tip)
 
 
-def take_over(opened: Workspace, applied: Stack) -> None:
+def reset(opened: Workspace, applied: Stack) -> None:
     """Replace whatever the rebase has put in the workspace, even if it was killed doing so."""
     git_dir = opened.repository.git_dir
     for stale in (*git_dir.glob("*.lock"), *git_dir.glob("refs/*/*.lock")):
@@ -50,12 +51,12 @@ def take_over(opened: Workspace, applied: Stack) -> None:
     opened.load(applied, force=True)
 
 
-def collect(opened: Workspace, stop: Stop, store: Repository) -> Decision:
-    """The staged files are the patch, whether or not they were committed as well."""
+def read_resolution(opened: Workspace, stop: Stop, store: Repository) -> Decision:
+    """Return what is staged in the workspace, committed or not, as the stopped patch."""
     repository = opened.repository
     if operation := opened.operation():
         raise ForkError(f"A git {operation} is under way in {opened}.", "Finish or abort it first.")
-    if repository.optional("merge-base", "--is-ancestor", stop.head, "HEAD") is None:
+    if repository.text_or_none("merge-base", "--is-ancestor", stop.head, "HEAD") is None:
         raise ForkError(
             f"{opened} is no longer on the commit at which the rebase stopped.",
             f"Go back to {stop.head[:12]} there, or run `vllm-fork rebase --abort`.",
@@ -69,9 +70,9 @@ def collect(opened: Workspace, stop: Stop, store: Repository) -> Decision:
     if untracked := _names(repository, "ls-files", "--others", "--exclude-standard"):
         console.warn(f"these files in {opened} are not added, and stay out:{itemize(untracked)}")
 
-    result = merging.commit_on(repository, repository.text("write-tree"), stop.head)
+    result = git_merge.commit_on(repository, repository.text("write-tree"), stop.head)
     store.copy_from(repository, result)
-    changes = writing.diff(store, stop.head, result)
+    changes = patch_files.diff(store, stop.head, result)
     marked = [
         file.paths[-1]
         for file in diff.parse(changes, diff.Dialect.GIT_OUTPUT)
@@ -92,22 +93,22 @@ def _names(repository: Repository, *command: str) -> list[str]:
 
 
 def _stage(target: Repository, store: Repository, step: Step, head: str) -> None:
-    clashes = [each.clash for each in step.conflicts if any(each.clash.stages)]
+    unmerged_paths = [each.unmerged for each in step.conflicts if any(each.unmerged.stages)]
     shown = {}
-    for clash in clashes:
-        entry = clash.upstream or clash.ours
-        shown[clash.path] = (
-            Entry(entry.mode, store.store(clash.marked)) if entry and clash.marked else entry
+    for unmerged in unmerged_paths:
+        entry = unmerged.upstream or unmerged.ours
+        shown[unmerged.path] = (
+            Entry(entry.mode, store.store(unmerged.marked)) if entry and unmerged.marked else entry
         )
     with stack.scratch_index(store) as index:
-        commit = merging.commit_on(store, index.put(step.tree, shown), head)
+        commit = git_merge.commit_on(store, index.put(step.tree, shown), head)
     target.copy_from(store, f"+{commit}:refs/vllm-fork/stopped")
     target.run("read-tree", "--reset", "-u", commit)
-    unmerged = stack.index_info(dict.fromkeys(shown))
-    for clash in clashes:
-        for number, entry in enumerate(clash.stages, 1):
+    index_info = stack.index_info(dict.fromkeys(shown))
+    for unmerged in unmerged_paths:
+        for number, entry in enumerate(unmerged.stages, 1):
             if entry:
                 target.store(store.content(entry))
-                unmerged += stack.index_info({clash.path: entry}, number)
-    target.run("update-index", "-z", "--index-info", stdin=unmerged)
+                index_info += stack.index_info({unmerged.path: entry}, number)
+    target.run("update-index", "-z", "--index-info", stdin=index_info)
     (target.git_dir / "MERGE_MSG").write_bytes(encode(step.patch.description.message))

@@ -9,7 +9,7 @@ from vllm_fork.git import Repository
 from vllm_fork.patchset.config import Pin
 from vllm_fork.patchset.diff import Hunk
 from vllm_fork.process import CommandFailed
-from vllm_fork.rebase.resolution import Conflict
+from vllm_fork.rebase.auto_resolve import Conflict
 from vllm_fork.series import delta
 from vllm_fork.sync import remotes
 from vllm_fork.text import decode
@@ -18,16 +18,17 @@ _CONTEXT = 3
 
 
 @dataclass
-class Background:
+class UpstreamChanges:
     diff: str = ""
     commits: list[tuple[str, str]] = field(default_factory=list)
     """Each one's id and subject, newest first."""
 
 
-def explain(repository: Repository, conflict: Conflict, old: Pin, new: Pin) -> Background:
-    base, upstream, ours = conflict.clash.stages
-    background, telling = Background(), None
-    if base and upstream and ours and conflict.clash.marked:
+def explain(repository: Repository, conflict: Conflict, old: Pin, new: Pin) -> UpstreamChanges:
+    """Return upstream's hunks beside a conflict. For a git pin, fetch their commits too."""
+    base, upstream, ours = conflict.unmerged.stages
+    changes, telling = UpstreamChanges(), None
+    if base and upstream and ours and conflict.unmerged.marked:
         mine = [hunk.old_range for hunk in delta.of_blobs(repository, base, ours)]
         touching = []
         for hunk in delta.of_blobs(repository, base, upstream):
@@ -35,16 +36,16 @@ def explain(repository: Repository, conflict: Conflict, old: Pin, new: Pin) -> B
             if any(our_start <= stop and start <= our_stop for our_start, our_stop in mine):
                 touching.append(hunk)
         lines = repository.content(base).split(b"\n")
-        background.diff = "".join(_with_context(hunk, lines) for hunk in touching)
+        changes.diff = "".join(_with_context(hunk, lines) for hunk in touching)
         changed = {line for hunk in touching for line in (*hunk.removed, *hunk.added)}
         both = lines + repository.content(upstream).split(b"\n")
         telling = {line for line in changed if both.count(line) <= 2} or changed
     if old.git and new.git and old.commit != new.commit:
         try:
-            background.commits = _commits(remotes.history(old, new), conflict, old, new, telling)
+            changes.commits = _commits(remotes.fetch_history(old, new), conflict, old, new, telling)
         except CommandFailed as failure:
             console.warn(redact(f"cannot read upstream's history:{failure.tail}"))
-    return background
+    return changes
 
 
 def _with_context(hunk: Hunk, lines: list[bytes]) -> str:
@@ -63,7 +64,7 @@ def _commits(
     history: Repository, conflict: Conflict, old: Pin, new: Pin, lines: set[bytes] | None
 ) -> list[tuple[str, str]]:
     """Those that added or removed one of the lines; with none given, all that touch the file."""
-    paths = {conflict.old_path, conflict.clash.path}
+    paths = {conflict.old_path, conflict.unmerged.path}
     span = f"{old.commit}...{new.commit}"
     log = history.run(
         "log", "--no-merges", "-p", "-U0", "-M", "--format=%x00%H %s", span, "--", *paths

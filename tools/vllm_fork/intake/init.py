@@ -10,10 +10,10 @@ from vllm_fork import bundled, process, storage
 from vllm_fork.errors import ForkError
 from vllm_fork.filetree import File, read_folder
 from vllm_fork.git import Repository
-from vllm_fork.patchset import config, pinning, series
+from vllm_fork.patchset import config, edit_config, series
 from vllm_fork.patchset.config import VLLM, Pin
 from vllm_fork.patchset.fork import CONFIG, GATE, Fork
-from vllm_fork.rebase import operation
+from vllm_fork.rebase import sequencer
 from vllm_fork.rebase.plan import Plan
 from vllm_fork.sync import releases, remotes, store, submodule
 from vllm_fork.text import as_text
@@ -42,14 +42,14 @@ def init(
     rev: str | None,
     label: str | None,
 ) -> Plan | None:
-    """Returns the plan of the rebase, if the patchset had to be carried to another upstream."""
+    """Start a fork in `folder`. If its patches had to be rebased, return that plan."""
     if any(path.name != ".git" for path in folder.glob("*")):
         raise ForkError(f"{folder} is not empty.", "Name a new folder.")
     current = template.pin(VLLM)
     wanted = _wanted(template, current, version, remote, rev)
     if empty:
         files = {
-            CONFIG: File(pinning.with_pin(_EMPTY, wanted)),
+            CONFIG: File(edit_config.with_pin(_EMPTY, wanted)),
             f"{VLLM}/{series.LISTING}": File(b""),
         }
     else:
@@ -57,8 +57,8 @@ def init(
     if (template.patchset / GATE).is_file():
         files[GATE] = File(_for_another_fork((template.patchset / GATE).read_bytes(), empty))
     if label is not None:
-        files[CONFIG] = File(pinning.with_release(files[CONFIG].content, "label", label))
-    store.holding(wanted if empty else current)
+        files[CONFIG] = File(edit_config.with_release(files[CONFIG].content, "label", label))
+    store.ensure(wanted if empty else current)
 
     own = template.patchset.parent
     contents = {
@@ -89,14 +89,16 @@ def init(
     submodule.sync(fork)
     if wanted == fork.pin(VLLM):
         return None
-    return operation.rebase(fork, wanted, fix_imports=True)
+    return sequencer.rebase(fork, wanted, fix_imports=True)
 
 
 def _for_another_fork(settings: bytes, empty: bool) -> bytes:
-    """Our own tests stay here, and an intended difference goes only where the patches go."""
+    """Return gate.toml without what names this repository's tests, Makefile or patches."""
     document = tomlkit.parse(as_text(settings, f"patchset/{GATE}"))
-    for key in ("own", "differences") if empty else ("own",):
-        document.pop(key, None)
+    document.pop("own", None)
+    document.pop("type_check", None)
+    if empty:
+        document.pop("differences", None)
     return tomlkit.dumps(document).encode()
 
 
@@ -106,9 +108,9 @@ def _wanted(
     if remote or rev:
         address = remotes.address(remote) if remote else submodule.url(template.root, current)
         assert address is not None
-        return remotes.pin(Pin(VLLM, ""), address, rev)
+        return remotes.fetch_pin(Pin(VLLM, ""), address, rev)
     if version is None:
         return current
     if (release := releases.as_version(version)) is None or re.search(r"\s", version):
         raise ForkError(f"{version!r} is not a version.", "For a git ref, use --git URL --rev REF.")
-    return releases.pin(current, release)
+    return releases.fetch_pin(current, release)

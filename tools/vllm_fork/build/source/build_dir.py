@@ -22,7 +22,9 @@ _WITHHELD = ("VLLM_USE_PRECOMPILED", "VLLM_PRECOMPILED", "GIT_DIR", "GIT_INDEX",
 
 
 @dataclass(frozen=True)
-class Site:
+class BuildDir:
+    """The folder of one build from source."""
+
     folder: Path
     applied: Stack
     variables: Mapping[str, str]
@@ -40,7 +42,7 @@ class Site:
         return self.folder / "build.log"
 
     def install(self, only: tuple[str, ...] = ("",)) -> None:
-        """What the patched `pyproject.toml` needs to build, or that which starts with `only`."""
+        """Install the build requirements of `pyproject.toml` that start with any of `only`."""
         text = decode(self.applied.read("pyproject.toml")[1] or b"")
         needed = [r for r in tomllib.loads(text)["build-system"]["requires"] if r.startswith(only)]
         with console.progress("Installing the build's tools"):
@@ -49,6 +51,7 @@ class Site:
             uv.run("pip", "install", "--python", str(self.python), "--", *needed)
 
     def run(self, title: str, command: Command, extra: Mapping[str, str] | None = None) -> None:
+        """Run a step of the build in the patched tree, with progress and a log."""
         env = {name: value for name, value in os.environ.items() if not name.startswith(_WITHHELD)}
         first = [str(self.python.parent)]
         if cuda := self.variables.get("CUDA_HOME"):
@@ -64,7 +67,7 @@ class Site:
         try:
             with console.progress(title, 100) as advance:
                 shown = 0
-                for line in process.logged(command, env=env, cwd=self.tree, log=self.log):
+                for line in process.run_logged(command, env=env, cwd=self.tree, log=self.log):
                     if step := re.match(r"\[(\d+)/(\d+)\] (Building|Linking) ", line):
                         percent = max(shown, 100 * int(step[1]) // int(step[2]))
                         advance(percent - shown)
@@ -77,27 +80,30 @@ class Site:
 
 
 @contextmanager
-def opened(applied: Stack, mode: str, variables: Mapping[str, str]) -> Iterator[Site]:
-    """Files that did not change keep their times, so that only what changed is compiled again."""
+def open_build_dir(applied: Stack, mode: str, variables: Mapping[str, str]) -> Iterator[BuildDir]:
+    """Lock the build's folder and check out the patched tree in it.
+
+    Files that did not change keep their times, so that only what changed is compiled again.
+    """
     key = storage.key(applied.pin.commit, mode, sorted(variables.items()), sys.version)
-    site = Site(storage.cache("source-builds", key), applied, variables)
-    with storage.locked(site.folder):
-        site.log.write_bytes(b"")
-        console.say(f"The build's log is {site.log}")
+    directory = BuildDir(storage.cache("source-builds", key), applied, variables)
+    with storage.locked(directory.folder):
+        directory.log.write_bytes(b"")
+        console.say(f"The build's log is {directory.log}")
         # A real repository, since setuptools-scm packages the files that git tracks.
-        checkout = Repository(site.tree / ".git", site.tree)
+        checkout = Repository(directory.tree / ".git", directory.tree)
         checkout.create()
         (checkout.git_dir / "index.lock").unlink(missing_ok=True)
         checkout.copy_from(applied.repository, f"+{applied.tip}:refs/built")
         checkout.run("checkout", "--quiet", "--force", "--detach", applied.tip)
         checkout.run("clean", "-qxdf", "--exclude=/build/temp*", "--exclude=/.deps")
         for settings in (
-            *site.folder.glob("*/CMakeCache.txt"),
-            *site.tree.glob("build/*/CMakeCache.txt"),
+            *directory.folder.glob("*/CMakeCache.txt"),
+            *directory.tree.glob("build/*/CMakeCache.txt"),
         ):
             if not settings.with_name("build.ninja").exists():  # It would repeat what went wrong.
                 settings.unlink()
-        yield site
+        yield directory
 
 
 def _errors(log: Path) -> str:

@@ -10,7 +10,9 @@ from vllm_fork.text import decode
 
 
 @dataclass(frozen=True)
-class Effect:
+class Interdiff:
+    """How a patch differs from what it was. The report calls it `effect`."""
+
     files_before: list[str]
     files_after: list[str]
     no_longer: list[str]
@@ -24,11 +26,12 @@ class Effect:
         return self.files_before == self.files_after and not (self.no_longer or self.newly)
 
 
-def compare(old: list[FileDelta], new: list[FileDelta]) -> Effect:
+def compare(old: list[FileDelta], new: list[FileDelta]) -> Interdiff:
+    """Return how the carried patch differs from the old one."""
     before, after = _lines(old), _lines(new)
     same = {file.new for file in old} & {file.new for file in new}
     was, now = (_surroundings([f for f in files if f.new not in same]) for files in (old, new))
-    return Effect(
+    return Interdiff(
         files_before=[file.path for file in old],
         files_after=[file.path for file in new],
         no_longer=list((before - after).elements()),
@@ -58,8 +61,10 @@ def _surroundings(files: list[FileDelta]) -> dict[tuple[str, str], list[bytes]]:
     """The text of the innermost definition around each hunk."""
     found = {}
     for file in files:
-        lines = file.after.split(b"\n") if file.is_python else []
-        for hunk in file.hunks if lines else []:
+        if not file.is_python:
+            continue
+        lines = file.after.split(b"\n")
+        for hunk in file.hunks:
             if around := walking.definitions_at(file.after, hunk.new_start):
                 name = ".".join(str(name_of(node)) for node in around)
                 found[file.path, name] = lines[around[-1].lineno - 1 : around[-1].end_lineno]

@@ -16,7 +16,7 @@ _SCRATCH = Description(git.NAME, git.EMAIL, git.DATE, "Scratch", "")
 
 
 @dataclass
-class Clash:
+class UnmergedPath:
     """A path that git could not merge."""
 
     path: str
@@ -38,24 +38,30 @@ class Clash:
 
 
 def commit_on(repository: Repository, tree: str, parent: str | None) -> str:
+    """Write a scratch commit of `tree`, and return its id."""
     return stack.commit(repository, tree, parent, _SCRATCH)
 
 
-def trees(repository: Repository, base: str, onto: str, ours: str) -> tuple[str, list[Clash]]:
-    """Carry the commit `ours`, whose parent is `base`, onto a tree."""
+def merge_trees(
+    repository: Repository, base: str, onto: str, ours: str
+) -> tuple[str, list[UnmergedPath]]:
+    """Merge the commit `ours`, whose parent is `base`, onto a tree.
+
+    Return the new tree and the paths that git could not merge.
+    """
     # Git 2.39 cannot be told the merge base, so the other side is made a child of it too.
     theirs = commit_on(repository, onto, base)
-    output, clean = repository.ask("merge-tree", "--write-tree", "-z", theirs, ours)
+    output, clean = repository.query("merge-tree", "--write-tree", "-z", theirs, ours)
     fields = iter(decode(output).split("\0"))
     tree = next(fields)
     if clean:
         return tree, []
-    clashes: dict[str, Clash] = {}
+    unmerged_paths: dict[str, UnmergedPath] = {}
     for record in iter(fields.__next__, ""):
         facts, _, path = record.partition("\t")
         mode, object_id, stage = facts.split()
         side = ("base", "upstream", "ours")[int(stage) - 1]
-        setattr(clashes.setdefault(path, Clash(path)), side, Entry(mode, object_id))
+        setattr(unmerged_paths.setdefault(path, UnmergedPath(path)), side, Entry(mode, object_id))
     unstaged = []
     for count in filter(None, fields):
         paths = [next(fields) for _ in range(int(count))]
@@ -63,23 +69,25 @@ def trees(repository: Repository, base: str, onto: str, ours: str) -> tuple[str,
         if kind.startswith("CONFLICT"):
             message = message.replace(theirs, UPSTREAM).replace(ours, PATCH)
             for path in paths:
-                if path in clashes:
-                    clashes[path].messages.append(message)
-            unstaged.append(Clash(paths[0], messages=[message]))
-    for clash in clashes.values():
-        text = repository.read(tree, clash.path) or b""
+                if path in unmerged_paths:
+                    unmerged_paths[path].messages.append(message)
+            unstaged.append(UnmergedPath(paths[0], messages=[message]))
+    for unmerged in unmerged_paths.values():
+        text = repository.read(tree, unmerged.path) or b""
         if b"<<< " + theirs.encode() in text:
-            clash.marked = text.replace(theirs.encode(), UPSTREAM.encode()).replace(
+            unmerged.marked = text.replace(theirs.encode(), UPSTREAM.encode()).replace(
                 ours.encode(), PATCH.encode()
             )
-    return tree, list(clashes.values()) or unstaged
+    return tree, list(unmerged_paths.values()) or unstaged
 
 
-def lines(repository: Repository, base: bytes, upstream: bytes, ours: bytes) -> tuple[bytes, bool]:
-    """The merged text, and whether it is free of markers."""
+def merge_lines(
+    repository: Repository, base: bytes, upstream: bytes, ours: bytes
+) -> tuple[bytes, bool]:
+    """Merge three texts. Return the result, and whether it is free of markers."""
     with tempfile.TemporaryDirectory(prefix="vllm-fork-") as folder:
         files = [Path(folder, name) for name in "123"]
         for file, text in zip(files, (upstream, base, ours), strict=True):
             file.write_bytes(text)
         labels = ("-L", UPSTREAM, "-L", "base", "-L", PATCH)
-        return repository.ask("merge-file", "--stdout", *labels, *map(str, files))
+        return repository.query("merge-file", "--stdout", *labels, *map(str, files))

@@ -13,6 +13,7 @@ _NAME = "patchset/fork.toml"
 
 
 def with_pin(raw: bytes, pin: Pin) -> bytes:
+    """Return the bytes of `fork.toml` with one pin replaced."""
     text = as_text(raw, _NAME)
     document: Any = tomlkit.parse(text.replace("\r\n", "\n"))
     values = {key: getattr(pin, key) for key in ("version", "sha256", "git", "rev", "commit")}
@@ -35,9 +36,11 @@ def with_pin(raw: bytes, pin: Pin) -> bytes:
 
 
 def with_release(raw: bytes, key: str, value: str | int) -> bytes:
+    """Return the bytes of `fork.toml` with one key of `[release]` set."""
     document: Any = tomlkit.parse(as_text(raw, _NAME))
     document["release"][key] = value
-    config.parse(written := tomlkit.dumps(document).encode(), "The new fork.toml")
+    written = tomlkit.dumps(document).encode()
+    config.parse(written, "The new fork.toml")
     return written
 
 

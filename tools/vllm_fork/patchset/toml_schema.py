@@ -12,7 +12,8 @@ from vllm_fork.text import as_text
 
 
 @contextmanager
-def reading(raw: bytes, name: str, newest_format: int) -> Iterator["Table"]:
+def read(raw: bytes, name: str, newest_format: int) -> Iterator["Table"]:
+    """Yield the top table of a TOML file, and afterwards raise if any problem was noted."""
     try:
         document = tomllib.loads(as_text(raw, name))
     except tomllib.TOMLDecodeError as error:

@@ -10,13 +10,13 @@ from vllm_fork import git
 from vllm_fork.build import version
 from vllm_fork.errors import ForkError
 from vllm_fork.git import Repository
-from vllm_fork.nightly import trying
-from vllm_fork.nightly.outcome import CONFLICT, FAILED, READY, Outcome
+from vllm_fork.nightly import attempt
+from vllm_fork.nightly.outcome import CONFLICT, FAILED, READY, NightlyOutcome
 from vllm_fork.patchset.config import VLLM
 from vllm_fork.patchset.fork import Fork
-from vllm_fork.release import github, readiness
+from vllm_fork.release import github, preconditions
 from vllm_fork.release.github import GitHub
-from vllm_fork.sync import target
+from vllm_fork.sync import resolve_pin
 
 BRANCH = "nightly-rebase"
 LABEL = "nightly"
@@ -26,55 +26,60 @@ _FETCHED = "refs/vllm-fork/nightly"
 _EARLY_WARNING = "Early warning: the series will not carry to upstream's next release"
 
 
-def publish(fork: Fork, found: Outcome) -> Iterator[str]:
-    """Yields a line for each thing done."""
-    site = GitHub(fork.root)
+def publish(fork: Fork, found: NightlyOutcome) -> Iterator[str]:
+    """Bring the pull request and the issue up to date, and yield a line for each thing done."""
+    client = GitHub(fork.root)
     if found.state == READY:
-        yield from _pull_request(fork, site, found)
-    yield from _issue(site, found)
+        yield from _update_pull_request(fork, client, found)
+    yield from _update_issue(client, found)
 
 
-def _pull_request(fork: Fork, site: GitHub, found: Outcome) -> Iterator[str]:
+def _update_pull_request(fork: Fork, client: GitHub, found: NightlyOutcome) -> Iterator[str]:
     title = f"Rebase onto vLLM {found.release}"
     fields = "number,state,title,isCrossRepository"
-    listed = site.list("pr", "--head", BRANCH, "--state", "all", fields=fields)
+    listed = client.list("pr", "--head", BRANCH, "--state", "all", fields=fields)
     ours = [each for each in listed if not each["isCrossRepository"]]
     opened = next((each for each in ours if each["state"] == "OPEN"), None)
     if not opened and any(each["title"] == title for each in ours):
         return  # A maintainer has closed it.
 
-    repository, head = readiness.committed(fork, fork.load())
-    theirs = _remote_branch(repository)
+    repository, head = preconditions.require_committed(fork, fork.load())
+    theirs = _fetch_branch(repository)
     if opened and theirs and repository.text("log", "-1", "--format=%ce", theirs) != git.EMAIL:
         yield f"Left #{opened['number']} as it is: someone has added commits to {BRANCH}."
         return
-    commit = _commit(fork, repository, head, found, title)
+    commit = _commit_rebase(fork, repository, head, found, title)
     is_new = not theirs or any(
         change.path.startswith("patchset/") for change in repository.changes(theirs, commit)
     )
     if opened and not is_new and opened["title"] == title:
         return
     lease = f"--force-with-lease=refs/heads/{BRANCH}:{theirs or ''}"
-    repository.reach("push", "--quiet", lease, _REMOTE, f"{commit}:refs/heads/{BRANCH}")
-    body = github.fitted(found.report)
+    repository.run_remote("push", "--quiet", lease, _REMOTE, f"{commit}:refs/heads/{BRANCH}")
+    body = github.truncate_body(found.report)
     if opened:
-        site.run("pr", "edit", str(opened["number"]), "--title", title, body=body)
+        client.run("pr", "edit", str(opened["number"]), "--title", title, body=body)
         yield f"Updated #{opened['number']}: {title}"
     else:
-        yield f"Opened {site.run('pr', 'create', '--head', BRANCH, '--title', title, body=body)}"
+        url = client.run("pr", "create", "--head", BRANCH, "--title", title, body=body)
+        yield f"Opened {url}"
     # What the default token opens or pushes starts no workflow, but one that it dispatches runs.
-    site.run("workflow", "run", "ci.yml", "--ref", BRANCH)
+    client.run("workflow", "run", "ci.yml", "--ref", BRANCH)
 
 
-def _remote_branch(repository: Repository) -> str | None:
-    if not repository.reach("ls-remote", _REMOTE, f"refs/heads/{BRANCH}"):
+def _fetch_branch(repository: Repository) -> str | None:
+    if not repository.run_remote("ls-remote", _REMOTE, f"refs/heads/{BRANCH}"):
         return None
     repository.fetch(_REMOTE, f"+refs/heads/{BRANCH}:{_FETCHED}", depth=())
     return repository.resolve(_FETCHED)
 
 
-def _commit(fork: Fork, repository: Repository, head: str, found: Outcome, title: str) -> str:
-    trying.move(fork, repository, target.resolve(fork.root, fork.pin(VLLM), found.release))
+def _commit_rebase(
+    fork: Fork, repository: Repository, head: str, found: NightlyOutcome, title: str
+) -> str:
+    attempt.rebase_and_renumber(
+        fork, repository, resolve_pin.resolve(fork.root, fork.pin(VLLM), found.release)
+    )
     if version.digest(fork.load()) != found.digest:
         raise ForkError(
             f"Rebasing onto {found.release} here gives another patchset than passed the gate.",
@@ -86,27 +91,29 @@ def _commit(fork: Fork, repository: Repository, head: str, found: Outcome, title
     return repository.text("commit-tree", "-p", head, "-m", title, tree, env=author)
 
 
-def _issue(site: GitHub, found: Outcome) -> Iterator[str]:
+def _update_issue(client: GitHub, found: NightlyOutcome) -> Iterator[str]:
+    check = "type check" if found.types_passed is False else "gate"
     titles: dict[str, str] = {
         CONFLICT: f"The series does not carry to vLLM {found.release}",
-        FAILED: f"The series fails the gate on vLLM {found.release}",
+        FAILED: f"The series fails the {check} on vLLM {found.release}",
     }
     title = titles.get(found.state)
     parts = [found.report] if title else []
     if found.warning:
         title = title or _EARLY_WARNING
         parts.append(f"# {_EARLY_WARNING}\n\n{found.warning}")
-    body = github.fitted("\n".join(parts))
-    listed = site.list("issue", "--label", LABEL, "--state", "open", fields="number,title,body")
+    body = github.truncate_body("\n".join(parts))
+    listed = client.list("issue", "--label", LABEL, "--state", "open", fields="number,title,body")
     opened = listed[0] if listed else None
     if title and not opened:
-        site.run("label", "create", LABEL, "--force")
-        yield f"Opened {site.run('issue', 'create', '--label', LABEL, '--title', title, body=body)}"
+        client.run("label", "create", LABEL, "--force")
+        url = client.run("issue", "create", "--label", LABEL, "--title", title, body=body)
+        yield f"Opened {url}"
     elif title and opened and (opened["title"], opened["body"].strip()) != (title, body):
-        site.run("issue", "edit", str(opened["number"]), "--title", title, body=body)
+        client.run("issue", "edit", str(opened["number"]), "--title", title, body=body)
         if opened["title"] != title:  # An edit notifies nobody.
-            site.run("issue", "comment", str(opened["number"]), body=f"{title}.")
+            client.run("issue", "comment", str(opened["number"]), body=f"{title}.")
         yield f"Updated #{opened['number']}: {title}"
     elif opened and not title and (found.warning is not None or opened["title"] != _EARLY_WARNING):
-        site.run("issue", "close", str(opened["number"]))
+        client.run("issue", "close", str(opened["number"]))
         yield f"Closed #{opened['number']}."

@@ -13,7 +13,7 @@ from vllm_fork.patchset.series import Series
 from vllm_fork.process import CommandFailed
 from vllm_fork.series import stack
 
-Changes = dict[str, bytes | None]
+FileUpdates = dict[str, bytes | None]
 """New contents by path within `patchset/`. None deletes the file."""
 
 
@@ -24,11 +24,11 @@ class Commit:
     description: Description
 
 
-def changes(repository: Repository, current: Series, commits: dict[str, Commit]) -> Changes:
-    """What makes `current` the series of these commits, each under its file's name."""
+def changes(repository: Repository, current: Series, commits: dict[str, Commit]) -> FileUpdates:
+    """Return the file updates that make `current` the series of these commits, by file name."""
     series.check_length(f"patchset/{current.name}", len(commits))
     existing = {each.name: each for each in current.patches}
-    files: Changes = {}
+    files: FileUpdates = {}
     with stack.scratch_index(repository) as index:
         for name, commit in commits.items():
             if not (name in existing and _stands_for(existing[name], commit, index)):
@@ -46,26 +46,30 @@ def changes(repository: Repository, current: Series, commits: dict[str, Commit])
     return {f"{current.name}/{name}": content for name, content in files.items()}
 
 
-def describe(fork: Fork, pending: Changes) -> list[str]:
-    """A line for each file. It must be asked before the changes are made."""
+def describe(fork: Fork, pending: FileUpdates) -> list[str]:
+    """Return a line for each file. Call it before the changes are made."""
 
     def verb(path: str) -> str:
-        exists = (fork.patchset / path).exists()
-        return "removed" if pending[path] is None else "changed" if exists else "added"
+        if pending[path] is None:
+            return "removed"
+        return "changed" if (fork.patchset / path).exists() else "added"
 
     return [f"{verb(path)} patchset/{path}" for path in pending]
 
 
 def diff(repository: Repository, old: str, new: str) -> bytes:
+    """Return the complete diff between two trees, as a patch file holds it."""
     return repository.run("diff-tree", "-p", "--binary", "--full-index", "--find-renames", old, new)
 
 
 def render(repository: Repository, commit: Commit) -> Patch:
+    """Return a commit as a patch."""
     raw = patch.render(commit.description, diff(repository, commit.parent_tree, commit.tree))
     return patch.parse(f'"{commit.description.subject}"', raw)
 
 
-def new_name(subject: str, taken: set[str]) -> str:
+def claim_name(subject: str, taken: set[str]) -> str:
+    """Return a free file name for a subject, and add it to `taken`."""
     letters = unicodedata.normalize("NFKD", subject).encode("ascii", "ignore").decode().lower()
     slug = "-".join(re.findall("[a-z0-9]+", letters))
     stem = (slug if len(slug) <= 60 else slug[:61].rsplit("-", 1)[0]) or "change"

@@ -8,20 +8,20 @@ from dataclasses import replace
 from vllm_fork.build import official
 from vllm_fork.errors import ForkError
 from vllm_fork.git import Repository
-from vllm_fork.intake import paths, sources
-from vllm_fork.intake.paths import NoSuchFile, Tree
-from vllm_fork.intake.sources import Arrival
+from vllm_fork.intake import foreign_paths, sources
+from vllm_fork.intake.foreign_paths import NoSuchFile, Tree
+from vllm_fork.intake.sources import IncomingPatch
 from vllm_fork.patchset import patch, series
 from vllm_fork.patchset.config import VLLM, Pin
 from vllm_fork.patchset.fork import Fork
 from vllm_fork.patchset.patch import Patch
 from vllm_fork.process import CommandFailed
-from vllm_fork.rebase import job, operation
-from vllm_fork.rebase.job import Job
+from vllm_fork.rebase import job, sequencer
+from vllm_fork.rebase.job import RebaseJob
 from vllm_fork.rebase.plan import Plan
-from vllm_fork.series import stack, writing
+from vllm_fork.series import patch_files, stack
 from vllm_fork.series.stack import DoesNotApply
-from vllm_fork.sync import store, submodule, target
+from vllm_fork.sync import resolve_pin, store, submodule
 
 _REMEDY = "If it was written for another release, name that with --base VERSION."
 
@@ -29,44 +29,51 @@ _REMEDY = "If it was written for another release, name that with --base VERSION.
 def add(
     fork: Fork, name: str, given: Sequence[str], base: str | None, *, auto: bool, verify: bool
 ) -> Plan:
+    """Merge patches onto the end of a series. Return the plan, which has landed or stopped."""
     with fork.locked():
         pin, current = fork.pin(name), fork.series(name)
-        operation.require_ready(fork, name)
+        sequencer.require_ready(fork, name)
         remote = submodule.url(fork.root, pin)
-        arrivals = [arrival for source in given for arrival in sources.read(source, remote)]
-        series.check_length(f"patchset/{name}", len(current.patches) + len(arrivals))
-        source = pin if base is None else target.resolve(fork.root, pin, base)
-        store.holding(source)
-        with store.holding(pin).reading() as repository:
+        incoming_patches = [each for source in given for each in sources.read(source, remote)]
+        series.check_length(f"patchset/{name}", len(current.patches) + len(incoming_patches))
+        source = pin if base is None else resolve_pin.resolve(fork.root, pin, base)
+        store.ensure(source)
+        with store.ensure(pin).open_reader() as repository:
             starts = [source.commit]
             if source == pin and current.patches:
                 tip = stack.apply(repository, pin, current).tip
-                starts.insert(0 if _names_blobs_of(repository, tip, pin, arrivals) else 1, tip)
-            start, located = _first_that_fits(repository, source, starts, arrivals)
+                starts.insert(
+                    0 if _names_blobs_of(repository, tip, pin, incoming_patches) else 1, tip
+                )
+            start, located = _first_that_fits(repository, source, starts, incoming_patches)
         taken = {path.name for path in (fork.patchset / name).iterdir()}
         incoming = [
-            replace(found, name=writing.new_name(arrival.stem, taken))
-            for arrival, found in zip(arrivals, located, strict=True)
+            replace(found, name=patch_files.claim_name(each.stem, taken))
+            for each, found in zip(incoming_patches, located, strict=True)
         ]
         on_series = start != source.commit
-        new = Job("add", source, pin, job.origin(fork, name), incoming, on_series, auto, verify)
-        return operation.advance(fork, new)
+        new = RebaseJob(
+            "add", source, pin, job.origin(fork, name), incoming, on_series, auto, verify
+        )
+        return sequencer.advance(fork, new)
 
 
-def _names_blobs_of(repository: Repository, tip: str, pin: Pin, arrivals: list[Arrival]) -> bool:
+def _names_blobs_of(
+    repository: Repository, tip: str, pin: Pin, incoming_patches: list[IncomingPatch]
+) -> bool:
     """Whether the `index` lines show that the patches were made on our patched files."""
     patched = [change.new.id for change in repository.changes(pin.commit, tip) if change.new]
-    named = {file.blobs[0] for each in arrivals for file in each.patch.files if file.blobs}
+    named = {file.blobs[0] for each in incoming_patches for file in each.patch.files if file.blobs}
     return any(blob.startswith(prefix) for blob in patched for prefix in named)
 
 
 def _first_that_fits(
-    repository: Repository, pin: Pin, starts: list[str], arrivals: list[Arrival]
+    repository: Repository, pin: Pin, starts: list[str], incoming_patches: list[IncomingPatch]
 ) -> tuple[str, list[Patch]]:
     failures: list[ForkError] = []
     for start in starts:
         try:
-            return start, _applied(repository, pin, start, arrivals)
+            return start, _applied(repository, pin, start, incoming_patches)
         except (DoesNotApply, NoSuchFile) as failure:
             failures.append(failure)
     missing = [failure for failure in failures if isinstance(failure, NoSuchFile)]
@@ -81,12 +88,14 @@ def _first_that_fits(
     raise ForkError(missing[0].cause, _REMEDY)
 
 
-def _applied(repository: Repository, pin: Pin, start: str, arrivals: list[Arrival]) -> list[Patch]:
+def _applied(
+    repository: Repository, pin: Pin, start: str, incoming_patches: list[IncomingPatch]
+) -> list[Patch]:
     """Each patch as the exact diff that it makes."""
     exact, tree = [], Tree(repository, start, pin.vendor.package if pin.vendor else pin.name)
     with stack.scratch_index(repository) as index:
-        for arrival in arrivals:
-            found = paths.locate(arrival.patch, tree)
+        for each in incoming_patches:
+            found = foreign_paths.locate(each.patch, tree)
             try:
                 result = index.apply(tree.id, found.diff)
             except CommandFailed as failure:
@@ -97,7 +106,7 @@ def _applied(repository: Repository, pin: Pin, start: str, arrivals: list[Arriva
                 cause = f"{found.name} does not apply to {pin}: {stack.mismatches(found, failure)}."
                 raise DoesNotApply(cause, _REMEDY) from None
             _require_one_place(found, tree, pin)
-            if not (changes := writing.diff(repository, tree.id, result)):
+            if not (changes := patch_files.diff(repository, tree.id, result)):
                 raise ForkError(f"{found.name} changes nothing.")
             exact.append(patch.parse(found.name, patch.render(found.description, changes)))
             tree = replace(tree, id=result)
@@ -108,7 +117,7 @@ def _require_one_place(found: Patch, tree: Tree, pin: Pin) -> None:
     """Git would put a hunk at the nearest place that looks right, in whichever function."""
     for file in found.files:
         text = b"\n" + (tree.read(file.paths[0]) or b"").replace(b"\r\n", b"\n") + b"\n"
-        for number, (line, expected) in enumerate(paths.old_lines(file), 1):
+        for number, (line, expected) in enumerate(foreign_paths.old_lines(file), 1):
             matches = re.finditer(b"\n(?=%b)" % re.escape(expected), text) if expected else []
             places = [text.count(b"\n", 0, match.end()) for match in matches]
             if len(places) > 1 and line not in places:
@@ -125,6 +134,6 @@ def _only_in_the_wheel(pin: Pin, guesses: list[str]) -> str | None:
     if official.VERSION_MODULE in guesses:
         return official.VERSION_MODULE
     if pin.version and pin.wheels and any(path.startswith(f"{VLLM}/") for path in guesses):
-        with official.opened(official.artifact(pin, next(iter(pin.wheels)))) as wheel:
+        with official.open_wheel(official.resolve_artifact(pin, next(iter(pin.wheels)))) as wheel:
             return next((path for path in guesses if path in wheel.members), None)
     return None

@@ -6,10 +6,11 @@ from pathlib import Path
 
 from vllm_fork import storage
 from vllm_fork.patchset.config import VLLM
-from vllm_fork.release.ledger import Release
+from vllm_fork.release.history import Release
 
 
 def write(folder: Path, releases: Iterable[Release]) -> None:
+    """Write the index's pages, with a link to every wheel of the releases."""
     links = {
         wheel.name: wheel.url + (f"#sha256={wheel.sha256}" if wheel.sha256 else "")
         for release in sorted(releases, key=lambda each: each.number)

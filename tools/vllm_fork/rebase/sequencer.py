@@ -10,13 +10,13 @@ from vllm_fork.errors import ForkError
 from vllm_fork.patchset import transaction
 from vllm_fork.patchset.config import VLLM, Pin
 from vllm_fork.patchset.fork import CONFIG, Fork
-from vllm_fork.rebase import handover, job, plan, report, terminal
+from vllm_fork.rebase import conflict_workspace, job, plan, report, terminal
 from vllm_fork.rebase.carry import Decision
-from vllm_fork.rebase.job import Job
+from vllm_fork.rebase.job import RebaseJob
 from vllm_fork.rebase.plan import Plan
-from vllm_fork.series import stack, workspace, writing
+from vllm_fork.series import patch_files, stack, workspace
+from vllm_fork.series.patch_files import Commit, FileUpdates
 from vllm_fork.series.workspace import Workspace
-from vllm_fork.series.writing import Changes, Commit
 from vllm_fork.sync import store, submodule
 from vllm_fork.text import encode
 
@@ -39,9 +39,10 @@ def rebase(
     verify: bool = True,
     fix_imports: bool = False,
 ) -> Plan:
+    """Move a series to `target`, or with `check` only plan it. Return the plan."""
     with fork.locked():
         source, origin = fork.pin(target.name), job.origin(fork, target.name)
-        new = Job(
+        new = RebaseJob(
             "rebase", source, target, origin, auto=auto, verify=verify, fix_imports=fix_imports
         )
         if check or source == target:
@@ -52,8 +53,9 @@ def rebase(
 
 
 def resume(fork: Fork, *, skip: bool, verify: bool, fix_imports: bool) -> Plan:
+    """Go on with a stopped job, with what is staged or without the stopped patch."""
     with fork.locked():
-        current = _under_way(fork)
+        current = _require_job(fork)
         if job.origin(fork, current.series) != current.origin:
             raise ForkError(
                 f"patchset/{current.series} or its pin has changed since the rebase started.",
@@ -66,7 +68,9 @@ def resume(fork: Fork, *, skip: bool, verify: bool, fix_imports: bool) -> Plan:
         if stop and (skip or opened):
             decision = Decision()
             if opened and not skip:
-                decision = handover.collect(opened, stop, store.holding(current.target))
+                decision = conflict_workspace.read_resolution(
+                    opened, stop, store.ensure(current.target)
+                )
             if stop.patch:
                 current.decisions[stop.patch] = decision
         current.verify &= verify
@@ -77,14 +81,15 @@ def resume(fork: Fork, *, skip: bool, verify: bool, fix_imports: bool) -> Plan:
 
 
 def abort(fork: Fork) -> None:
+    """Give up the job that is under way, and put the workspace back."""
     with fork.locked():
-        current = _under_way(fork)
+        current = _require_job(fork)
         current.stop, current.decisions = None, {}
         job.save(fork, current)
         _close(fork, current)
 
 
-def settle(fork: Fork) -> bool:
+def recover_interrupted(fork: Fork) -> bool:
     """Clear up after a command that was killed. Returns whether its job is now over."""
     with fork.locked():
         found = job.load(fork)
@@ -99,8 +104,8 @@ def settle(fork: Fork) -> bool:
         return True
 
 
-def keep_copies(fork: Fork, changes: Changes) -> None:
-    """What is replaced may never have been committed."""
+def keep_copies(fork: Fork, changes: FileUpdates) -> None:
+    """Copy the files that are about to be replaced, which may never have been committed."""
     copies = fork.state / "replaced"
     storage.remove(copies)
     for path in changes:
@@ -108,7 +113,8 @@ def keep_copies(fork: Fork, changes: Changes) -> None:
             storage.write(copies / path, (fork.patchset / path).read_bytes())
 
 
-def land(fork: Fork, current: Job, changes: Changes) -> None:
+def land(fork: Fork, current: RebaseJob, changes: FileUpdates) -> None:
+    """Write the changes to the patchset in one transaction, and close the job."""
     keep_copies(fork, changes)
     with process.uninterrupted():
         job.save(fork, current)
@@ -116,7 +122,8 @@ def land(fork: Fork, current: Job, changes: Changes) -> None:
         _close(fork, current)
 
 
-def changes_for(fork: Fork, finished: Plan) -> Changes:
+def changes_for(fork: Fork, finished: Plan) -> FileUpdates:
+    """Return the files of the patchset that a finished plan changes."""
     repository, current = finished.repository, finished.job
     kept = zip(finished.current.patches, finished.start, finished.start[1:], strict=False)
     commits = {
@@ -126,15 +133,17 @@ def changes_for(fork: Fork, finished: Plan) -> Changes:
     for step in finished.steps:
         if not step.outcome.drops:
             commits[step.patch.name] = Commit(step.parent, step.tree, step.patch.description)
-    changes = writing.changes(repository, finished.current, commits) | finished.overlay_changes
+    changes = patch_files.changes(repository, finished.current, commits) | finished.overlay_changes
     if current.target != fork.pin(current.series):
-        from vllm_fork.patchset import pinning  # Slow to import.
+        from vllm_fork.patchset import edit_config  # Slow to import.
 
-        changes[CONFIG] = pinning.with_pin((fork.patchset / CONFIG).read_bytes(), current.target)
+        changes[CONFIG] = edit_config.with_pin(
+            (fork.patchset / CONFIG).read_bytes(), current.target
+        )
     return changes
 
 
-def advance(fork: Fork, current: Job) -> Plan:
+def advance(fork: Fork, current: RebaseJob) -> Plan:
     """Land the job or stop in `work/`. The caller holds the lock and has called `require_ready`."""
     made = plan.make(fork, current, trial=False)
     if made.is_complete:
@@ -143,31 +152,31 @@ def advance(fork: Fork, current: Job) -> Plan:
     with process.uninterrupted():
         current.owns_workspace = True
         job.save(fork, current)
-        stop = handover.show(fork, made)
+        stop = conflict_workspace.stage_conflict(fork, made)
         text = terminal.render(report.of(made), limit=None)
-        storage.write(handover.notes_file(fork, current.series), encode(text + "\n"))
+        storage.write(conflict_workspace.notes_file(fork, current.series), encode(text + "\n"))
         current.stop = stop
         job.save(fork, current)
     return made
 
 
-def _under_way(fork: Fork) -> Job:
+def _require_job(fork: Fork) -> RebaseJob:
     if (found := job.load(fork)) is None:
         raise ForkError("No rebase is under way.", "Start one with `vllm-fork rebase`.")
     return found
 
 
-def _close(fork: Fork, current: Job) -> None:
+def _close(fork: Fork, current: RebaseJob) -> None:
     """Make the submodule and the workspace agree with the patchset, whichever state that is in."""
     pin, series = fork.pin(current.series), fork.series(current.series)
     if pin.name == VLLM and current.command == "rebase" and pin == current.target:
         submodule.sync(fork)
     if opened := Workspace.find(fork, pin.name):
         if current.owns_workspace:
-            handover.take_over(opened, stack.apply(store.holding(pin), pin, series))
-        elif not (opened.unexported() or opened.agreement.covers(pin, series)):
+            conflict_workspace.reset(opened, stack.apply(store.ensure(pin), pin, series))
+        elif not (opened.unexported() or opened.sync_point.covers(pin, series)):
             current.owns_workspace = True  # A checkout that is cut short looks like edits.
             job.save(fork, current)
             workspace.refresh(opened, pin, series)
-    handover.notes_file(fork, pin.name).unlink(missing_ok=True)
+    conflict_workspace.notes_file(fork, pin.name).unlink(missing_ok=True)
     fork.rebase_record.unlink()

@@ -11,11 +11,11 @@ from functools import cached_property
 from pathlib import Path
 
 from vllm_fork import bundled, storage
-from vllm_fork.build import reach
+from vllm_fork.build import spliceability
 from vllm_fork.filetree import read_folder
 from vllm_fork.gate import isolation, models
 from vllm_fork.gate.runner import OWN, PATCHED, UPSTREAM, Runner
-from vllm_fork.gate.settings import Settings
+from vllm_fork.gate.settings import GateSettings
 from vllm_fork.gate.verdict import Hardware
 from vllm_fork.package_index.artifact import Artifact
 from vllm_fork.run import environment, launch
@@ -28,10 +28,12 @@ _PASSED_ON = re.compile(r"PATH|HOME|VIRTUAL_ENV|PYTHONPATH|LD_LIBRARY_PATH|CC|CX
 
 
 @dataclass
-class Rig:
+class Harness:
+    """The source, settings and hardware with which both wheels are tested."""
+
     root: Path
     applied: Stack
-    settings: Settings
+    settings: GateSettings
     gpus: list[str]
     official: Artifact
     workers: int
@@ -44,7 +46,11 @@ class Rig:
         for suite, commit in (UPSTREAM, self.applied.pin.commit), (PATCHED, self.applied.tip):
             records = repository.run("ls-tree", "-z", commit).split(b"\0")[:-1]
             names = (record.partition(b"\t")[2].decode(errors="replace") for record in records)
-            kept = (r for r, n in zip(records, names, strict=True) if not reach.is_shipped(f"{n}/"))
+            kept = (
+                r
+                for r, n in zip(records, names, strict=True)
+                if not spliceability.is_shipped(f"{n}/")
+            )
             trees[suite] = repository.text("mktree", "-z", stdin=b"".join(r + b"\0" for r in kept))
         return trees
 
@@ -54,15 +60,17 @@ class Rig:
         return Hardware(self.gpus, found[1] if found else platform.machine())
 
     @contextmanager
-    def installed(self, wheel: Path, version: str) -> Iterator[Environment]:
+    def install(self, wheel: Path, version: str) -> Iterator[Environment]:
+        """Yield an environment that holds this very file, and fetch the models."""
         wanted = Contents(version, frozenset(self.settings.requirements), storage.sha256_of(wheel))
         family = launch.family(self.official.sha256)
-        with environment.reserved(family, wanted, lambda _: wheel, verify=True) as venv:
+        with environment.reserve(family, wanted, lambda _: wheel, verify=True) as venv:
             if self.snapshots is None:
                 self.snapshots = models.fetch(venv, self.settings)
             yield venv
 
     def conditions(self, venv: Environment) -> object:
+        """Return everything but the test file that the official wheel's results depend on."""
         installed = sorted(path.name for path in venv.site_packages.glob("*.dist-info"))
         return (
             self.official.sha256,
@@ -76,15 +84,20 @@ class Rig:
         )
 
     @contextmanager
-    def runner(self, venv: Environment, suites: set[str], logs: Path) -> Iterator[Runner]:
+    def start_runner(self, venv: Environment, suites: set[str], logs: Path) -> Iterator[Runner]:
+        """Check out the suites in a scratch folder, and yield a runner for them."""
         with tempfile.TemporaryDirectory(prefix="vllm-fork-") as scratch:
             roots = {OWN: self.root}
             with stack.scratch_index(self.applied.repository) as index:
                 for suite, tree in self.trees.items():
                     if suite in suites:
                         index.check_out(tree, roots.setdefault(suite, Path(scratch, suite)))
-            models.show(self.snapshots or {}, Path(scratch, "cache", "huggingface", "hub"))
-            env = launch.variables(venv, self.applied.pin, bool(self.gpus), _variables(venv)) | {
+            models.link_into_cache(
+                self.snapshots or {}, Path(scratch, "cache", "huggingface", "hub")
+            )
+            env = launch.prepare_variables(
+                venv, self.applied.pin, bool(self.gpus), _variables(venv)
+            ) | {
                 "HF_HUB_OFFLINE": "1",
                 "LC_ALL": "C.UTF-8",
                 "PYTHONHASHSEED": "0",  # Or the ids of tests made from a set would differ.

@@ -11,13 +11,16 @@ from vllm_fork.patchset.fork import Patchset
 
 
 @dataclass(frozen=True)
-class Built:
+class BuiltWheel:
+    """A wheel of ours, as its manifest describes it."""
+
     path: Path
     version: str
     digest: str
     mode: str
 
     def require_from(self, patchset: Patchset) -> None:
+        """Raise unless the wheel was built from this patchset."""
         if self.digest != version.digest(patchset, self.mode):
             raise ForkError(
                 f"{self.path.name} was not built from the patchset as it is now.",
@@ -25,7 +28,8 @@ class Built:
             )
 
 
-def read(path: Path) -> Built:
+def read(path: Path) -> BuiltWheel:
+    """Read the manifest of the wheel at `path`."""
     try:
         with zipfile.ZipFile(path) as archive:
             (name,) = (n for n in archive.namelist() if n.endswith(f"-info/{manifest.MANIFEST}"))
@@ -34,11 +38,11 @@ def read(path: Path) -> Built:
         raise ForkError(f"{path} is not a wheel that `vllm-fork build` made.") from None
     remedy = "Upgrade vllm-fork, or build the wheel again."
     record = records.decode(raw, manifest.Manifest, f"{manifest.MANIFEST} in {path}", remedy)
-    return Built(path, record.version, record.digest, record.build.mode)
+    return BuiltWheel(path, record.version, record.digest, record.build.mode)
 
 
-def current(patchset: Patchset, folder: Path, architecture: str) -> Built | None:
-    """The wheel in a folder that was built from this patchset, in whichever mode."""
+def current(patchset: Patchset, folder: Path, architecture: str) -> BuiltWheel | None:
+    """Return the wheel in a folder that was built from this patchset, in whichever mode."""
     for path in sorted(folder.glob(f"*_{architecture}.whl")):
         if version.in_file_name(path.name, patchset.config.label):
             found = read(path)

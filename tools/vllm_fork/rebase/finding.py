@@ -4,7 +4,12 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Note:
+class Finding:
+    """A resolution, a problem or a warning.
+
+    A problem's `detail` is part of the key of a recorded resolution, so rewording it orphans them.
+    """
+
     kind: str
     path: str
     where: str

@@ -28,17 +28,18 @@ _ENVS = "vllm/envs.py"
 
 
 def is_shipped(path: str) -> bool:
-    """Upstream packages every file of every top-level folder named `vllm*`."""
+    """Return whether upstream packages this file, as it does all in top-level `vllm*` folders."""
     return bool(re.match(r"vllm\w*/", path))
 
 
 def compiled_inputs(changes: list[Change]) -> list[str]:
+    """Return the changed paths that go into a compiled artifact."""
     return [change.path for change in changes if _COMPILED.fullmatch(change.path)]
 
 
 def refusals(stack: Stack, changes: list[Change], wheel: OfficialWheel) -> list[tuple[str, str]]:
-    """The paths whose effect on the wheel is more than files and declared metadata, and why."""
-    judge = _Judge(stack, wheel)
+    """Return the changed paths that a splice cannot follow, each with the reason."""
+    judge = _Checker(stack, wheel)
     found = []
     for change in changes:
         try:
@@ -49,6 +50,7 @@ def refusals(stack: Stack, changes: list[Change], wheel: OfficialWheel) -> list[
 
 
 def refusal(stack: Stack, reasons: list[tuple[str, str]]) -> ForkError:
+    """Return the error that names each refused file and its patch."""
     lines = [f"{path} (in {stack.blame(path)}) {reason}" for path, reason in reasons]
     return ForkError(
         f"The official wheel cannot be spliced to match this series:{itemize(lines)}",
@@ -56,7 +58,7 @@ def refusal(stack: Stack, reasons: list[tuple[str, str]]) -> ForkError:
     )
 
 
-class _Judge:
+class _Checker:
     def __init__(self, stack: Stack, wheel: OfficialWheel) -> None:
         self.stack = stack
         self.wheel = wheel

@@ -38,7 +38,7 @@ class Tree:
 
 
 def locate(found: Patch, tree: Tree) -> Patch:
-    """The same patch with git's headers, and paths from the top of the repository."""
+    """Return the patch with git's headers, and with paths from the top of the repository."""
     located: dict[int, str] = {}
     in_package = False
     for number, file in enumerate(found.files):
@@ -61,7 +61,7 @@ def locate(found: Patch, tree: Tree) -> Patch:
 
 
 def old_lines(file: FileDiff) -> Iterator[tuple[int, bytes]]:
-    """For each hunk, the line at which it says it starts, and the text that it expects."""
+    """Yield the line at which each hunk says it starts, and the text that it expects."""
     for hunk in file.hunks:
         yield hunk.old_start, b"".join(line.removesuffix(b"\r") + b"\n" for line in hunk.old_lines)
 
@@ -104,13 +104,12 @@ def _guesses(file: FileDiff, tree: Tree) -> list[tuple[str, bool]]:
             len(parts[0]) == 1 or len({n.partition("/")[0] for n in names}) > 1
         )
         # A folder in front is dropped only where it is plainly not part of the path.
-        starts = (
-            [1] if is_prefix and file.is_git else [0] if file.is_git else [int(is_prefix), 0, 1]
-        )
-        if not file.is_git:
+        if file.is_git:
+            starts = [int(is_prefix)]
+        else:
             installed = [n + 1 for n, part in enumerate(parts) if part.endswith("-packages")]
             named = [n for n, part in enumerate(parts[:-1]) if part.startswith(leaf)]
-            starts = [*installed, *starts[:2], *named, *(n + 1 for n in named), starts[2]]
+            starts = [*installed, int(is_prefix), 0, *named, *(n + 1 for n in named), 1]
         for start in starts:
             path = "/".join(parts[start:])
             if is_inside_tree(path) and (
@@ -163,12 +162,12 @@ def _new(found: Patch, file: FileDiff, tree: Tree, in_package: bool) -> str:
         if not guesses:
             raise _outside(found, file)
 
-    def merit(guess: tuple[str, bool]) -> tuple[bool, int]:
+    def score(guess: tuple[str, bool]) -> tuple[bool, int]:
         path, prefixed = guess
         folders = [path[: slash.start()] for slash in re.finditer("/", path)][prefixed:]
         return prefixed and in_package, sum(map(tree.has, folders))
 
-    return max(guesses, key=merit)[0]
+    return max(guesses, key=score)[0]
 
 
 def _inside(found: Patch, file: FileDiff, tree: Tree) -> list[tuple[str, bool]]:

@@ -10,6 +10,7 @@ from vllm_fork.filetree import File
 
 
 def rewrite(official: bytes, keep: Container[str], new: Mapping[str, File], own_name: str) -> bytes:
+    """Return a `RECORD` with the official rows of the kept members, and rows for the new ones."""
     rows = [row for row in csv.reader(io.StringIO(official.decode())) if row and row[0] in keep]
     for name, file in new.items():
         digest = base64.urlsafe_b64encode(hashlib.sha256(file.content).digest()).rstrip(b"=")

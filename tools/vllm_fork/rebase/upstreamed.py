@@ -6,7 +6,7 @@ import posixpath
 import re
 
 from vllm_fork.git import Repository
-from vllm_fork.rebase.notes import Note
+from vllm_fork.rebase.finding import Finding
 from vllm_fork.series.delta import FileDelta
 from vllm_fork.text import decode
 
@@ -17,8 +17,10 @@ _METHODS = [name for kind in (bytes, dict, list, set, str) for name in dir(kind)
 _PYTHON = {word.encode() for word in (*keyword.kwlist, *dir(builtins), *_METHODS)}
 
 
-def seems_merged(repository: Repository, old: list[FileDelta], base: str, onto: str) -> list[Note]:
-    """Upstream has gained most of the lines, or most of the words, that only the patch had."""
+def seems_merged(
+    repository: Repository, old: list[FileDelta], base: str, onto: str
+) -> list[Finding]:
+    """Return a warning if upstream has gained most of the patch's own lines or words."""
     lines: dict[bytes, bool] = {}
     words: dict[bytes, bool] = {}
     new_files = None
@@ -26,7 +28,7 @@ def seems_merged(repository: Repository, old: list[FileDelta], base: str, onto: 
         paths = [file.old_path]
         if not file.old or repository.find(f"{onto}:{file.old_path}") is None:
             new_files = new_files or [c.path for c in repository.changes(base, onto) if not c.old]
-            paths = [path for path in new_files if _is_kin(path, file.path)]
+            paths = [path for path in new_files if _is_related(path, file.path)]
         before = _flattened(file.before)
         upstream = _flattened(b"\n".join(repository.read(onto, path) or b"" for path in paths))
         for line in (line for hunk in file.hunks for line in hunk.added):
@@ -46,7 +48,7 @@ def seems_merged(repository: Repository, old: list[FileDelta], base: str, onto: 
                 f"upstream seems to have merged this in another form: it now has {examples}. "
                 "Drop the patch if that is so"
             )
-            return [Note("seems-merged", "", "", detail)]
+            return [Finding("seems-merged", "", "", detail)]
     return []
 
 
@@ -55,7 +57,7 @@ def _flattened(text: bytes) -> bytes:
     return text.lower().translate(None, b" \t\r\n,'\"_-")
 
 
-def _is_kin(one: str, other: str) -> bool:
+def _is_related(one: str, other: str) -> bool:
     (folder, name), (other_folder, other_name) = posixpath.split(one), posixpath.split(other)
     is_package = folder == other.removesuffix(".py")
     return folder == other_folder or is_package or name == other_name != "__init__.py"

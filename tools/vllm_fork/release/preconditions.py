@@ -1,30 +1,34 @@
 """What must hold before a wheel is released."""
 
 from vllm_fork import storage
-from vllm_fork.build.built import Built
+from vllm_fork.build.wheel_info import BuiltWheel
 from vllm_fork.errors import CheckFailed, ForkError, itemize
 from vllm_fork.gate import settings, verdict
 from vllm_fork.gate.verdict import Verdict
 from vllm_fork.git import Repository
 from vllm_fork.patchset.fork import CONFIG, GATE, Fork, Patchset
-from vllm_fork.release import ledger
-from vllm_fork.release.ledger import Release
+from vllm_fork.release import history
+from vllm_fork.release.history import Release
 from vllm_fork.series.workspace import Workspace
 
 
-def committed(fork: Fork, patchset: Patchset) -> tuple[Repository, str]:
-    """The fork's repository and its commit. Bytes are compared, so that no ignored file hides."""
+def require_committed(fork: Fork, patchset: Patchset) -> tuple[Repository, str]:
+    """Raise unless the patchset is committed. Return the repository and its commit.
+
+    Bytes are compared, so that no ignored file hides.
+    """
     fork.require_no_rebase()
     repository = Repository.of(fork.root)
     if not repository or not (head := repository.resolve("HEAD")):
         raise CheckFailed("The patchset is not committed.", "Commit the fork with git first.")
     entries = repository.entries(head, "patchset")
     stored = dict(zip(entries, repository.blobs(e.id for e in entries.values()), strict=True))
-    dirty = [
-        path
-        for path in sorted({*stored, *(f"patchset/{name}" for name in (*patchset.files, GATE))})
-        if stored.get(path) != (file.read_bytes() if (file := fork.root / path).is_file() else None)
-    ]
+    dirty = []
+    for path in sorted({*stored, *(f"patchset/{name}" for name in (*patchset.files, GATE))}):
+        file = fork.root / path
+        content = file.read_bytes() if file.is_file() else None
+        if content != stored.get(path):
+            dirty.append(path)
     for name in patchset.series:
         if (opened := Workspace.find(fork, name)) and (work := opened.unexported()):
             dirty.append(f"{opened}, which has {work}")
@@ -36,7 +40,8 @@ def committed(fork: Fork, patchset: Patchset) -> tuple[Repository, str]:
     return repository, head
 
 
-def verdicts(fork: Fork, wheel: Built) -> list[Verdict]:
+def require_passing_verdicts(fork: Fork, wheel: BuiltWheel) -> list[Verdict]:
+    """Raise unless the wheel passed the whole gate. Return those verdicts."""
     found = verdict.read_all(wheel.path.parent, storage.sha256_of(wheel.path))
     remedy = f"Run `vllm-fork gate {wheel.path}`."
     if not found:
@@ -57,16 +62,16 @@ def verdicts(fork: Fork, wheel: Built) -> list[Verdict]:
     return whole
 
 
-def unused(number: int, earlier: list[Release], tag: str | None) -> None:
-    """Numbers order releases, so one below the highest is spent too."""
-    if tag not in (None, ledger.tag(number)):
+def require_unused_number(number: int, earlier: list[Release], tag: str | None) -> None:
+    """Raise if this release number or a higher one is used, or if `tag` is another's."""
+    if tag not in (None, history.tag(number)):
         raise ForkError(
             f"The tag is {tag}, but {CONFIG} has release number {number}.",
-            f"Tag that commit {ledger.tag(number)}, or change the number.",
+            f"Tag that commit {history.tag(number)}, or change the number.",
         )
     if spent := [release for release in earlier if release.number >= number]:
         last = max(spent, key=lambda release: release.number)
         raise CheckFailed(
-            f"Release number {number} is already used: there is {last.witness}.",
+            f"Release number {number} is already used: there is {last.found_in}.",
             f"Set `number = {last.number + 1}` in patchset/{CONFIG}, commit, and gate that wheel.",
         )

@@ -1,0 +1,259 @@
+"""The gate from start to end: choose, run on both wheels, retry, and record."""
+
+import itertools
+import platform
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from datetime import UTC, datetime
+from pathlib import Path
+
+from vllm_fork import console, machine, records, storage
+from vllm_fork.build import official
+from vllm_fork.build.manifest import WheelId
+from vllm_fork.build.wheel_info import BuiltWheel
+from vllm_fork.gate import comparison, isolation, reports, selection, settings, verdict
+from vllm_fork.gate.baseline import Baseline
+from vllm_fork.gate.comparison import Case, Status
+from vllm_fork.gate.harness import Harness
+from vllm_fork.gate.options import GateOptions
+from vllm_fork.gate.runner import (
+    NOT_RUN,
+    OWN,
+    PASSED,
+    PATCHED,
+    UPSTREAM,
+    Runner,
+    TestJob,
+    TestResult,
+    TestResults,
+)
+from vllm_fork.gate.selection import Selection
+from vllm_fork.gate.settings import GateSettings
+from vllm_fork.gate.verdict import NotableTest, Verdict
+from vllm_fork.patchset.config import VLLM
+from vllm_fork.patchset.fork import Fork, Patchset
+from vllm_fork.run import cpu_kernels, launch, testbed
+from vllm_fork.series import stack
+from vllm_fork.sync import store
+from vllm_fork.text import encode
+
+
+def make_harness(fork: Fork, patchset: Patchset, options: GateOptions) -> Harness:
+    """Apply the series, look at the hardware, and return what the tests will run in."""
+    pin = patchset.config.pins[VLLM]
+    rules = settings.load(fork.patchset)
+    if options.no_own:
+        rules = replace(rules, own=())
+    gpus = launch.detect_gpus()
+    workers = options.workers or (1 if gpus else machine.jobs(gibibytes_each=7))
+    applied = stack.apply(store.ensure(pin), pin, patchset.series[VLLM])
+    stock = official.resolve_artifact(pin, platform.machine())
+    return Harness(fork.root, applied, rules, gpus, stock, workers)
+
+
+def choose_tests(harness: Harness) -> Selection:
+    """Return the test files to run on the harness's series and hardware."""
+    return selection.choose(harness.applied, harness.settings, harness.root, bool(harness.gpus))
+
+
+def install(fork: Fork, patchset: Patchset, wheel: BuiltWheel) -> Path:
+    """Install, fetch and compile all that is needed to test `wheel`. Return the environment."""
+    wheel.require_from(patchset)
+    harness = make_harness(fork, patchset, GateOptions())
+    with harness.install(wheel.path, wheel.version) as venv:
+        if not harness.gpus:
+            cpu_kernels.ensure_library(venv, harness.applied.pin)
+        return venv.path
+
+
+def gate(
+    fork: Fork, patchset: Patchset, wheel: BuiltWheel, options: GateOptions
+) -> tuple[Verdict, Path]:
+    """Run the gate, and return the verdict and its folder. An unfinished run leaves no verdict."""
+    wheel.require_from(patchset)
+    harness = make_harness(fork, patchset, options)
+    chosen = choose_tests(harness)
+    isolation.find_launcher()
+    if not harness.gpus:
+        console.say(testbed.BANNER)
+    sha256 = storage.sha256_of(wheel.path)
+    whole = verdict.folder(wheel.path.parent, sha256, bool(harness.gpus), partial=False)
+    partial = verdict.folder(wheel.path.parent, sha256, bool(harness.gpus), partial=True)
+    folder = partial if options.partial else whole
+    with storage.locked(whole):
+        storage.remove(partial)  # Any new run supersedes it.
+        storage.remove(folder)
+        every = _run(harness, chosen, wheel, folder / "logs", options)
+        found = _judge(every, chosen, harness, WheelId(wheel.path.name, sha256), options)
+        storage.write(folder / verdict.JUNIT, reports.junit(every, found))
+        storage.write(folder / verdict.SUMMARY, encode(reports.summary(found)))
+        records.write(folder / verdict.VERDICT, found, indent=2)
+    return found, folder
+
+
+def _judge(
+    every: list[Case], chosen: Selection, harness: Harness, wheel: WheelId, options: GateOptions
+) -> Verdict:
+    objections = list(comparison.objections(every, chosen, harness.settings, options.quick))
+    return Verdict(
+        format=1,
+        passed=not objections,
+        objections=objections,
+        wheel=wheel,
+        official_wheel=verdict.Checksum(harness.official.sha256),
+        hardware=harness.hardware,
+        settings=harness.settings.digest,
+        date=datetime.now(UTC).isoformat(timespec="seconds"),
+        passed_on_both=len(comparison.passing_on_both(every)),
+        counts={
+            suite: dict(Counter(case.status for case in every if case.job.suite == suite))
+            for suite in sorted({case.job.suite for case in every})
+        },
+        files=chosen.reasons,
+        unreached=comparison.unreached(every, chosen),
+        excluded=harness.settings.excluded,
+        tests=[_describe(case, harness.settings) for case in every if case.status.is_notable],
+        partial=options.partial,
+    )
+
+
+def _describe(case: Case, rules: GateSettings) -> NotableTest:
+    message = case.ours.message
+    if case.status is Status.INTENDED:
+        reasons = rules.differences.items()
+        message = next(why for entry, why in reasons if settings.covers(entry, case.name))
+    stock = case.stock.outcome if case.stock else None
+    return NotableTest(case.job.suite, case.name, case.status, stock, case.ours.outcome, message)
+
+
+def _run(
+    harness: Harness, chosen: Selection, wheel: BuiltWheel, logs: Path, options: GateOptions
+) -> list[Case]:
+    shared = [TestJob(UPSTREAM, file) for file in chosen.upstream]
+    shared += [TestJob(PATCHED, file) for file in chosen.patched]
+    jobs = [TestJob(OWN, file) for file in chosen.own] + shared
+
+    @contextmanager
+    def on_ours(jobs: Iterable[TestJob]) -> Iterator[Runner]:
+        with (
+            harness.install(wheel.path, wheel.version) as venv,
+            harness.start_runner(venv, {job.suite for job in jobs}, logs / "ours") as runner,
+        ):
+            yield runner
+
+    with harness.install(wheel.path, wheel.version) as venv:
+        baseline = Baseline(harness.conditions(venv), harness.trees)
+    stock = {} if options.afresh else baseline.cached(shared)
+    missing = [job for job in shared if job not in stock]
+    if not options.quick:
+        stock |= _run_official(harness, missing, logs, baseline.keep)
+    with on_ours(jobs) as runner:
+        ours = _run_jobs(runner, jobs, "on our wheel")
+    if options.quick:
+        stock |= _run_official_on_the_rest(harness, missing, ours, logs)
+
+    flaky = set[tuple[TestJob, str]]()
+    for attempt in itertools.count(1):
+        cases = list(comparison.cases(stock, ours, flaky, harness.settings.differences))
+        failing = _to_retry(cases, harness.settings, attempt)
+        if not failing:
+            break
+        again = {
+            TestJob(job.suite, job.file, None if job.file in names else tuple(names)): job
+            for job, names in failing.items()
+        }
+        with on_ours(again) as runner:
+            for retry, results in _run_jobs(runner, list(again), f"again ({attempt})").items():
+                _take_passes(again[retry], failing[again[retry]], results, ours, flaky)
+    return cases
+
+
+def _run_official(
+    harness: Harness,
+    jobs: Sequence[TestJob],
+    logs: Path,
+    keep: Callable[[TestJob, TestResults], None] | None = None,
+) -> dict[TestJob, TestResults]:
+    if not jobs:
+        return {}
+    with (
+        harness.install(harness.official.ensure_downloaded(), harness.official.version) as venv,
+        harness.start_runner(venv, {job.suite for job in jobs}, logs / "official") as runner,
+    ):
+        return _run_jobs(runner, jobs, "on the official wheel", keep)
+
+
+def _run_official_on_the_rest(
+    harness: Harness, jobs: Sequence[TestJob], ours: dict[TestJob, TestResults], logs: Path
+) -> dict[TestJob, TestResults]:
+    """Run each file on the official wheel without the tests that passed on ours.
+
+    Every file is still collected there, so a test that our wheel made vanish is run and noticed.
+    """
+    # Upstream's version of a test can excuse the patched one, so neither is left out alone.
+    doubtful = {
+        name
+        for job, results in ours.items()
+        for name, result in results.items()
+        if job.suite != OWN and result.outcome != PASSED
+    }
+    reduced = {
+        job: replace(job, without=tuple(name for name in ours[job] if name not in doubtful))
+        for job in jobs
+    }
+    found = _run_official(harness, list(reduced.values()), logs)
+    return {
+        job: dict.fromkeys(rest.without, TestResult(NOT_RUN)) | found[rest]
+        for job, rest in reduced.items()
+    }
+
+
+def _to_retry(cases: list[Case], rules: GateSettings, attempt: int) -> dict[TestJob, list[str]]:
+    """Return the tests that fail the gate and have a retry left, by file."""
+    failing = defaultdict(list)
+    for case in cases:
+        retries = rules.own_retries if case.job.suite == OWN else rules.retries
+        if case.status.fails and attempt <= retries:
+            failing[case.job].append(case.name)
+    return failing
+
+
+def _take_passes(
+    job: TestJob,
+    names: list[str],
+    new: TestResults,
+    ours: dict[TestJob, TestResults],
+    flaky: set[tuple[TestJob, str]],
+) -> None:
+    """If the file as a whole had failed, its tests have now run for the first time."""
+    if job.file in names and job.file not in new:
+        del ours[job][job.file]
+        names = [*names, *(new.keys() - ours[job].keys())]
+    for name in set(names) & new.keys():
+        if new[name].outcome == PASSED:
+            flaky.add((job, name))
+        if new[name].outcome == PASSED or name not in ours[job]:
+            ours[job][name] = new[name]
+
+
+def _run_jobs(
+    runner: Runner,
+    jobs: Sequence[TestJob],
+    title: str,
+    keep: Callable[[TestJob, TestResults], None] | None = None,
+) -> dict[TestJob, TestResults]:
+    found: dict[TestJob, TestResults] = {job: {} for job in jobs}
+    if jobs:
+        heading = f"Running {console.count(len(jobs), 'test file')} {title}"
+        with console.progress(heading, len(jobs)) as advance:
+
+            def report(job: TestJob, results: TestResults) -> None:
+                found[job] = results
+                if keep:
+                    keep(job, results)
+                advance(1)
+
+            runner.run(jobs, report)
+    return found

@@ -1,0 +1,161 @@
+"""Merge one commit onto a tree: by git, and then by syntax where git gave up on Python."""
+
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from vllm_fork.git import Entry, Repository
+from vllm_fork.rebase import git_merge
+from vllm_fork.rebase.finding import Finding
+from vllm_fork.rebase.git_merge import UnmergedPath
+from vllm_fork.rebase.moves import Move, MoveFollower
+from vllm_fork.rebase.syntax import merge
+from vllm_fork.rebase.syntax.source import AmbiguousMerge
+from vllm_fork.series import delta
+from vllm_fork.series.stack import Index
+
+
+@dataclass
+class Conflict:
+    """An unmerged path that is left for a person, and why."""
+
+    unmerged: UnmergedPath
+    old_path: str
+    """The file's name in the old release."""
+    reasons: list[str]
+
+
+@dataclass
+class MergeResult:
+    tree: str
+    """A file that is in conflict is here as upstream has it."""
+    conflicts: list[Conflict] = field(default_factory=list)
+    resolutions: list[Finding] = field(default_factory=list)
+    moves: list[Move] = field(default_factory=list)
+    signature: list[object] = field(default_factory=list)
+    """What git could not merge, in terms that stay the same when other lines change."""
+
+
+def resolve(index: Index, base: str, onto: str, ours: str, auto: bool) -> MergeResult:
+    """Merge the commit `ours`, whose parent is `base`, onto the tree `onto`."""
+    repository = index.repository
+    tree, unmerged_paths = git_merge.merge_trees(repository, base, onto, ours)
+    if not unmerged_paths:
+        return MergeResult(tree)
+    sources = {change.old: change.path for change in repository.changes(base, ours) if change.old}
+    conflicts = [
+        Conflict(c, sources.get(c.base, c.path) if c.base else c.path, []) for c in unmerged_paths
+    ]
+    result, files = (
+        MergeResult(tree, signature=[c.signature for c in unmerged_paths]),
+        dict[str, Entry | None](),
+    )
+    if auto:
+        files = _by_syntax(
+            repository, base, onto, [c for c in conflicts if _is_python(c.unmerged)], result
+        )
+    result.conflicts = [each for each in conflicts if each.unmerged.path not in files]
+    for conflict in result.conflicts:
+        conflict.reasons = conflict.reasons or conflict.unmerged.messages
+        if any(conflict.unmerged.stages):
+            files[conflict.unmerged.path] = conflict.unmerged.upstream
+    result.tree = index.put(tree, files)
+    if auto and result.conflicts and _is_absorbed(index, onto, tree, unmerged_paths):
+        return MergeResult(onto)
+    return result
+
+
+def _is_python(unmerged: UnmergedPath) -> bool:
+    """Both sides changed a module, or upstream deleted it; not a clash of names or types."""
+    return (
+        all(delta.is_python(unmerged.path, entry) for entry in (unmerged.base, unmerged.ours))
+        and (unmerged.upstream is None or delta.is_python(unmerged.path, unmerged.upstream))
+        and all(
+            m.startswith(("CONFLICT (content)", "CONFLICT (modify/")) for m in unmerged.messages
+        )
+    )
+
+
+def _by_syntax(
+    repository: Repository, base: str, onto: str, conflicts: list[Conflict], result: MergeResult
+) -> dict[str, Entry | None]:
+    """The files that are now settled. Moves come first, since they change other files."""
+    by_line = partial(git_merge.merge_lines, repository)
+    texts = {c.unmerged.path: [repository.content(e) for e in c.unmerged.stages] for c in conflicts}
+    follower = MoveFollower(repository, base, onto, result.tree)
+    follower.texts = {
+        c.unmerged.path: texts[c.unmerged.path][1] for c in conflicts if c.unmerged.upstream
+    }
+    for conflict in conflicts:
+        old, upstream, ours = texts[conflict.unmerged.path]
+        try:
+            texts[conflict.unmerged.path][2] = follower.follow(
+                conflict.old_path, old, upstream, ours
+            )
+        except AmbiguousMerge as ambiguity:
+            conflict.reasons.append(str(ambiguity))
+
+    settled: dict[str, bytes | None] = {p: t for p, t in follower.texts.items() if p not in texts}
+    findings = list(follower.findings)
+    for conflict in conflicts:
+        unmerged, path = conflict.unmerged, conflict.unmerged.path
+        old, _, ours = texts[path]
+        if conflict.reasons:
+            continue
+        if unmerged.upstream is None:
+            if (
+                ours == old
+                and unmerged.base
+                and unmerged.ours
+                and unmerged.base.mode == unmerged.ours.mode
+            ):
+                settled[path] = None
+            continue
+        merged = merge.merge(old, follower.texts[path], ours, by_line)
+        conflict.reasons = [
+            f"{d.detail} (in {d.where})" if d.where else d.detail for d in merged.ambiguities
+        ]
+        found = [replace(each, path=path) for each in merged.resolutions]
+        if not merged.ambiguities:
+            settled[path] = merged.text
+            findings += found
+            if not found and not follower.moves:
+                findings.append(
+                    Finding("neighbour", path, "", "upstream changed neighbouring lines")
+                )
+        elif merged.text and not follower.moves:
+            unmerged.marked = merged.text
+            findings += found
+
+    if follower.moves and not all(c.unmerged.path in settled for c in conflicts):
+        # Half of a move would leave the change in two places: the markers and its new home.
+        for conflict in conflicts:
+            conflict.reasons = conflict.reasons or list(conflict.unmerged.messages)
+            conflict.reasons += [
+                f"`{'.'.join(move.old)}` moved to {move}"
+                for move in follower.moves
+                if move.old_path == conflict.old_path
+            ]
+        return {}
+    result.resolutions, result.moves = findings, follower.moves
+    modes = repository.entries(result.tree, *settled) if settled else {}
+    return {
+        path: None if text is None else Entry(modes[path].mode, repository.store(text))
+        for path, text in settled.items()
+    }
+
+
+def _is_absorbed(index: Index, onto: str, merged: str, unmerged_paths: list[UnmergedPath]) -> bool:
+    """Whether upstream has the whole patch, and git was put off only by changes beside it."""
+    repository = index.repository
+    if not all(_is_python(unmerged) and unmerged.upstream for unmerged in unmerged_paths):
+        return False
+    if index.put(merged, {unmerged.path: unmerged.upstream for unmerged in unmerged_paths}) != onto:
+        return False
+    for unmerged in unmerged_paths:
+        old, upstream, ours = (repository.content(entry) for entry in unmerged.stages)
+        found = merge.merge(
+            old, upstream, ours, partial(git_merge.merge_lines, repository), absorb=True
+        )
+        if found.ambiguities or found.text != upstream:
+            return False
+    return True
