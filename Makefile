@@ -6,14 +6,16 @@ ENGINE := PYTHONPATH=$(CURDIR)/tests/engine PEERS=$(CURDIR)/.venv/peers $(FORK) 
 
 .PHONY: wheel test test-quick test-toolkit test-wheel test-engine test-peers test-long gate test-gate
 .PHONY: lint lint-workflows types benchmark benchmark-gpu gpu-bundle
-.NOTPARALLEL:
 
 wheel: .venv/toolkit
 	@$(FORK) build
 
-# `test-gate` and `test-wheel` each keep one core busy, so here they run side by side.
-test: test-toolkit gate test-peers
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder tests/gate tests/wheel
+# Every test, as one queue of jobs. WITH=types adds the type check to it.
+test: .venv/dev
+	$(FORK) doctor
+	$(MAKE) --jobs $(JOBS) --keep-going --output-sync --no-print-directory $(QUEUE) $(WITH:%=job-%)
+
+include tests/jobs.mk
 
 # The toolkit on a miniature upstream: no network, no torch.
 test-toolkit: .venv/dev
@@ -26,9 +28,11 @@ test-quick: .venv/dev
 test-long: .venv/dev $(PEERS)
 	$(BIN)/pytest -n auto --long tests/toolkit/test_properties.py tests/toolkit/test_rebase_faults.py
 	$(ENGINE) python -m low_bit.sweep 1000 6200
+	$(ENGINE) python -m low_bit.int4_sweep 1000 3400
 	GEMLITE_LONG=1 $(ENGINE) pytest -s tests/engine/test_gemlite_compiling.py
 	$(ENGINE) python tests/peers/perplexity.py
 	$(ENGINE) python benchmarks/gpu/layer_speed.py --check --shapes 256x64
+	$(ENGINE) python benchmarks/gpu/variant_speed.py --check --shapes 256x256
 	$(ENGINE) python benchmarks/gpu/serving_speed.py --backends gemlite --tokens 2 --autotune off \
 		--config '{"vocab_size": 256, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}'
 
@@ -50,7 +54,7 @@ test-engine: .venv/dev
 
 # The wheel with other projects' real packages.
 test-peers: .venv/dev $(PEERS)
-	$(ENGINE) sh -c 'PYTHONPATH=$$PYTHONPATH:$$PEERS/xdist pytest -n 2 --dist loadfile tests/peers'
+	$(ENGINE) pytest tests/peers
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -72,15 +76,18 @@ benchmark: .venv/dev
 	$(BIN)/python benchmarks/build_speed.py
 	$(BIN)/python benchmarks/rebase_speed.py
 	$(BIN)/python benchmarks/rebase_success.py
+	$(FORK) run -- python benchmarks/gpu/kernel_cost.py
 	$(FORK) run -- python benchmarks/engine/timings_cost.py
 	$(FORK) run -- python benchmarks/engine/stream_speed.py
 
 benchmark-gpu: .venv/peers/gemlite
 	$(FORK) run -- python benchmarks/gpu/serving_speed.py
 	PYTHONPATH=$(CURDIR)/.venv/peers/gemlite $(FORK) run -- python benchmarks/gpu/layer_speed.py
+	$(FORK) run -- python benchmarks/gpu/variant_speed.py
 
-gpu-bundle: .venv/peers/bundle
-	@$(ENGINE) python benchmarks/gpu/bundle.py dist/gpu-bundle.tar.gz .venv/peers/bundle
+gpu-bundle: .venv/peers/bundle .venv/peers/fatbin
+	@PYTHONPATH=$(CURDIR)/tests/engine:$(CURDIR)/.venv/peers/fatbin $(FORK) run --with pytest -- \
+		python benchmarks/gpu/bundle.py dist/gpu-bundle.tar.gz .venv/peers/bundle
 
 .venv/toolkit: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -91,9 +98,10 @@ gpu-bundle: .venv/peers/bundle
 # Each goes on PYTHONPATH where it is wanted, so that vLLM's environment stays as users get it.
 .venv/peers/%: tests/peers/%.txt .venv/toolkit
 	rm -rf $@ $@.new
-	DISABLE_CUDA=1 $(BIN)/pip install -qq --no-deps --target $@.new --requirement $<
+	DISABLE_CUDA=1 $(BIN)/pip install -qq --no-deps $(FOR) --target $@.new --requirement $<
 	mv $@.new $@
 
+.venv/peers/bundle: FOR := --no-compile --python-version 3.12 --only-binary :all:
 .venv/peers/lmql: $(wildcard integrations/lmql/*.toml integrations/lmql/*/*.py)
 
 .venv/dev: .venv/toolkit

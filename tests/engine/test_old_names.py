@@ -4,10 +4,13 @@ import importlib
 import pkgutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from vllm_gemlite._renamed import ATTRIBUTES, MODULES
+
+FIRST_RELEASE = Path(__file__).with_name("imported_by_d80f3b6.txt")
 
 
 @pytest.mark.parametrize("old", MODULES)
@@ -23,6 +26,11 @@ def test_an_old_module_has_its_successors_attributes(old):
 def test_an_old_attribute_is_its_successor():
     for old, new in ATTRIBUTES.items():
         assert pkgutil.resolve_name(old) is pkgutil.resolve_name(new), old
+
+
+@pytest.mark.parametrize("name", FIRST_RELEASE.read_text().split())
+def test_what_the_first_releases_patches_import_is_there(name):
+    assert pkgutil.resolve_name(name) is not None
 
 
 def test_the_table_imports_nothing_until_it_is_asked():
