@@ -47,7 +47,8 @@ def main(options, adapter):
     children = psutil.Process().children(recursive=True)
     forked = [each.pid for each in children if stack_address(each.pid) == stack_address("self")]
     # The counts are this process's, so they are the engine's only if that runs here.
-    counts = {k: v for k, v in vars(compilation_counter).items() if isinstance(v, int)}
+    names = "num_graphs_seen", "num_aot_artifacts_loaded", "num_cudagraph_captured"
+    counts = {name: getattr(compilation_counter, name) for name in names}
     result = {"answers": answers, "forked": forked, "counts": counts}
     print("\nRESULT", json.dumps(result), flush=True)
 

@@ -20,33 +20,38 @@ if DEVICE == "cpu":
 
 
 @pytest.fixture(scope="module")
-def starts(tmp_path_factory):
-    """One folder and one cache: 4 bits, the same again, and then saved anew with 2 bits."""
-    folder, found = tmp_path_factory.mktemp("compiled"), {}
+def folder(tmp_path_factory):
+    """All three starts have one path to the model, and one cache."""
+    return tmp_path_factory.mktemp("compiled")
+
+
+def start(folder, bits):
+    shutil.rmtree(folder / "model", ignore_errors=True)
+    twin = write_llama(folder / "model", hqq(bits, 32), torch.bfloat16)
     env = {"TORCHDYNAMO_DISABLE": "0", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
-    for name, bits in ("cold", 4), ("cached", 4), ("other bits", 2):
-        shutil.rmtree(folder / "model", ignore_errors=True)
-        twin = write_llama(folder / "model", hqq(bits, 32), torch.bfloat16)
-        log, result = offline.run(folder, OPTIONS | {"model": str(folder / "model")}, env=env)
-        found[name] = twin, log, result
-    return found
-
-
-@pytest.mark.parametrize("name", ["cold", "cached", "other bits"])
-def test_the_compiled_engine_agrees_with_transformers(starts, name):
-    twin, log, result = starts[name]
+    log, result = offline.run(folder, OPTIONS | {"model": str(folder / "model")}, env=env)
     assert_logprobs(twin, *result["answers"][0], torch.bfloat16)
-    assert f"Kernels: 8 {'gemlite' if name == 'other bits' else 'int4'}." in log
+    assert f"Kernels: 8 {'int4' if bits == 4 else 'gemlite'}." in log
     assert "failed its check" not in log
+    assert bool(result["counts"]["num_cudagraph_captured"]) == (DEVICE == "cuda")
+    return result
 
 
-def test_a_second_start_compiles_nothing_and_other_bits_compile_anew(starts):
-    compiled = {name: result["counts"]["num_graphs_seen"] for name, (*_, result) in starts.items()}
-    assert compiled == {"cold": 1, "cached": 0, "other bits": 1}
-    assert starts["cached"][2]["counts"]["num_aot_artifacts_loaded"] == 1
-    assert starts["cached"][2]["answers"] == starts["cold"][2]["answers"]
+@pytest.fixture(scope="module")
+def cold(folder):
+    return start(folder, 4)
 
 
-@pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
-def test_cuda_graphs_were_captured(starts):
-    assert all(result["counts"]["num_cudagraph_captured"] for *_, result in starts.values())
+def test_a_cold_start_compiles_the_model(cold):
+    assert cold["counts"]["num_graphs_seen"] == 1
+
+
+def test_a_second_start_takes_it_from_the_cache_and_gives_the_same_bits(folder, cold):
+    cached = start(folder, 4)
+    assert cached["counts"]["num_graphs_seen"] == 0
+    assert cached["counts"]["num_aot_artifacts_loaded"] == 1
+    assert cached["answers"] == cold["answers"]
+
+
+def test_an_hqq_folder_that_is_saved_again_with_other_bits_is_compiled_again(folder, cold):
+    assert start(folder, 2)["counts"]["num_graphs_seen"] == 1

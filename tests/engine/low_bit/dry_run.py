@@ -185,12 +185,12 @@ def start_alone(gpu):
     """What released gemlite does for the same layers, at one batch size for each of its buckets."""
     plug_in(gpu)
     gemlite, benchmarks = gemlite_alone.released(), []
-    gemlite.core.load_config(str(api.FOLDER / "configs" / f"{gpu}.json"))
     bench = triton.runtime.Autotuner._bench
 
-    def counted(*args, **kwargs):
+    def counted(autotuner, *args, **kwargs):
         benchmarks.append(None)
-        return bench(*args, **kwargs)
+        autotuner.do_bench = lambda call, **_: call() or [1.0] * 3
+        return bench(autotuner, *args, **kwargs)
 
     buckets = sorted({gemlite.triton_kernels.utils.get_closest_m(m) for m in range(1, 4097)})
     with mock.patch.object(triton.runtime.Autotuner, "_bench", counted), _compiling_each_once():
