@@ -24,7 +24,7 @@ from checkpoints import assert_logprobs, write_llama, write_lora, write_parrot
 from pages import ROOT, code_block
 from peers import HERE, path_with, with_hqq
 from replies import ENDPOINTS, Reply, ask
-from server import UNIPROC, serve
+from server import serve
 
 VISION = "HuggingFaceTB/SmolVLM-256M-Instruct"
 HAS_ONE_GPU = torch.cuda.device_count() == 1
@@ -114,7 +114,6 @@ def visit(model, hqq, tmp_path_factory):
     llm["engine_kwargs"] |= OPTIONS
     if "CPU_TESTBED_KERNELS" in os.environ:
         llm["accelerator_config"] = {"kind": "cpu"}
-        llm["engine_kwargs"]["distributed_executor_backend"] = UNIPROC
         del llm["engine_kwargs"]["enable_sleep_mode"]  # It is about GPU memory.
     (folder / "serve.yaml").write_text(yaml.safe_dump(config))
 
