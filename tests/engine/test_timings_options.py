@@ -2,7 +2,7 @@
 
 import argparse
 import asyncio
-import logging
+import logging.handlers
 import sys
 from unittest import mock
 
@@ -12,6 +12,7 @@ from vllm.entrypoints.cli import serve
 from vllm.entrypoints.common.cli_args import make_arg_parser
 from vllm.entrypoints.generate.api_router import init_generate_state
 from vllm.entrypoints.launchers import launcher
+from vllm.entrypoints.launchers.api_server import entry
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from vllm_gemlite.timings.options import sends_timings
@@ -79,24 +80,27 @@ def test_arguments_that_were_made_for_stock_vllm_get_the_default(parser):
         ("--disable-log-stats --port 1234", "Rust frontend"),
     ],
 )
-def test_what_rules_them_out_gets_one_warning(parser, monkeypatch, caplog, line, cause):
+def test_what_rules_them_out_gets_one_warning(parser, monkeypatch, line, cause):
     """The real `vllm serve`, up to where it would open a socket or start an engine."""
     stop = mock.Mock(side_effect=ReachedTheSocket)
     monkeypatch.setattr(launcher, "create_server_socket", stop)
     monkeypatch.setattr(serve, "run_headless", stop)
     monkeypatch.setattr(serve, "setup_multiprocess_prometheus", mock.Mock())
-    monkeypatch.setattr(serve, "signal", mock.Mock())
+    monkeypatch.setattr(entry, "decorate_logs", mock.Mock())
+    monkeypatch.setattr("signal.signal", mock.Mock())
     grpc_server = argparse.Namespace(serve_grpc=stop)
     monkeypatch.setitem(sys.modules, "vllm.entrypoints.launchers.grpc_server", grpc_server)
     monkeypatch.setenv("VLLM_USE_RUST_FRONTEND", str(int(cause == "Rust frontend")))
-    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
+    log = logging.handlers.BufferingHandler(capacity=1000)
+    monkeypatch.setattr(logging.getLogger("vllm"), "handlers", [log])
 
     args, command = parser.parse_args(line.split()), serve.ServeSubcommand()
     command.validate(args)
     with pytest.raises(ReachedTheSocket):
         command.cmd(args)
 
-    warnings = [message for message in caplog.messages if "no `timings`" in message]
+    messages = [record.getMessage() for record in log.buffer]
+    warnings = [message for message in messages if "no `timings`" in message]
     if cause is None:
         assert warnings == []
     else:
