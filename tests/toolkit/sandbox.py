@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import zipfile
@@ -44,12 +45,8 @@ def snapshot(folder):
 def members(wheel):
     """A wheel's contents, with the versioned folder called `dist-info`."""
     with zipfile.ZipFile(wheel) as archive:
-        return {
-            "dist-info/" * (".dist-info/" in name) + name.split(".dist-info/")[-1]: archive.read(
-                name
-            )
-            for name in archive.namelist()
-        }
+        names = archive.namelist()
+        return {re.sub(r".*\.dist-info/", "dist-info/", n): archive.read(n) for n in names}
 
 
 def engine_with(**lines):
@@ -60,8 +57,8 @@ def engine_with(**lines):
 
 
 class Sandbox:
-    def __init__(self, folder, index, bytecode):
-        self.folder, self.index = folder, index
+    def __init__(self, folder, index, bytecode, server):
+        self.folder, self.index, self.server = folder, index, server
         self.root = folder / "fork"
         self.patchset = self.root / "patchset"
         self.work = self.root / "work" / "vllm"
@@ -100,12 +97,17 @@ class Sandbox:
             **options,
         )
 
-    def run(self, *args, status=0, **options):
-        with self.start(*args, **options) as child:
-            stdout, stderr = child.communicate(timeout=120)
-        assert "Traceback" not in stderr, stderr
-        assert child.returncode == status, stderr
-        return subprocess.CompletedProcess(args, status, stdout, stderr)
+    def run(self, *args, status=0, cwd=None, **options):
+        """With `env` or any other option, the command gets an interpreter of its own."""
+        if options:
+            with self.start(*args, cwd=cwd, **options) as child:
+                outputs = child.communicate(timeout=120)
+            done = subprocess.CompletedProcess(args, child.returncode, *outputs)
+        else:
+            done = self.server.run(list(map(str, args)), cwd or self.root, self.env)
+        assert "Traceback" not in done.stderr, done.stderr
+        assert done.returncode == status, done.stderr
+        return done
 
     def fails(self, *args, status=2, **options):
         """The one error message of a command that must fail."""

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from urllib.parse import urlsplit
 
-from vllm_fork import console, git
+from vllm_fork import console
 from vllm_fork.errors import ForkError
 from vllm_fork.patchset import patch, series
 from vllm_fork.patchset.patch import Patch
+from vllm_fork.text import decode
 
 _NEXT_MAIL = re.compile(rb"(?m)^(?=From \S+ +\w{3} \w{3} +\d.*\r?\n[\w-]+: )")
 _HAS_DIFF = re.compile(rb"(?m)^(diff --git |--- .*\n\+\+\+ )")
@@ -18,15 +19,18 @@ _LITTER = re.compile(rb"__pycache__|.*\.(pyc|orig|rej|bak)|.*~")
 
 
 @dataclass(frozen=True)
-class Arrival:
+class IncomingPatch:
     patch: Patch
     """Its paths are still as its author's tools wrote them."""
     stem: str
     """What to name its file after."""
 
 
-def read(source: str, remote: str | None) -> list[Arrival]:
-    """`remote` is the repository whose pull requests a bare number names."""
+def read(source: str, remote: str | None) -> list[IncomingPatch]:
+    """Return the patches in a file, a URL or a pull request.
+
+    `remote` is the repository whose pull requests a bare number names.
+    """
     title, stem, url = console.redact(source), None, None
     if source == "-":
         title, raw = "stdin", sys.stdin.buffer.read(series.MAX_PATCH_BYTES + 1)
@@ -43,7 +47,7 @@ def read(source: str, remote: str | None) -> list[Arrival]:
         number = source.removeprefix("#")
         title, stem, url = f"pull request {number}", f"pr-{number}", _pull_request(remote, number)
     if url:
-        from vllm_fork.sync import download
+        from vllm_fork.package_index import download
 
         raw = download.read(url, series.MAX_PATCH_BYTES)
     series.check_size(title, len(raw))
@@ -53,9 +57,9 @@ def read(source: str, remote: str | None) -> list[Arrival]:
     for name in re.findall(rb"(?m)^Only in .*: (.*)$", raw):
         if not _LITTER.fullmatch(name.strip()):
             console.warn(
-                f"{title} names {git.decode(name)} without its content; `diff -N` includes it."
+                f"{title} names {decode(name)} without its content; `diff -N` includes it."
             )
-    arrivals = []
+    incoming_patches = []
     for position, mail in enumerate(mails, 1):
         found = patch.parse(title if len(mails) == 1 else f"{title}, patch {position}", mail, True)
         description = found.description
@@ -67,12 +71,14 @@ def read(source: str, remote: str | None) -> list[Arrival]:
             description = replace(description, body=f"{description.body}\n\n{status}".strip("\n"))
         keeps_name = stem and len(mails) == 1 and not url
         name_after = stem if stem and keeps_name else description.subject
-        arrivals.append(Arrival(replace(found, description=description), unnumbered(name_after)))
-    return arrivals
+        incoming_patches.append(
+            IncomingPatch(replace(found, description=description), unnumbered(name_after))
+        )
+    return incoming_patches
 
 
 def unnumbered(name: str) -> str:
-    """`series` gives the order, so the number that `git format-patch` puts first is left off."""
+    """Return a name without the number that `git format-patch` puts first."""
     return re.sub(r"^(v\d+-)?\d{4}-(?=.)", "", name)
 
 

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from vllm_fork import bundled, console, storage
 from vllm_fork.errors import ForkError
+from vllm_fork.filetree import File, read_folder
 from vllm_fork.git import Repository
-from vllm_fork.patchset import config, overlay, series, transaction
+from vllm_fork.patchset import config, series, transaction
 from vllm_fork.patchset.config import Config, Pin
-from vllm_fork.patchset.overlay import File
 from vllm_fork.patchset.series import Series
 
 CONFIG = "fork.toml"
@@ -34,6 +34,7 @@ class Fork:
 
     @classmethod
     def find(cls, start: Path) -> "Fork":
+        """Return the fork at or above `start`, or raise."""
         if found := cls._at_or_above(start):
             return found
         raise ForkError(
@@ -43,6 +44,7 @@ class Fork:
 
     @classmethod
     def find_or_bundled(cls, start: Path, quiet: bool = False) -> "Fork":
+        """Return the fork at or above `start`, or else the toolkit's own patchset."""
         if found := cls._at_or_above(start):
             return found
         if (start / "patchset").is_dir():
@@ -60,14 +62,14 @@ class Fork:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Have the fork to ourselves, with any change that was cut short settled."""
+        """Lock the fork, and finish or discard any change that was cut short."""
         with storage.locked(self.patchset):
             transaction.recover(self.patchset)
             yield
 
     @cached_property
     def state(self) -> Path:
-        """What this clone remembers. In the git directory, `git clean` cannot reach it."""
+        """The folder of this clone's own state, where `git clean` cannot reach it."""
         repository = Repository.of(self.root)
         return repository.git_dir / "vllm-fork" if repository else self.root / ".vllm-fork"
 
@@ -99,6 +101,7 @@ class Fork:
         return series.load(self.patchset / name)
 
     def load(self) -> Patchset:
+        """Read the whole patchset under the lock."""
         with self.locked():
             raw = (self.patchset / CONFIG).read_bytes()
             settings = config.parse(raw, f"patchset/{CONFIG}")
@@ -109,7 +112,7 @@ class Fork:
                         "Add the pin, or remove the folder.",
                     )
             every = {name: self.series(name) for name in settings.pins}
-            own = overlay.load(self.patchset / config.OVERLAY)
+            own = read_folder(self.patchset / config.OVERLAY)
         files = {CONFIG: File(raw)} | {f"{config.OVERLAY}/{p}": file for p, file in own.items()}
         for name, one in every.items():
             files[f"{name}/{series.LISTING}"] = File(one.listing)

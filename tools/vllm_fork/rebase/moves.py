@@ -4,17 +4,19 @@ import ast
 import posixpath
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from vllm_fork.git import Repository
-from vllm_fork.rebase import merging
-from vllm_fork.rebase.notes import Note
+from vllm_fork.pysource import modules
+from vllm_fork.pysource.nodes import Definition, name_of
+from vllm_fork.pysource.parsing import parse
+from vllm_fork.rebase import git_merge
+from vllm_fork.rebase.finding import Finding
 from vllm_fork.rebase.syntax import encoding, identity, merge, outline
 from vllm_fork.rebase.syntax.matching import ALIKE, similarity
 from vllm_fork.rebase.syntax.outline import Container, Item
-from vllm_fork.rebase.syntax.source import Doubt, Source, parse, reindent, tokens
-from vllm_fork.rebase.verify import modules
+from vllm_fork.rebase.syntax.source import AmbiguousMerge, Source, reindent, tokens
 
 Name = tuple[str, ...]
 """A definition's name, after those of the classes around it."""
@@ -25,6 +27,8 @@ _ALIKE_IF_IMPORTED = 0.2
 
 @dataclass(frozen=True)
 class Move:
+    """A definition that upstream moved."""
+
     old_path: str
     old: Name
     path: str
@@ -34,28 +38,19 @@ class Move:
         return f"{self.path}, as `{'.'.join(self.new)}`" if self.new != self.old else self.path
 
 
-def definers(repository: Repository, tree: str, name: str, nested: bool = True) -> list[str]:
-    """The Python files that seem to define a name."""
-    indent = "[ \t]*" if nested else ""
-    pattern = f"^{indent}((async +)?def|class) +{name}\\b|^{name} *(:|=[^=])"
-    output, _ = repository.ask("grep", "-l", "-z", "-I", "-E", "-e", pattern, tree)
-    paths = (hit.partition(b":")[2] for hit in output.split(b"\0"))
-    return [path.decode(errors="surrogateescape") for path in paths if path.endswith(b".py")]
-
-
-class Follower:
+class MoveFollower:
     """Makes the patch's changes to moved definitions in the places where they now are."""
 
     def __init__(self, repository: Repository, base: str, onto: str, merged: str) -> None:
         self.repository, self.base, self.onto, self.merged = repository, base, onto, merged
-        self.by_line = partial(merging.lines, repository)
+        self.by_line = partial(git_merge.merge_lines, repository)
         self.texts: dict[str, bytes] = {}
         """The files that differ from what `merged` holds."""
         self.moves: list[Move] = []
-        self.notes: list[Note] = []
+        self.findings: list[Finding] = []
 
     def follow(self, old_path: str, base: bytes, upstream: bytes, ours: bytes) -> bytes:
-        """Our version of a file, less the changes that have been made elsewhere."""
+        """Apply our changes to moved definitions, and return our file without those changes."""
         before, there, after = (_definitions(encoding.plain(t)) for t in (base, upstream, ours))
         undone: list[tuple[Name, Item, Item]] = []
         received = []
@@ -85,7 +80,7 @@ class Follower:
     def _destination(self, old_path: str, name: Name, old: Item, upstream: bytes) -> Move | None:
         """The one new definition of that name that is much like the old, or is imported for it."""
         found, homes = [], _imported_from(old_path, upstream, name[0])
-        for path in definers(self.repository, self.onto, name[-1]):
+        for path in modules.definers(self.repository, self.onto, name[-1]):
             earlier, now = (_definitions(self._read(tree, path)) for tree in (self.base, self.onto))
             for new_name, new in now.items():
                 is_same_sort = new_name[-1] == name[-1] and (len(new_name) > 1) == (len(name) > 1)
@@ -97,7 +92,7 @@ class Follower:
                     found.append(Move(old_path, name, path, new_name))
         if len(found) > 1:
             places = " and to ".join(map(str, found))
-            raise Doubt(f"`{'.'.join(name)}` may have moved to {places}")
+            raise AmbiguousMerge(f"`{'.'.join(name)}` may have moved to {places}")
         return found[0] if found else None
 
     def _apply(self, move: Move, old: Item, new: Item) -> set[bytes]:
@@ -105,7 +100,7 @@ class Follower:
         saved = self._text(move.path)
         text = encoding.plain(saved)
         if (target := _definitions(text).get(move.new)) is None:
-            raise Doubt(f"`{'.'.join(move.old)}` moved to {move}, which cannot be parsed")
+            raise AmbiguousMerge(f"`{'.'.join(move.old)}` moved to {move}, which cannot be parsed")
         header = b"class _:\n" if target.indent else b""
         base, upstream, ours = (
             header
@@ -116,13 +111,14 @@ class Follower:
         result, clean = self.by_line(base, upstream, ours)
         if not clean:
             merged = merge.merge(base, upstream, ours, self.by_line)
-            if merged.doubts or merged.text is None:
-                raise Doubt(
-                    f"`{'.'.join(move.old)}` moved to {move}, and {merged.doubts[0].detail}"
+            if merged.ambiguities or merged.text is None:
+                raise AmbiguousMerge(
+                    f"`{'.'.join(move.old)}` moved to {move}, and {merged.ambiguities[0].detail}"
                 )
             result = merged.text
-            self.notes += [
-                Note(kind, move.path, ".".join(move.new), d) for kind, _, d in merged.resolutions
+            self.findings += [
+                replace(each, path=move.path, where=".".join(move.new))
+                for each in merged.resolutions
             ]
         core = result.removeprefix(header)
         core = core if target.core.endswith(b"\n") else core.removesuffix(b"\n")
@@ -131,7 +127,7 @@ class Follower:
         )
         self.moves.append(move)
         detail = f"upstream moved it to {move}, and the patch's change followed"
-        self.notes.append(Note("moved", move.old_path, ".".join(move.old), detail))
+        self.findings.append(Finding("moved", move.old_path, ".".join(move.old), detail))
         return set(tokens(new.core))
 
     def _take_imports_along(
@@ -142,10 +138,10 @@ class Follower:
         for item in reversed(_imports(ours)):
             node = item.node
             assert isinstance(node, ast.Import | ast.ImportFrom)
-            added = [alias for alias in node.names if identity.name_of(alias) not in had]
+            added = [alias for alias in node.names if name_of(alias) not in had]
             left = []
             for alias in added:
-                word = str(identity.name_of(alias)).partition(".")[0].encode()
+                word = str(name_of(alias)).partition(".")[0].encode()
                 needy = [m for m, words in received if word in words and m.path != m.old_path]
                 for move in needy:
                     self._add_import(move, node, alias, item if len(node.names) == 1 else None)
@@ -160,17 +156,19 @@ class Follower:
     ) -> None:
         folders = {posixpath.dirname(path) for path in (move.old_path, move.path)}
         if getattr(node, "level", 0) and len(folders) > 1:
-            raise Doubt(f"the patch's relative import of `{alias.name}` cannot follow it to {move}")
+            raise AmbiguousMerge(
+                f"the patch's relative import of `{alias.name}` cannot follow it to {move}"
+            )
         single = type(node)(**{**dict(ast.iter_fields(node)), "names": [alias]})
         saved = self._text(move.path)
-        text, name = encoding.plain(saved), identity.name_of(alias)
-        items = outline.whole(Source(text)).items
+        text, name = encoding.plain(saved), name_of(alias)
+        items = outline.module_container(Source(text)).items
         for other in items:
             if name in identity.claims(other):
                 same = getattr(other.node, "module", None) == getattr(node, "module", None)
                 if same and ast.dump(alias) in map(ast.dump, getattr(other.node, "names", [])):
                     return
-                raise Doubt(f"`{name}` means something else in {move.path}")
+                raise AmbiguousMerge(f"`{name}` means something else in {move.path}")
         above = 0
         while _is_import(items[above]) or identity.is_docstring(items[above]):
             above += 1
@@ -179,7 +177,7 @@ class Follower:
         line = whole.core + whole.tail if whole else ast.unparse(single).encode() + b"\n"
         self.texts[move.path] = encoding.saved_like(saved, text[:place] + line + text[place:])
         detail = f"the patch's import of `{name}` followed `{'.'.join(move.new)}` here"
-        self.notes.append(Note("moved", move.path, "", detail))
+        self.findings.append(Finding("moved", move.path, "", detail))
 
 
 def _definitions(text: bytes) -> dict[Name, Item]:
@@ -188,7 +186,7 @@ def _definitions(text: bytes) -> dict[Name, Item]:
     def walk(block: Container, outer: Name) -> Iterator[tuple[Name, Item]]:
         names = identity.keys(block.items)
         for name, item in zip(names, block.items, strict=True):
-            is_definition = isinstance(item.node, outline.Definition)
+            is_definition = isinstance(item.node, Definition)
             is_table = not outer and name != "__all__" and isinstance(item.node, _ASSIGNMENT)
             if (
                 name
@@ -202,8 +200,8 @@ def _definitions(text: bytes) -> dict[Name, Item]:
                         yield from walk(body, (*outer, name))
 
     try:
-        return dict(walk(outline.whole(Source(encoding.plain(text))), ()))
-    except Doubt:
+        return dict(walk(outline.module_container(Source(encoding.plain(text))), ()))
+    except AmbiguousMerge:
         return {}
 
 
@@ -222,7 +220,7 @@ def _is_import(item: Item) -> bool:
 
 
 def _imports(text: bytes) -> list[Item]:
-    return list(filter(_is_import, outline.whole(Source(text)).items))
+    return list(filter(_is_import, outline.module_container(Source(text)).items))
 
 
 def _without(text: bytes, item: Item, base: bytes) -> bytes:

@@ -4,20 +4,21 @@ import os
 import re
 from pathlib import Path
 
-from vllm_fork import git
 from vllm_fork.build.source.toolchain import Toolchain
 from vllm_fork.process import CommandFailed
 from vllm_fork.series.stack import Stack
+from vllm_fork.text import decode
 
 _VARIABLE = re.compile(r"DEFINED ENV\{(\w+_SRC_DIR)\}")
 _REMOTE = re.compile(r'(?:GIT_REPOSITORY|_REPO|_GIT)\s+"?(\w+://[^\s")]+)')
 
 
 def check(applied: Stack, copies: Path | None, toolchain: Toolchain) -> None:
-    """Each one needs a copy, in a folder or in upstream's variable, or a remote that answers."""
+    """Note a problem for each repository that CMake needs and that cannot be had."""
     fetched = _fetched(applied)
     names = {v: v.removeprefix("VLLM_").removesuffix("_SRC_DIR").lower() for v in fetched}
-    for folder in sorted(copies.glob("[!.]*/")) if copies else []:
+    folders = sorted(copies.glob("[!.]*/")) if copies else []
+    for folder in folders:
         if folder.name not in names.values():
             toolchain.problems.append(f"{folder} is none of {', '.join(sorted(names.values()))}")
     for variable, remote in fetched.items():
@@ -39,7 +40,7 @@ def check(applied: Stack, copies: Path | None, toolchain: Toolchain) -> None:
 def _fetched(applied: Stack) -> dict[str, str | None]:
     repository, found = applied.repository, dict[str, str | None]()
     scripts = repository.entries(applied.tip, "CMakeLists.txt", "cmake/external_projects")
-    for text in map(git.decode, repository.blobs(entry.id for entry in scripts.values())):
+    for text in map(decode, repository.blobs(entry.id for entry in scripts.values())):
         for variable in _VARIABLE.finditer(text):
             remote = _REMOTE.search(text, variable.end())
             found.setdefault(variable[1], remote[1] if remote else None)
@@ -48,7 +49,7 @@ def _fetched(applied: Stack) -> dict[str, str | None]:
 
 def _answers(applied: Stack, remote: str) -> bool:
     try:
-        applied.repository.reach("ls-remote", "--", remote, "HEAD")
+        applied.repository.run_remote("ls-remote", "--", remote, "HEAD")
     except CommandFailed:
         return False
     return True

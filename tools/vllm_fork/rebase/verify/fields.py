@@ -4,16 +4,19 @@ import ast
 import itertools
 from collections.abc import Iterator
 
-from vllm_fork.rebase.delta import FileDelta
-from vllm_fork.rebase.notes import Note
-from vllm_fork.rebase.syntax import identity
-from vllm_fork.rebase.verify import walking
+from vllm_fork.pysource import walking
+from vllm_fork.pysource.nodes import name_of
+from vllm_fork.rebase.finding import Finding
+from vllm_fork.series.delta import FileDelta
 
 
-def newly_disordered(old: list[FileDelta], new: list[FileDelta]) -> list[Note]:
+def newly_disordered(old: list[FileDelta], new: list[FileDelta]) -> list[Finding]:
+    """Return a problem for each required field that now follows one with a default."""
     found = [(file, *each) for file in new for each in _faults(file)]
-    before = {detail for file in (old if found else []) for _, detail in _faults(file)}
-    return [Note("field", f.path, where, text) for f, where, text in found if text not in before]
+    if not found:
+        return []
+    before = {detail for file in old for _, detail in _faults(file)}
+    return [Finding("field", f.path, where, text) for f, where, text in found if text not in before]
 
 
 def _faults(file: FileDelta) -> Iterator[tuple[str, str]]:
@@ -23,7 +26,7 @@ def _faults(file: FileDelta) -> Iterator[tuple[str, str]]:
             for first, second in itertools.pairwise(_fields(node)):
                 is_mixed = (first.lineno in ours) != (second.lineno in ours)
                 if is_mixed and _has_default(first) and not _has_default(second):
-                    a, b = map(identity.name_of, (first, second))
+                    a, b = map(name_of, (first, second))
                     yield node.name, f"the required field `{b}` follows `{a}`, which has a default"
 
 

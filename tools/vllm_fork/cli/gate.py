@@ -1,0 +1,80 @@
+"""`vllm-fork gate`."""
+
+import platform
+from pathlib import Path
+
+import click
+
+from vllm_fork import console
+from vllm_fork.cli import forks, parameters
+from vllm_fork.errors import CheckFailed, itemize
+
+
+@click.command()
+@parameters.wheel_argument
+@click.option("--list", "only_list", is_flag=True, help="Print the chosen test files, and stop.")
+@click.option("--afresh", is_flag=True, help="Run the official wheel again, despite the cache.")
+@click.option(
+    "--quick", is_flag=True, help="Run on the official wheel only what does not pass on ours."
+)
+@click.option("--no-own", is_flag=True, help="Leave out the fork's own tests.")
+@click.option(
+    "--jobs",
+    metavar="N",
+    type=click.IntRange(1),
+    help="Test files to run at once.  [default: by cores and memory; 1 with a GPU]",
+)
+@click.option(
+    "--prepare", is_flag=True, help="Install the wheel, fetch the models, and run no test."
+)
+@click.option("--json", "as_json", is_flag=True, help="Print the verdict.")
+@click.pass_obj
+def gate(
+    start: Path,
+    path: Path | None,
+    only_list: bool,
+    afresh: bool,
+    quick: bool,
+    no_own: bool,
+    jobs: int | None,
+    prepare: bool,
+    as_json: bool,
+) -> None:
+    """Run upstream's tests and the fork's against a wheel, and record a verdict.
+
+    `release` does not accept a verdict from --quick or --no-own.
+    """
+    from vllm_fork.build import wheel, wheel_info
+    from vllm_fork.gate import pipeline, reports
+    from vllm_fork.gate.comparison import Status
+    from vllm_fork.gate.options import GateOptions
+
+    if prepare and (only_list or as_json):
+        raise click.UsageError("--prepare goes with neither --list nor --json.")
+    options = GateOptions(afresh, quick, no_own, jobs)
+    fork, patchset = forks.load_for_build(forks.find(start).root)
+    if only_list:
+        chosen = pipeline.choose_tests(pipeline.make_harness(fork, patchset, options))
+        own = [(file, "the fork's own") for file in chosen.own]
+        for file, reason in (*chosen.reasons.items(), *own):
+            print(console.printable(f"{file}\t{reason}"))
+        return
+    dist, machine = fork.dist, platform.machine()
+    subject = wheel_info.read(path) if path else wheel_info.current(patchset, dist, machine)
+    subject = subject or wheel_info.read(wheel.build(patchset, dist, machine))
+    if prepare:
+        print(pipeline.install(fork, patchset, subject))
+        return
+    verdict, folder = pipeline.gate(fork, patchset, subject, options)
+    print(verdict.to_json() if as_json else folder)
+    console.say(reports.headline(verdict))
+    if verdict.unreached:
+        console.warn(f"no chosen test reaches:{itemize(verdict.unreached)}")
+    if flaky := verdict.tests_with(Status.FLAKY):
+        console.warn(f"flaky:{itemize([test.test for test in flaky])}")
+    if not verdict.passed:
+        culprits = [test.test for test in verdict.tests if test.standing.fails]
+        raise CheckFailed(
+            " ".join(verdict.objections) + itemize(culprits),
+            f"See summary.md and logs/ in {folder}.",
+        )

@@ -1,0 +1,120 @@
+"""One environment in which either wheel is tested, so that nothing else differs between them."""
+
+import platform
+import re
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from vllm_fork import bundled, storage
+from vllm_fork.build import spliceability
+from vllm_fork.filetree import read_folder
+from vllm_fork.gate import isolation, models
+from vllm_fork.gate.runner import OWN, PATCHED, UPSTREAM, Runner
+from vllm_fork.gate.settings import GateSettings
+from vllm_fork.gate.verdict import Hardware
+from vllm_fork.package_index.artifact import Artifact
+from vllm_fork.run import environment, launch
+from vllm_fork.run.environment import Contents, Environment
+from vllm_fork.series import stack
+from vllm_fork.series.stack import Stack
+
+# Any other variable could change a result, or be a secret.
+_PASSED_ON = re.compile(r"PATH|HOME|VIRTUAL_ENV|PYTHONPATH|LD_LIBRARY_PATH|CC|CXX|(CUDA|NVIDIA)_.*")
+
+
+@dataclass
+class Harness:
+    """The source, settings and hardware with which both wheels are tested."""
+
+    root: Path
+    applied: Stack
+    settings: GateSettings
+    gpus: list[str]
+    official: Artifact
+    workers: int
+    snapshots: dict[str, Path] | None = None
+
+    @cached_property
+    def trees(self) -> dict[str, str]:
+        """Each suite's source without the package, so that `import vllm` finds the wheel."""
+        repository, trees = self.applied.repository, {}
+        for suite, commit in (UPSTREAM, self.applied.pin.commit), (PATCHED, self.applied.tip):
+            records = repository.run("ls-tree", "-z", commit).split(b"\0")[:-1]
+            names = (record.partition(b"\t")[2].decode(errors="replace") for record in records)
+            kept = (
+                r
+                for r, n in zip(records, names, strict=True)
+                if not spliceability.is_shipped(f"{n}/")
+            )
+            trees[suite] = repository.text("mktree", "-z", stdin=b"".join(r + b"\0" for r in kept))
+        return trees
+
+    @property
+    def hardware(self) -> Hardware:
+        found = re.search(r"(?m)^model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+        return Hardware(self.gpus, found[1] if found else platform.machine())
+
+    @contextmanager
+    def install(self, wheel: Path, version: str) -> Iterator[Environment]:
+        """Yield an environment that holds this very file, and fetch the models."""
+        wanted = Contents(version, frozenset(self.settings.requirements), storage.sha256_of(wheel))
+        family = launch.family(self.official.sha256)
+        with environment.reserve(family, wanted, lambda _: wheel, verify=True) as venv:
+            if self.snapshots is None:
+                self.snapshots = models.fetch(venv, self.settings)
+            yield venv
+
+    def conditions(self, venv: Environment) -> object:
+        """Return everything but the test file that the official wheel's results depend on."""
+        installed = sorted(path.name for path in venv.site_packages.glob("*.dist-info"))
+        return (
+            self.official.sha256,
+            sys.version,
+            [name for name in installed if not name.startswith("vllm-")],
+            self.hardware,
+            {name: path.name for name, path in (self.snapshots or {}).items()},
+            sorted(self.settings.excluded),
+            sorted((k, v) for k, v in _variables(venv).items() if k not in ("PATH", "VIRTUAL_ENV")),
+            [read_folder(folder) for folder in (isolation.INSIDE, bundled.TESTBED)],
+        )
+
+    @contextmanager
+    def start_runner(self, venv: Environment, suites: set[str], logs: Path) -> Iterator[Runner]:
+        """Check out the suites in a scratch folder, and yield a runner for them."""
+        with tempfile.TemporaryDirectory(prefix="vllm-fork-") as scratch:
+            roots = {OWN: self.root}
+            with stack.scratch_index(self.applied.repository) as index:
+                for suite, tree in self.trees.items():
+                    if suite in suites:
+                        index.check_out(tree, roots.setdefault(suite, Path(scratch, suite)))
+            models.link_into_cache(
+                self.snapshots or {}, Path(scratch, "cache", "huggingface", "hub")
+            )
+            env = launch.prepare_variables(
+                venv, self.applied.pin, bool(self.gpus), _variables(venv)
+            ) | {
+                "HF_HUB_OFFLINE": "1",
+                "LC_ALL": "C.UTF-8",
+                "PYTHONHASHSEED": "0",  # Or the ids of tests made from a set would differ.
+                "XDG_CACHE_HOME": f"{scratch}/cache",
+                "XDG_CONFIG_HOME": f"{scratch}/config",
+            }
+            yield Runner(
+                python=venv.python,
+                env=env if self.gpus else env | {"OMP_NUM_THREADS": "1"},
+                roots=roots,
+                logs=logs,
+                timeout=self.settings.timeout,
+                workers=self.workers,
+                excluded=list(self.settings.excluded),
+                on_cpu=not self.gpus,
+            )
+
+
+def _variables(venv: Environment) -> dict[str, str]:
+    return {name: value for name, value in venv.variables().items() if _PASSED_ON.fullmatch(name)}

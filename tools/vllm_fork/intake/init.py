@@ -1,0 +1,116 @@
+"""`init`: start a fork of one's own."""
+
+import re
+from contextlib import nullcontext
+from pathlib import Path
+
+import tomlkit
+
+from vllm_fork import bundled, process, storage
+from vllm_fork.errors import ForkError
+from vllm_fork.filetree import File, read_folder
+from vllm_fork.git import Repository
+from vllm_fork.patchset import config, edit_config, series
+from vllm_fork.patchset.config import VLLM, Pin
+from vllm_fork.patchset.fork import CONFIG, GATE, Fork
+from vllm_fork.rebase import sequencer
+from vllm_fork.rebase.plan import Plan
+from vllm_fork.sync import releases, remotes, store, submodule
+from vllm_fork.text import as_text
+
+_WORKFLOWS = ".github"
+_IGNORED = b"/.venv/\n/dist/\n/work/\n/patchset/.pending/\n__pycache__/\n"
+_ATTRIBUTES = b"# The wheel's digest covers these bytes, so keep them.\n/patchset/** -text\n"
+_EMPTY = f"""\
+format = {config.FORMAT}
+
+[release]
+label = "fork"
+number = 1
+
+[pins.vllm]
+""".encode()
+
+
+def init(
+    template: Fork,
+    folder: Path,
+    *,
+    empty: bool,
+    version: str | None,
+    remote: str | None,
+    rev: str | None,
+    label: str | None,
+) -> Plan | None:
+    """Start a fork in `folder`. If its patches had to be rebased, return that plan."""
+    if any(path.name != ".git" for path in folder.glob("*")):
+        raise ForkError(f"{folder} is not empty.", "Name a new folder.")
+    current = template.pin(VLLM)
+    wanted = _wanted(template, current, version, remote, rev)
+    if empty:
+        files = {
+            CONFIG: File(edit_config.with_pin(_EMPTY, wanted)),
+            f"{VLLM}/{series.LISTING}": File(b""),
+        }
+    else:
+        files = template.load().files
+    if (template.patchset / GATE).is_file():
+        files[GATE] = File(_for_another_fork((template.patchset / GATE).read_bytes(), empty))
+    if label is not None:
+        files[CONFIG] = File(edit_config.with_release(files[CONFIG].content, "label", label))
+    store.ensure(wanted if empty else current)
+
+    own = template.patchset.parent
+    contents = {
+        f"{_WORKFLOWS}/{path}": file for path, file in read_folder(own / _WORKFLOWS).items()
+    }
+    contents |= {
+        ".gitattributes": File(_ATTRIBUTES),
+        ".gitignore": File(_IGNORED),
+        "tools/rebase.py": File(bundled.REBASE_SCRIPT.read_bytes(), executable=True),
+    }
+    contents |= {f"patchset/{path}": file for path, file in reversed(files.items())}
+    # A folder that exists may be someone's current one, so it is filled and not replaced.
+    with (
+        process.uninterrupted(),
+        nullcontext(folder) if folder.exists() else storage.staged(folder) as root,
+    ):
+        root.mkdir(exist_ok=True)
+        Repository(root / ".git", root).run(
+            "init", "--quiet", "--template=", "--initial-branch=main"
+        )
+        for path, file in contents.items():
+            storage.write(root / path, file.content)
+            if file.executable:
+                mode = (root / path).stat().st_mode
+                (root / path).chmod(mode | (mode & 0o444) >> 2)
+
+    fork = Fork(folder, folder / "patchset")
+    submodule.sync(fork)
+    if wanted == fork.pin(VLLM):
+        return None
+    return sequencer.rebase(fork, wanted, fix_imports=True)
+
+
+def _for_another_fork(settings: bytes, empty: bool) -> bytes:
+    """Return gate.toml without what names this repository's tests, Makefile or patches."""
+    document = tomlkit.parse(as_text(settings, f"patchset/{GATE}"))
+    document.pop("own", None)
+    document.pop("type_check", None)
+    if empty:
+        document.pop("differences", None)
+    return tomlkit.dumps(document).encode()
+
+
+def _wanted(
+    template: Fork, current: Pin, version: str | None, remote: str | None, rev: str | None
+) -> Pin:
+    if remote or rev:
+        address = remotes.address(remote) if remote else submodule.url(template.root, current)
+        assert address is not None
+        return remotes.fetch_pin(Pin(VLLM, ""), address, rev)
+    if version is None:
+        return current
+    if (release := releases.as_version(version)) is None or re.search(r"\s", version):
+        raise ForkError(f"{version!r} is not a version.", "For a git ref, use --git URL --rev REF.")
+    return releases.fetch_pin(current, release)
