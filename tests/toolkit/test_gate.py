@@ -187,6 +187,7 @@ def test_run_and_the_gate_share_one_installation_unless_it_was_edited(gated):
     assert prepared.stdout == environment
     assert not any(word in prepared.stderr for word in ("Swapping", "Installing"))
 
+    gated.gate()  # With the official results cached, the next gate has no other reason to swap.
     (engine,) = Path(environment.strip()).rglob("vllm/engine.py")
     engine.unlink()  # It may be a link into uv's cache.
     engine.write_text("line_1 = 'edited while debugging'\n")
