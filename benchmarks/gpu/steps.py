@@ -25,7 +25,12 @@ _ENGINE = {
     "gpu_memory_utilization": 0.2,
     "kv_cache_memory_bytes": 2 << 30,
     "max_num_batched_tokens": 1024,
-    "compilation_config": {"cudagraph_capture_sizes": [1, 32]},
+    # vLLM's torch.compile pipeline needs a later torch than 2.11. Decoding still runs from graphs.
+    "compilation_config": {
+        "mode": 0,
+        "cudagraph_mode": "FULL_DECODE_ONLY",
+        "decode_cudagraph_capture_request_sizes": [1, 32],
+    },
 }
 _VARIABLES = {
     "DO_NOT_TRACK": "1",
@@ -121,9 +126,9 @@ def main(options: list[str]) -> int:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # So that the jobs are ended too.
     steps, started = Steps(out, options), time.monotonic()
     schedule: list[tuple[Callable[[float], None], int]] = [
-        (steps.tests, 100),
-        (steps.race, 190),
-        (steps.variants, 260),
+        (steps.tests, 120),
+        (steps.race, 210),
+        (steps.variants, 300),
         (steps.engine, 450),
         (steps.gemlite, 475),
     ]
