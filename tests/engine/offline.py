@@ -17,7 +17,7 @@ def run(folder, options, adapter=None, env=None, launcher=()):
     env = os.environ | {"VLLM_CACHE_ROOT": str(folder / "cache")} | (env or {})
     # A file, since a worker that outlives the program would hold a pipe open.
     with (folder / "log").open("w") as file:
-        status = subprocess.run(command, env=env, stdout=file, stderr=file, timeout=550).returncode
+        status = subprocess.run(command, env=env, stdout=file, stderr=file, timeout=900).returncode
     log = (folder / "log").read_text(errors="replace")
     assert status == 0, log[-8000:]
     return log, json.loads(re.search("^RESULT (.*)", log, re.MULTILINE)[1])

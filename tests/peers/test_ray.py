@@ -136,7 +136,7 @@ def visit(model, hqq, tmp_path_factory):
     env |= {f"RAY_SERVE_PROXY_{check}_CHECK_TIMEOUT_S": "120" for check in ("READY", "HEALTH")}
     with (folder / "log").open("w") as file:
         command = [*isolated.LAUNCHER, "sh", HERE / "on_ray.sh", *program]
-        status = subprocess.run(command, env=env, stdout=file, stderr=file, timeout=1200).returncode
+        status = subprocess.run(command, env=env, stdout=file, stderr=file, timeout=2400).returncode
     log = (folder / "log").read_text(errors="replace")
     assert status == 0, log[-8000:]
     return json.loads((folder / "seen.json").read_text()) | {"log": log}

@@ -87,3 +87,10 @@ def test_every_problem_is_named_before_anything_is_compiled(compiled):
 def test_the_tag_promises_no_older_glibc_than_a_new_binary_needs(needed, tag):
     files = {"a.so": File(b"\0GLIBC_2.2.5\0GLIBC_2.%b\0" % needed)}
     assert extensions.tags("cp38-abi3-manylinux_2_28_x86_64", files).endswith(f"{tag}_x86_64")
+
+
+def test_a_compiler_that_may_not_be_run_is_listed_with_the_other_problems(compiled, tmp_path):
+    (tmp_path / "c++").write_text("")
+    compiled.add_patch("ours", {"csrc/plain.cpp": SOURCES["csrc/plain.cpp"] + "// ours\n"})
+    result = compiled.run("build", "--from-source", env={"CXX": str(tmp_path / "c++")}, status=2)
+    assert "c++ cannot be run" in result.stderr

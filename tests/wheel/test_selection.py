@@ -14,7 +14,11 @@ def test_the_series_brings_its_tests_and_a_gpu_adds_more(fork):
     assert on_cpu.upstream["tests/engine/test_arg_utils.py"].startswith("bears on vllm/")
     assert on_cpu.users.keys() == {change.path for change in applied.changes}
     unused = {path for path, users in on_cpu.users.items() if users.isdisjoint(on_cpu.upstream)}
-    assert unused == {"vllm/entrypoints/generate/api_router.py"}  # Only live servers import it.
+    # Only tests that start an engine import these.
+    assert {path.rpartition("/")[2] for path in unused} == {
+        "api_router.py",
+        "compressed_tensors_w4a4_mxfp4.py",
+    }
 
     def start_an_engine(files):
         texts = (applied.read(path)[0] for path in files)

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 import tempfile
@@ -153,9 +154,13 @@ def _started(
             cwd=cwd,
             start_new_session=own_session,
         )
-    except FileNotFoundError as error:
+    except (FileNotFoundError, PermissionError) as error:
         if error.filename != command[0]:
             raise
+        # A folder on PATH that we may not read turns "not found" into "permission denied".
+        path = os.pathsep.join(os.get_exec_path(env))
+        if isinstance(error, PermissionError) and shutil.which(command[0], os.F_OK, path):
+            raise ForkError(f"{command[0]} may not be run.", "Check its permissions.") from None
         raise ForkError(f"{command[0]} is not installed.", "Install it and try again.") from None
     with child:
         try:
