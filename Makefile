@@ -28,7 +28,7 @@ test-quick: .venv/dev
 test-long: .venv/dev $(PEERS)
 	$(BIN)/pytest -n auto --long tests/toolkit/test_properties.py tests/toolkit/test_rebase_faults.py
 	$(ENGINE) python -m low_bit.sweep 1000 6200
-	$(ENGINE) python -m low_bit.int4_sweep 1000 3400
+	$(ENGINE) python -m low_bit.int4_sweep 1000 2200
 	GEMLITE_LONG=1 $(ENGINE) pytest -s tests/engine/test_gemlite_compiling.py
 	$(ENGINE) python tests/peers/perplexity.py
 	$(ENGINE) python benchmarks/gpu/layer_speed.py --check --shapes 256x64

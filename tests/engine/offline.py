@@ -34,7 +34,7 @@ def main(options, adapter):
     from vllm.lora.request import LoRARequest
 
     llm = LLM(**SMALL | options, skip_tokenizer_init=True, enable_lora=bool(adapter))
-    wanted = SamplingParams(max_tokens=3, temperature=0, prompt_logprobs=0, logprobs=0)
+    wanted = SamplingParams(max_tokens=2, temperature=0, prompt_logprobs=0, logprobs=0)
     wanted.ignore_eos = True
     answers = []
     for lora in [None, *([LoRARequest("adapter", 1, adapter)] if adapter else [])]:

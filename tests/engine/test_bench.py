@@ -87,7 +87,7 @@ def test_the_whole_command_on_vllms_real_layers(tmp_path, capsys, as_json):
     contenders, real_race = backends.contenders(), command._race
 
     def race_as_on_cuda(*args):
-        with layers.worker(torch.bfloat16):
+        with backends.one_worker(torch.device(DEVICE)), layers.worker(torch.bfloat16):
             return real_race(*args)
 
     with (

@@ -29,6 +29,7 @@ def start(folder, bits):
     shutil.rmtree(folder / "model", ignore_errors=True)
     twin = write_llama(folder / "model", hqq(bits, 32), torch.bfloat16)
     env = {"TORCHDYNAMO_DISABLE": "0", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    env["ATEN_CPU_CAPABILITY"] = "default"  # Inductor's vector code takes far longer to compile.
     log, result = offline.run(folder, OPTIONS | {"model": str(folder / "model")}, env=env)
     assert_logprobs(twin, *result["answers"][0], torch.bfloat16)
     assert f"Kernels: 8 {'int4' if bits == 4 else 'gemlite'}." in log

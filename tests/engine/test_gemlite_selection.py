@@ -7,9 +7,11 @@ from unittest import mock
 
 import pytest
 import torch
+from vllm.config.quantization import QuantizationConfigArgs
 from vllm.model_executor.kernels import linear
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.quantization import resolve_quant_method
+from vllm.model_executor.layers.quantization.online.base import OnlineQuantizationConfig
 from vllm.platforms import PlatformEnum
 
 import layers
@@ -161,6 +163,14 @@ def test_a_preset_names_the_layer_on_too_old_a_card_and_leaves_an_odd_shape_in_1
         assert state.find(layer).fallback_reason.endswith(
             "96 input features, not 64, so left in 16 bits"
         )
+
+
+def test_a_layer_that_vllm_quantizes_anew_gets_the_kernel_for_its_new_format():
+    config = layers.quantization(SCHEMES["ct-fp8-channel"].config)
+    wanted = QuantizationConfigArgs(linear="fp8_per_tensor")
+    config.online_quantization_config = OnlineQuantizationConfig(wanted)
+    with layers.worker(capability=89):
+        assert layers.taken_as(layers.down(config)) == "fp8.fp8"
 
 
 def test_experts_are_refused_where_only_gemlite_reads_the_format():

@@ -7,7 +7,6 @@ import re
 import shutil
 import subprocess
 import sys
-import tarfile
 from importlib import metadata
 from pathlib import Path
 
@@ -32,8 +31,7 @@ def bundle(tmp_path_factory):
     command = [sys.executable, BENCHMARKS / "bundle.py", folder / "bundle.tar.gz", packages]
     subprocess.run(command, check=True, env=os.environ | path_with("fatbin"))
     assert (folder / "bundle.tar.gz").stat().st_size < 60 << 20
-    with tarfile.open(folder / "bundle.tar.gz") as archive:
-        archive.extractall(folder, filter="data")
+    subprocess.run(["tar", "xf", "bundle.tar.gz"], cwd=folder, check=True)
     return folder / "gpu-bundle"
 
 

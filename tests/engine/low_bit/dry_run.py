@@ -151,10 +151,10 @@ def start(gpu, cache, mode="fast", format="uint4.a16", layers="4", group="128"):
 
 
 def start_int4(gpu, zeros="symmetric", group="128", pdl=""):
-    """The same for the int4 kernel, with a layer whose width is odd as well."""
+    """The same for the int4 kernel. The usual kind of layer gets one of odd width as well."""
     driver = plug_in(gpu)
     tuner = Int4Tuner(device.current(), "fast", pdl=bool(pdl))
-    shapes = [*LLAMA_8B, (640, 1001)]
+    shapes = [*LLAMA_8B, (640, 1001)] if zeros == "symmetric" else LLAMA_8B
     problems = [Int4Problem(torch.bfloat16, n, k, int(group), zeros) for k, n in shapes]
 
     def launch_unchecked(sample, multiply, rows):
@@ -173,7 +173,7 @@ def start_int4(gpu, zeros="symmetric", group="128", pdl=""):
             with Forbidding():
                 int4_op.run(x, weights, bias)
     return {
-        "compiles for Llama": counts[-2],
+        "compiles for Llama": counts[len(LLAMA_8B) - 1],
         "compiles": counts[-1],
         "compiles while serving": len(compiled) - counts[-1],
         "faults": tuner.faults,

@@ -89,7 +89,6 @@ def _keep_16_bit_activations(
 def _follow_creation(module: torch.nn.Module, method: QuantizeMethodBase) -> None:
     from vllm.model_executor.kernels.linear import (
         FP8ScaledMMLinearLayerConfig,
-        NvFp4LinearLayerConfig,
     )
 
     from vllm_gemlite.layers.shape import Layer
@@ -98,7 +97,6 @@ def _follow_creation(module: torch.nn.Module, method: QuantizeMethodBase) -> Non
     if own is None or not isinstance(module, Layer):
         return
     _add_default(FP8ScaledMMLinearLayerConfig, "weight_only", False)
-    _add_default(NvFp4LinearLayerConfig, "weight_only", False)
 
     def create_once(*args: object, weight_loader: Callable[..., object], **kwargs: object) -> None:
         del vars(method)["create_weights"]

@@ -45,10 +45,10 @@ def one_worker(where: torch.device) -> Iterator[None]:
         yield
         return
     with tempfile.TemporaryDirectory() as folder:
-        with set_current_vllm_config(VllmConfig()):
-            distributed.init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
-            distributed.ensure_model_parallel_initialized(1, 1)
         try:
+            with set_current_vllm_config(VllmConfig()):
+                distributed.init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
+                distributed.ensure_model_parallel_initialized(1, 1)
             yield
         finally:
             distributed.destroy_model_parallel()

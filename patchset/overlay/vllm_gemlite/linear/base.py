@@ -7,7 +7,6 @@ from typing import Generic, TypeVar
 import torch
 from vllm import envs
 from vllm.config import get_current_vllm_config_or_none
-from vllm.model_executor.kernels.linear.base import LinearKernel
 
 from vllm_gemlite.formats import plugin_formats
 from vllm_gemlite.formats.catalog import Format, Operands
@@ -59,8 +58,8 @@ class GemLiteLinearBase(ABC):
         return op.linear(x, self.operands(layer), self.format.name, bias)
 
 
-class FormatKernel(GemLiteLinearBase, LinearKernel[_Config], Generic[_Config]):
-    """A kernel for a format that has no group size, and takes every shape."""
+class FormatKernel(GemLiteLinearBase, Generic[_Config]):
+    """For a format that has no group size and takes every shape. Mix it into vLLM's base class."""
 
     def __init__(self, config: _Config, layer_param_names: Sequence[str] = ()) -> None:
         self.config = config

@@ -1,7 +1,10 @@
 """INT8 and FP8 weights. They stay as vLLM's methods leave them; only the scales are redone."""
 
+from typing import TypeVar
+
 import torch
 from vllm.config import get_current_vllm_config_or_none
+from vllm.model_executor.kernels.linear.base import MMLinearKernel, MMLinearLayerConfig, Params
 from vllm.model_executor.kernels.linear.scaled_mm.ScaledMMLinearKernel import (
     FP8ScaledMMLinearLayerConfig,
     Int8ScaledMMLinearLayerConfig,
@@ -14,9 +17,15 @@ from vllm_gemlite.layers import shape
 from vllm_gemlite.linear.base import FormatKernel, tensor, unsupported_reason
 
 _SCALES = "gemlite_scales"
+_Config = TypeVar("_Config", bound=MMLinearLayerConfig)
 
 
-class GemLiteInt8LinearKernel(FormatKernel[Int8ScaledMMLinearLayerConfig]):
+class _Kernel(FormatKernel[_Config], MMLinearKernel[_Config, Params]):
+    def _get_layer_params(self, layer: torch.nn.Module, **_: object) -> Params:
+        return Params.from_layer(layer)
+
+
+class GemLiteInt8LinearKernel(_Kernel[Int8ScaledMMLinearLayerConfig]):
     format = FORMATS["int8.int8"]
 
     @classmethod
@@ -32,7 +41,7 @@ class GemLiteInt8LinearKernel(FormatKernel[Int8ScaledMMLinearLayerConfig]):
         return Operands(tensor(layer, "weight").t(), tensor(layer, _SCALES))
 
 
-class GemLiteFp8LinearKernel(FormatKernel[FP8ScaledMMLinearLayerConfig]):
+class GemLiteFp8LinearKernel(_Kernel[FP8ScaledMMLinearLayerConfig]):
     @classmethod
     def _format(cls, config: FP8ScaledMMLinearLayerConfig) -> Format:
         return FORMATS["fp8.fp8_static" if config.activation_quant_key.scale.static else "fp8.fp8"]
@@ -77,7 +86,7 @@ class GemLiteFp8As16BitLinearKernel(GemLiteFp8WeightOnlyLinearKernel):
         return super().refusal(config)
 
 
-class GemLiteFp8BlockLinearKernel(FormatKernel[FP8ScaledMMLinearLayerConfig]):
+class GemLiteFp8BlockLinearKernel(_Kernel[FP8ScaledMMLinearLayerConfig]):
     format = FORMATS["fp8_block.fp8_block"]
 
     @classmethod

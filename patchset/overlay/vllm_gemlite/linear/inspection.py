@@ -6,13 +6,17 @@ vLLM chooses without saying for which layer, so the answer is read off the layer
 from collections.abc import Iterator
 
 from vllm.model_executor.kernels.linear import _get_linear_backend
-from vllm.model_executor.kernels.linear.base import LinearKernel
-from vllm.model_executor.kernels.linear.mixed_precision.MPLinearKernel import MPLinearLayerConfig
-from vllm.model_executor.kernels.linear.mxfp4.base import MxFp4LinearLayerConfig
-from vllm.model_executor.kernels.linear.nvfp4.base import NvFp4LinearLayerConfig
+from vllm.model_executor.kernels.linear.base import MMLinearKernel
+from vllm.model_executor.kernels.linear.mixed_precision.MPLinearKernel import (
+    MPLinearKernel,
+    MPLinearLayerConfig,
+)
+from vllm.model_executor.kernels.linear.mxfp4.base import MxFp4LinearKernel, MxFp4LinearLayerConfig
+from vllm.model_executor.kernels.linear.nvfp4.base import NvFp4LinearKernel, NvFp4LinearLayerConfig
 from vllm.model_executor.kernels.linear.scaled_mm.ScaledMMLinearKernel import (
     FP8ScaledMMLinearLayerConfig,
     Int8ScaledMMLinearLayerConfig,
+    ScaledMMLinearKernel,
 )
 from vllm.model_executor.layers.quantization.compressed_tensors.schemes import (
     CompressedTensorsScheme,
@@ -24,9 +28,20 @@ from vllm_gemlite.layers.shape import Layer
 from vllm_gemlite.linear import eight_bit, microscaled
 from vllm_gemlite.linear.mixed_precision import GemLiteLinearKernel
 
+_KERNELS = (
+    MPLinearKernel,
+    MMLinearKernel,
+    ScaledMMLinearKernel,
+    MxFp4LinearKernel,
+    NvFp4LinearKernel,
+)
+"""vLLM's base classes for the kinds of layer that we have kernels for."""
+
 
 def scheme_of(layer: Layer) -> object:
     """What holds the layer's kernel: its scheme, or else its quantization method."""
+    if layer.quant_method.uses_meta_device:
+        return layer.quant_method  # It quantizes anew. A scheme would be that of its source.
     for each in vars(layer).values():
         if isinstance(each, CompressedTensorsScheme | QuarkScheme):
             return each
@@ -36,14 +51,14 @@ def scheme_of(layer: Layer) -> object:
 def chosen_kernel(layer: Layer) -> object:
     """The layer's linear kernel, or its scheme or method if that has none."""
     scheme = scheme_of(layer)
-    kernels = (each for each in vars(scheme).values() if isinstance(each, LinearKernel))
+    kernels = (each for each in vars(scheme).values() if isinstance(each, _KERNELS))
     return next(kernels, scheme)
 
 
 def refusal(layer: Layer) -> str | None:
     """Why our kernel for such a layer declined it. None if we have none, or it was not offered."""
     kernel = chosen_kernel(layer)
-    if isinstance(kernel, LinearKernel):
+    if isinstance(kernel, _KERNELS):
         for kind, reason in _refusals(kernel.config, layer):
             if reason and _get_linear_backend(quantization=kind) == "gemlite":
                 return reason
@@ -69,7 +84,8 @@ def _refusals(config: object, layer: Layer) -> Iterator[tuple[str, str | None]]:
             yield "mxfp4", microscaled.GemLiteMxFp4LinearKernel.refusal(config)
         yield "mxfp4", microscaled.GemLiteMxFp4WeightOnlyLinearKernel.refusal(config)
     elif isinstance(config, NvFp4LinearLayerConfig):
-        if config.weight_only:
+        # Both kinds have the same config. Only quantized activations have a scale in the layer.
+        if not any(name.startswith("input_") for name, _ in layer.named_parameters()):
             yield "nvfp4_w4a16", microscaled.GemLiteNvFp4WeightOnlyLinearKernel.refusal(config)
         else:
             yield "nvfp4_w4a4", microscaled.GemLiteNvFp4LinearKernel.refusal(config)
