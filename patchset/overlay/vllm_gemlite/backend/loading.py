@@ -89,8 +89,11 @@ def reading_hqq(get_all_weights: GetAllWeights) -> GetAllWeights:
 
     @functools.wraps(get_all_weights)
     def read(loader: DefaultModelLoader, model_config: ModelConfig, model: Module) -> Weights:
+        from vllm.config import ModelConfig
+
         weights = get_all_weights(loader, model_config, model)
-        if model_config.quantization != names.HQQ:
+        # Upstream's tests pass a bare namespace for the config.
+        if not isinstance(model_config, ModelConfig) or model_config.quantization != names.HQQ:
             return weights
         from vllm_gemlite.quantization import hqq_metadata, hqq_weights
 
