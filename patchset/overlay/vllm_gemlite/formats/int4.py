@@ -47,12 +47,6 @@ class Int4Weights(NamedTuple):
             return "symmetric"
         return "float" if self.zeros.is_floating_point() else "integer"
 
-    def to(self, device: torch.device) -> "Int4Weights":
-        zeros = None if self.zeros is None else self.zeros.to(device)
-        return self._replace(
-            words=self.words.to(device), scales=self.scales.to(device), zeros=zeros
-        )
-
 
 def group_of(operands: Operands) -> int:
     """The group size of 4-bit operands, or `WHOLE_ROW`."""
