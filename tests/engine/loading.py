@@ -16,18 +16,22 @@ FUSED = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj
 
 
 def configure(folder, **options):
-    arguments = EngineArgs(str(folder), skip_tokenizer_init=True, max_model_len=128, **options)
-    return arguments.create_engine_config()
+    options = {"skip_tokenizer_init": True, "max_model_len": 128} | options
+    return EngineArgs(str(folder), **options).create_engine_config()
+
+
+def join_one_rank():
+    if not distributed.model_parallel_is_initialized():
+        store = f"file://{tempfile.mkdtemp()}/store"
+        distributed.init_distributed_environment(1, 0, store, 0, "gloo")
+        distributed.ensure_model_parallel_initialized(1, 1)
 
 
 @contextlib.contextmanager
 def loaded(folder, **options):
     config = configure(folder, **options)
     with set_current_vllm_config(config), without_warm_up():
-        if not distributed.model_parallel_is_initialized():
-            store = f"file://{tempfile.mkdtemp()}/store"
-            distributed.init_distributed_environment(1, 0, store, 0, "gloo")
-            distributed.ensure_model_parallel_initialized(1, 1)
+        join_one_rank()
         yield get_model(vllm_config=config)
 
 

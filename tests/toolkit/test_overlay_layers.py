@@ -10,11 +10,16 @@ import pytest
 PATCHSET = Path(__file__).parents[2] / "patchset"
 OVERLAY = PATCHSET / "overlay" / "vllm_gemlite"
 
-GEMLITE = ["formats", "gemm", "layers", "linear", "quantization", "backend", "bench"]
+GEMLITE = ["formats", "gemm", "layers", "linear", "quantization", "backend", "quantize", "bench"]
 """From the bottom. Each may import those before it."""
 BESIDE = ["timings", "sampling", "host"]
 WITHOUT_VLLM = ["formats", "gemm"]
-TOP = {"__init__": {"_renamed"}, "__main__": {"bench"}, "_renamed": set(), "_vendor": set()}
+TOP = {
+    "__init__": {"_renamed"},
+    "__main__": {"bench", "quantize"},
+    "_renamed": set(),
+    "_vendor": set(),
+}
 
 
 def module_name(path):

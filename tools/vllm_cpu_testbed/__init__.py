@@ -9,7 +9,8 @@ import os
 def register() -> str | None:
     if "CPU_TESTBED_KERNELS" not in os.environ:
         return None
-    from vllm_cpu_testbed import gemlite_support
+    from vllm_cpu_testbed import gemlite_support, triton_experts
 
     gemlite_support.install()
+    triton_experts.install()
     return "vllm_cpu_testbed.platform.TestbedPlatform"

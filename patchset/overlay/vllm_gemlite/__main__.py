@@ -1,4 +1,4 @@
-"""`python -m vllm_gemlite`: show what the installed wheel holds, check its files, or benchmark."""
+"""`python -m vllm_gemlite`: show or check the installed wheel, or run one of its commands."""
 
 import argparse
 import base64
@@ -10,6 +10,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from vllm_gemlite.quantize import options
+
 
 def main() -> int:
     parser = argparse.ArgumentParser(
@@ -18,7 +20,14 @@ def main() -> int:
     action = parser.add_mutually_exclusive_group()
     action.add_argument("--json", action="store_true", help="print the wheel's manifest")
     action.add_argument("--verify", action="store_true", help="check every installed file")
-    bench = parser.add_subparsers(dest="command", metavar="COMMAND").add_parser(
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+    quantize = commands.add_parser(
+        "quantize",
+        help="write a preset's result as a checkpoint",
+        description="Quantize a 16-bit model once. `vllm serve DIR` then needs no flag.",
+    )
+    options.add_arguments(quantize)
+    bench = commands.add_parser(
         "bench",
         help="find the fastest linear backend for a model on this GPU",
         description="Check and time each linear backend on a model's layers, with random weights.",
@@ -30,9 +39,13 @@ def main() -> int:
     bench.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="print JSON")
     bench.add_argument("--trust-remote-code", action="store_true", help="as for `vllm serve`")
     args = parser.parse_args()
+    if args.command and args.verify:
+        parser.error(f"--verify does not go with {args.command}")
+    if args.command == "quantize":
+        from vllm_gemlite.quantize.command import quantize as write_checkpoint
+
+        return write_checkpoint(options.parsed(args))
     if args.command == "bench":
-        if args.verify:
-            parser.error("--verify does not go with bench")
         from vllm_gemlite.bench import command
 
         return command.bench(args.model, args.json, args.trust_remote_code)

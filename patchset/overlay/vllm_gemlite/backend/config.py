@@ -18,6 +18,8 @@ def configure_gemlite(config: VllmConfig) -> None:
     model = config.model_config
     if model is not None and model.quantization is None and config.quant_config is None:
         model.quantization = _implied_quantization(model)
+    if model is not None:
+        _check_preset(model, config.kernel_config)
 
 
 def _configure_kernels(kernels: KernelConfig) -> None:
@@ -33,6 +35,20 @@ def _configure_kernels(kernels: KernelConfig) -> None:
         raise ValueError(f"gemlite_autotune is off, fast or max, not {kernels.gemlite_autotune!r}.")
     if kernels.gemlite_kernels not in ("auto", "gemlite"):
         raise ValueError(f"gemlite_kernels is auto or gemlite, not {kernels.gemlite_kernels!r}.")
+
+
+def _check_preset(model: ModelConfig, kernels: KernelConfig) -> None:
+    from vllm.config.quantization import QuantizationConfigArgs
+
+    if model.quantization in (*names.PRESETS, names.SAVED):
+        if kernels.monokernel:
+            raise ValueError("--monokernel reads weights itself, and cannot read gemlite's.")
+    elif isinstance(model.quantization_config, QuantizationConfigArgs):
+        for pattern, target in (model.quantization_config.targets or {}).items():
+            if names.is_preset(target):
+                raise ValueError(
+                    f"targets[{pattern}] is {target}, so --quantization must name a preset too."
+                )
 
 
 def _implied_quantization(model: ModelConfig) -> str | None:

@@ -58,6 +58,7 @@ def create_checked_weights(
                 create(*args, weight_loader=weight_loader, **kwargs)
         finally:
             own.fallback_reason = own.fallback_reason or inspection.refusal(layer)
+    own.method = layer.quant_method
     kernel = inspection.chosen_kernel(layer)
     if isinstance(kernel, GemLiteLinearBase):
         kernel.claim(layer)
@@ -93,10 +94,14 @@ def reading_hqq(get_all_weights: GetAllWeights) -> GetAllWeights:
 
         weights = get_all_weights(loader, model_config, model)
         # Upstream's tests pass a bare namespace for the config.
-        if not isinstance(model_config, ModelConfig) or model_config.quantization != names.HQQ:
+        method = model_config.quantization if isinstance(model_config, ModelConfig) else None
+        if method not in (names.HQQ, names.SAVED):
             return weights
-        from vllm_gemlite.quantization import hqq_metadata, hqq_weights
+        from vllm_gemlite.quantization import hqq_metadata, hqq_weights, saved, saved_record
 
+        if method == names.SAVED:
+            stated = model_config.model_arch_config.quantization_config
+            return saved.convert(weights, saved_record.read(stated or {}))
         layers = hqq_metadata.read_layers(model_config.model, model_config.revision)
         return hqq_weights.convert(weights, layers)
 

@@ -9,11 +9,12 @@ from vllm_gemlite.quantization import names
 if TYPE_CHECKING:
     from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
-GEMLITE_METHODS = [names.HQQ, names.GPTQ, *names.PRESETS]
+GEMLITE_METHODS = [names.HQQ, names.GPTQ, names.SAVED, *names.PRESETS]
 
 
 def gemlite_configs() -> dict[str, type[QuantizationConfig]]:
     """The config class of each of `GEMLITE_METHODS`."""
-    from vllm_gemlite.quantization import gptq, hqq, online
+    from vllm_gemlite.quantization import gptq, hqq, online, saved
 
-    return {names.HQQ: hqq.HQQConfig, names.GPTQ: gptq.GemLiteGPTQConfig, **online.CONFIGS}
+    checkpoints = hqq.HQQConfig, gptq.GemLiteGPTQConfig, saved.SavedConfig
+    return dict(zip(GEMLITE_METHODS, [*checkpoints, *online.CONFIGS.values()], strict=True))

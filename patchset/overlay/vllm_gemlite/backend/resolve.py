@@ -16,6 +16,7 @@ from vllm_gemlite.quantization import names
 if TYPE_CHECKING:
     from compressed_tensors.quantization import QuantizationArgs
     from torch.nn import Module
+    from vllm.config import VllmConfig
     from vllm.model_executor.layers.quantization.base_config import (
         QuantizationConfig,
         QuantizeMethodBase,
@@ -45,11 +46,11 @@ def prefer_gemlite(resolve: Resolve) -> Resolve:
     return resolve_with_gemlite
 
 
-def is_requested() -> bool:
-    """Whether gemlite is the backend for any kind of layer."""
+def is_requested(config: VllmConfig | None = None) -> bool:
+    """Whether gemlite is the backend for any kind of layer, by default in the current config."""
     from vllm.config import get_current_vllm_config_or_none
 
-    config = get_current_vllm_config_or_none()
+    config = config or get_current_vllm_config_or_none()
     if config is None:
         return False
     overrides = config.kernel_config.linear_backend_per_quant or {}

@@ -21,18 +21,31 @@ def start_gemlite(
     config: VllmConfig, device: torch.device | None, models: Iterable[torch.nn.Module | None]
 ) -> None:
     """Prepare the models' layers. This precedes torch.compile and the capture of CUDA graphs."""
-    modules = (module for model in models if model is not None for module in model.modules())
-    layers = [module for module in dict.fromkeys(modules) if state.find(module)]
+    modules = dict.fromkeys(each for model in filter(None, models) for each in model.modules())
+    layers = [module for module in modules if state.find(module)]
     if not layers and config.kernel_config.linear_backend != "gemlite":
         return
     from vllm.distributed import get_tensor_model_parallel_rank
 
-    from vllm_gemlite.backend import summary, warm_up
+    from vllm_gemlite.backend import memory, summary, warm_up
 
     speaks = get_tensor_model_parallel_rank() == 0
+    _check_targets(config, layers)
     ready = warm_up.prepare(layers, config, device or torch.device("cpu"), speaks)
     config.kernel_config.gemlite_layers_digest = summary.digest(layers)
     if speaks:
-        logger.info("%s", summary.line(layers))
+        sizes = memory.measure(modules)
+        logger.info("%s %s", summary.line(layers), sizes.sentence())
+        if config.quant_config is not None and (warning := sizes.warning()):
+            logger.warning("%s", warning)
         if ready:
             logger.info("%s", ready)
+
+
+def _check_targets(config: VllmConfig, layers: list[torch.nn.Module]) -> None:
+    """Raise if a preset's target chose no layer. A pipeline's stage cannot tell."""
+    from vllm_gemlite.quantization.online import PresetConfig
+
+    preset = config.quant_config
+    if isinstance(preset, PresetConfig) and config.parallel_config.pipeline_parallel_size == 1:
+        preset.check_targets(layers)

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from torch.nn import Module
 from vllm.model_executor.layers.fused_moe import RoutedExperts
@@ -18,24 +18,34 @@ def line(layers: Sequence[Module]) -> str:
     """One line on which kernel took how many of the layers, and why vLLM kept the others."""
     formats: Counter[str] = Counter()
     kernels: Counter[str] = Counter()
-    others = defaultdict(list)
+    others = []
     for layer in layers:
         own, kernel = state.find(layer), kernel_of(layer)
         if kernel:
             formats[kernel.format.name] += 1
             kernels["gemlite" if kernel.int4_weights(layer) is None else "int4"] += 1
-        elif own and (usual := _usual_reason(layer)):
-            others[own.fallback_reason or usual].append(own.name)
-    total = formats.total() + sum(map(len, others.values()))
+        elif own and own.experts:
+            formats[f"{own.experts[0]} experts"] += 1
+            kernels[own.experts[1]] += 1
+        elif own and (reason := own.fallback_reason or _usual_reason(layer)):
+            others.append((own.name, reason))
+    total = formats.total() + len(others)
     if not total:
         return "gemlite took no layers: the model is not quantized. See --quantization."
     text = f"gemlite took {formats.total()} of {total} layers"
     if formats:
         text += f" ({_counts(formats)}). Kernels: {_counts(kernels)}"
     if others:
-        reasons = (f"{_first_and_more(names)}: {reason}" for reason, names in others.items())
-        text += f". Left to vLLM: {'; '.join(reasons)}"
+        text += f". Left to vLLM: {grouped(others)}"
     return f"{text}."
+
+
+def grouped(reasons: Iterable[tuple[str, str]]) -> str:
+    """Each reason once, after the layers for which it holds."""
+    names = defaultdict(list)
+    for name, reason in reasons:
+        names[reason].append(name)
+    return "; ".join(f"{_first_and_more(each)}: {reason}" for reason, each in names.items())
 
 
 def digest(layers: Sequence[Module]) -> str:
@@ -51,7 +61,7 @@ def digest(layers: Sequence[Module]) -> str:
         shapes = [(name, each.dtype, each.shape, each.stride()) for name, each in tensors]
         weights = kernel.int4_weights(layer) if kernel else None
         op = kernel and kernel.format.name, weights and (weights.n, weights.k, weights.group)
-        described.append((own and own.name, op, shapes))
+        described.append((own and (own.name, own.experts), op, shapes))
     return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
 
 

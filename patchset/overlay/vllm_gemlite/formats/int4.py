@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch.nn.functional import pad
 
-from vllm_gemlite.formats import packing
+from vllm_gemlite.formats import packing, slicing
 from vllm_gemlite.formats.catalog import Operands
 
 GROUPS = (32, 64, 128)
@@ -69,9 +69,12 @@ def repack(operands: Operands, zeros_kind: Zeros) -> Int4Weights:
     """Convert from gemlite's layout, which is GPTQ's."""
     n, k, group = operands.weight.shape[1], len(operands.weight) * 8, group_of(operands)
     more_n, more_k = -n % PADDING, -k % PADDING
-    codes = pad(packing.unpack(operands.weight.T, 4), (0, more_k, 0, more_n))
-    in_order = codes.view(len(codes) // 16, 2, 8, -1, 4, 2, 4, 2).permute(_TO_MEMORY)
-    words = packing.pack(in_order.flatten(2), 4)
+    words = operands.weight.new_zeros((k + more_k) // 64, (n + more_n) // 16, 128)
+    for rows in slicing.spans(n, k, slicing.weights_per_slice(n * k), 16):
+        codes = packing.unpack(operands.weight.T[rows], 4)
+        codes = pad(codes, (0, more_k, 0, -len(codes) % 16))
+        in_order = codes.view(len(codes) // 16, 2, 8, -1, 4, 2, 4, 2).permute(_TO_MEMORY)
+        words[:, rows.start // 16 : -(-rows.stop // 16)] = packing.pack(in_order.flatten(2), 4)
 
     def padded(values: torch.Tensor) -> torch.Tensor:
         more_groups = 0 if group == WHOLE_ROW else more_k // group

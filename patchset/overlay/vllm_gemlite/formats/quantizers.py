@@ -1,73 +1,29 @@
-"""Quantize a 16-bit matrix of outputs by inputs."""
+"""Quantize a 16-bit matrix of outputs by inputs, a slice at a time."""
 
 from collections.abc import Sequence
 
 import torch
 
-from vllm_gemlite.formats import packing
+from vllm_gemlite.formats import hqq, packing, slicing
 from vllm_gemlite.formats.catalog import BLOCK, FP4_MAX, FP8, FP8_MAX, Format, Operands
 
 _FP4_MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
 _SMALLEST_SCALE = 1e-6
-
-# The hqq package's defaults.
-_HQQ_STEPS = 20
-_HQQ_NORM = 0.7
-_HQQ_PENALTY = 10.0
+_TINY = torch.finfo(torch.float32).tiny
 
 
 def quantize(
     weight: torch.Tensor, format: Format, group: int = -1, parts: Sequence[int] | None = None
 ) -> Operands:
     """Quantize to `format`. HQQ fits each matrix of a fused layer, of height `parts`, alone."""
+    at_once = slicing.weights_per_slice(weight.numel())
     if format.packed_integers:
-        fitted = [hqq(part, format.bits, group) for part in weight.split(parts or len(weight))]
-        codes, scales, zeros = (torch.cat(each) for each in zip(*fitted, strict=True))
-        return Operands(
-            packing.pack(codes, format.bits).T.contiguous(),
-            scales.T.to(weight.dtype).contiguous(),
-            zeros.T.to(weight.dtype).contiguous(),
-        )
+        return hqq.quantize(weight, format.bits, group, parts or [len(weight)], at_once)
     if format.microscaled_group:
-        return _microscaled(weight.float().unflatten(1, (-1, format.microscaled_group)), format)
+        return _microscaled(weight, format, format.microscaled_group, at_once)
     if format.weights == "fp8_block":
-        return _blocks(weight.float())
-    largest = weight.abs().amax(1, keepdim=True).float()
-    scales = (largest / (127 if format.weights == "int8" else FP8_MAX)).clamp(min=_SMALLEST_SCALE)
-    values = weight / scales
-    values = values.round().to(torch.int8) if format.weights == "int8" else _to_fp8(values)
-    return Operands(values.T, scales.view(1, -1))
-
-
-def hqq(
-    weight: torch.Tensor, bits: int, group: int
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Half-quadratic quantization (Badri and Shaji, 2023): codes, scales and zero points.
-
-    The scale spans each group's range. The zero point is then fitted under a norm that forgives
-    outliers, by turns shrinking the residual and solving for the zero that leaves just that.
-    """
-    top = 2**bits - 1
-    groups = weight.float().reshape(-1, weight.shape[1] if group == -1 else group)
-    low, high = groups.aminmax(dim=1, keepdim=True)
-    steps = torch.where(high - low <= 1e-4, 1.0, top / (high - low)).clamp(max=2e4)
-    zeros = (-low * steps).round() if bits == 4 else -low * steps
-
-    def encode() -> torch.Tensor:
-        return (groups * steps + zeros).round().clamp(0, top)
-
-    least_error = torch.inf
-    for _ in range(_HQQ_STEPS):
-        codes = encode()
-        residual = groups - (codes - zeros) / steps
-        size = residual.abs()
-        outliers = (size - 1 / _HQQ_PENALTY * size ** (_HQQ_NORM - 1)).relu() * residual.sign()
-        zeros = (codes - (groups - outliers) * steps).mean(1, keepdim=True)
-        if not (error := size.mean().item()) < least_error:
-            break
-        least_error = error
-    rows = len(weight)
-    return encode().to(torch.uint8).view(rows, -1), (1 / steps).view(rows, -1), zeros.view(rows, -1)
+        return _blocks(weight, at_once)
+    return _rows(weight, format.weights == "int8", at_once)
 
 
 def columns_adjacent(scales: torch.Tensor) -> torch.Tensor:
@@ -75,28 +31,62 @@ def columns_adjacent(scales: torch.Tensor) -> torch.Tensor:
     return scales.T.contiguous().T
 
 
-def _blocks(weight: torch.Tensor) -> Operands:
-    outputs, inputs = weight.shape
-    padded = torch.nn.functional.pad(weight, (0, -inputs % BLOCK, 0, -outputs % BLOCK))
-    blocks = padded.unflatten(1, (-1, BLOCK)).unflatten(0, (-1, BLOCK))
-    scales = (blocks.abs().amax((1, 3), keepdim=True) / FP8_MAX).clamp(min=_SMALLEST_SCALE)
-    values = _to_fp8(blocks / scales).view(padded.shape)[:outputs, :inputs].contiguous()
-    return Operands(values.T, scales[:, 0, :, 0].T)
+def _rows(weight: torch.Tensor, integers: bool, at_once: int) -> Operands:
+    n, k = weight.shape
+    values = weight.new_empty(n, k, dtype=torch.int8 if integers else FP8)
+    scales = weight.new_empty(n, 1, dtype=torch.float32)
+    for rows in slicing.spans(n, k, at_once):
+        largest = weight[rows].abs().amax(1, keepdim=True).float()
+        scales[rows] = (largest / (127 if integers else FP8_MAX)).clamp(min=_SMALLEST_SCALE)
+        scaled = weight[rows] / scales[rows]
+        values[rows] = scaled.round() if integers else _to_fp8(scaled)
+    return Operands(values.T, scales.view(1, -1))
 
 
-def _microscaled(groups: torch.Tensor, format: Format) -> Operands:
-    ideal = groups.abs().amax(2) / (FP4_MAX if format.bits == 4 else FP8_MAX)
+def _blocks(weight: torch.Tensor, at_once: int) -> Operands:
+    n, k = weight.shape
+    values = weight.new_empty(n, k, dtype=FP8)
+    scales = weight.new_empty(-(-n // BLOCK), -(-k // BLOCK), dtype=torch.float32)
+    for rows in slicing.spans(n, k, at_once, BLOCK):
+        for columns in slicing.spans(k, BLOCK, at_once, BLOCK):
+            tile = weight[rows, columns]
+            height, width = tile.shape
+            padded = torch.nn.functional.pad(tile, (0, -width % BLOCK, 0, -height % BLOCK)).float()
+            blocks = padded.unflatten(1, (-1, BLOCK)).unflatten(0, (-1, BLOCK))
+            own = (blocks.abs().amax((1, 3), keepdim=True) / FP8_MAX).clamp(min=_SMALLEST_SCALE)
+            values[rows, columns] = _to_fp8(blocks.div_(own)).view(padded.shape)[:height, :width]
+            scales[_in_blocks(rows), _in_blocks(columns)] = own[:, 0, :, 0]
+    return Operands(values.T, scales.T)
+
+
+def _in_blocks(span: slice) -> slice:
+    return slice(span.start // BLOCK, -(-span.stop // BLOCK))
+
+
+def _microscaled(weight: torch.Tensor, format: Format, group: int, at_once: int) -> Operands:
+    n, k = weight.shape
+    largest_value = FP4_MAX if format.bits == 4 else FP8_MAX
     tensor_scale = None
     if format.weights == "nvfp4":
-        tensor_scale = ideal.max().clamp(min=_SMALLEST_SCALE) / FP8_MAX
-        scales = _to_fp8(ideal / tensor_scale)
-        divisors = (scales.float() * tensor_scale).clamp(min=torch.finfo(torch.float32).tiny)
-    else:  # The next power of two, stored as its biased exponent.
-        exponents = ideal.log2().ceil().clamp(min=-30)
-        scales, divisors = (exponents + 127).to(torch.uint8), exponents.exp2()
-    values = (groups / divisors.unsqueeze(2)).flatten(1)
-    weight = _to_fp4(values) if format.bits == 4 else _to_fp8(values)
-    return Operands(weight.T, columns_adjacent(scales), weight_scale=tensor_scale)
+        low, high = weight.aminmax()
+        largest = torch.maximum(-low, high).float()
+        tensor_scale = (largest / largest_value).clamp(min=_SMALLEST_SCALE) / FP8_MAX
+    values = weight.new_empty(
+        n, k // format.per_word, dtype=torch.uint8 if format.bits == 4 else FP8
+    )
+    scales = weight.new_empty(k // group, n, dtype=torch.uint8 if tensor_scale is None else FP8).T
+    for rows in slicing.spans(n, k, at_once):
+        groups = weight[rows].float().unflatten(1, (-1, group))
+        ideal = groups.abs().amax(2) / largest_value
+        if tensor_scale is None:  # The next power of two, stored as its biased exponent.
+            exponents = ideal.log2().ceil().clamp(min=-30)
+            scales[rows], divisors = exponents + 127, exponents.exp2()
+        else:
+            scales[rows] = _to_fp8(ideal / tensor_scale)
+            divisors = (scales[rows].float() * tensor_scale).clamp(min=_TINY)
+        scaled = (groups / divisors.unsqueeze(2)).flatten(1)
+        values[rows] = _to_fp4(scaled) if format.bits == 4 else _to_fp8(scaled)
+    return Operands(values.T, scales, weight_scale=tensor_scale)
 
 
 def _to_fp8(values: torch.Tensor) -> torch.Tensor:

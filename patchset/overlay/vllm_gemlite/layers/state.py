@@ -9,11 +9,21 @@ import torch
 _ATTRIBUTE = "gemlite_state"
 
 
+class Declined(Exception):
+    """A preset leaves this layer, for the reason given."""
+
+
 @dataclass
 class LayerState:
     name: str
     fallback_reason: str | None = None
     """Why the layer was left to vLLM."""
+    target: str | None = None
+    """The pattern of `quantization_config.targets` that chose its format."""
+    method: object = None
+    """The quantization method that created its weights. A model may then give it another."""
+    experts: tuple[str, str] | None = None
+    """For experts that a preset quantized: their format, and vLLM's kernel."""
     arrived: dict[str, bool] = field(default_factory=dict)
     """For each parameter that the first load must supply, whether it has."""
     weight_loader: Callable[..., object] | None = None

@@ -5,10 +5,12 @@ from collections.abc import Callable, Collection, Mapping
 
 import torch
 from vllm.config import LoadConfig, get_current_vllm_config_or_none
+from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import StackedColumnParallelLinear
+from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 from vllm.model_executor.parameter import BasevLLMParameter, RowvLLMParameter
 
-from vllm_gemlite.layers.state import LayerState
+from vllm_gemlite.layers.state import LayerState, find
 
 _E8M0_NAN = 255
 
@@ -64,14 +66,28 @@ def check_complete(
     layer: torch.nn.Module, state: LayerState, missing: list[str], unused: Collection[str] = ()
 ) -> None:
     """Raise if the layer needs a `missing` parameter, or has only part of a fused one."""
-    extra = _load_config().model_loader_extra_config
-    if isinstance(extra, dict) and extra.get("enable_weights_track") is False:
+    if not _tracks_weights():
         return
     if isinstance(layer, StackedColumnParallelLinear):
         missing = missing + layer.pop_missing_shards()
     needed = [name for name in missing if name.partition(".")[0] not in unused]
     if needed:
         raise state.load_error(f"the checkpoint has no {', '.join(needed)} for it.")
+
+
+def check_experts(layer: RoutedExperts) -> None:
+    """Raise if the 16-bit experts that vLLM has just buffered are incomplete or not finite."""
+    own, info, moe = find(layer), get_layerwise_info(layer), layer.moe_config
+    if own is None or not info.can_load() or is_dummy_load():
+        return
+    hidden, inner = moe.hidden_dim_unpadded, moe.intermediate_size_per_partition_unpadded
+    assert hidden is not None
+    assert inner is not None
+    needed = layer.local_num_experts * (moe.w13_num_shards + 1) * hidden * inner
+    if info.load_numel < needed and _tracks_weights() and not moe.tp_shard_with_padding:
+        raise own.load_error(f"the checkpoint has {info.load_numel} of its {needed} weights.")
+    weights = layer.named_parameters(recurse=False)
+    check_finite({name: each for name, each in weights if each.dim() == 3}, own)
 
 
 def check_finite(tensors: Mapping[str, torch.Tensor | None], state: LayerState) -> None:
@@ -87,11 +103,20 @@ def is_dummy_load() -> bool:
 
 
 def _is_finite(name: str, tensor: torch.Tensor) -> bool:
-    if tensor.dtype == torch.float8_e4m3fn:
-        return not (tensor.view(torch.uint8) & 0x7F == 0x7F).any()
+    """Only extremes are taken, which needs no memory. A NaN becomes one of them."""
+    if not tensor.numel():
+        return True
+    if tensor.dtype == torch.float8_e4m3fn:  # Its NaNs are 0x7F and 0xFF.
+        signed, unsigned = tensor.view(torch.int8).amax(), tensor.view(torch.uint8).amax()
+        return bool(signed != 0x7F) and bool(unsigned != 0xFF)
     if tensor.is_floating_point():
-        return bool(tensor.isfinite().all())
+        return bool(tensor.amin().isfinite() & tensor.amax().isfinite())
     return name != "scales" or not (tensor == _E8M0_NAN).any()
+
+
+def _tracks_weights() -> bool:
+    extra = _load_config().model_loader_extra_config
+    return not (isinstance(extra, dict) and extra.get("enable_weights_track") is False)
 
 
 def _load_config() -> LoadConfig:

@@ -99,6 +99,15 @@ def kernel_of(layer: torch.nn.Module) -> GemLiteLinearBase | None:
     return vars(layer).get(_ATTRIBUTE)
 
 
+def release(layer: torch.nn.Module, reason: str) -> None:
+    """Undo `claim`, for a layer that has not loaded yet."""
+    del vars(layer)[_ATTRIBUTE]
+    own = state.find(layer)
+    assert own is not None
+    own.fallback_reason = reason
+    own.arrived.clear()
+
+
 def tensor(layer: torch.nn.Module, name: str) -> torch.Tensor:
     """The layer's parameter or buffer of that name. Raises if there is none."""
     found = getattr(layer, name)

@@ -9,6 +9,8 @@ import torch
 from vllm_gemlite.formats import packing
 from vllm_gemlite.quantization import hqq_metadata
 
+NAMES = ("qweight", "scales", "qzeros")
+
 _Tensors = Generator[tuple[str, torch.Tensor], None, None]
 
 
@@ -39,6 +41,6 @@ def _converted(module: str, state: dict[str, Any], layer: hqq_metadata.Layer) ->
         )
     packed = state["W_q"].data.view(torch.uint8)
     parts = [packed >> shift & 2**layer.bits - 1 for shift in reversed(range(0, 8, layer.bits))]
-    yield f"{module}.qweight", packing.pack(torch.cat(parts).view(outputs, inputs), layer.bits).T
-    yield f"{module}.scales", state["scale"].view(outputs, -1).T
-    yield f"{module}.qzeros", state["zero"].view(outputs, -1).T
+    words = packing.pack(torch.cat(parts).view(outputs, inputs), layer.bits)
+    for name, tensor in zip(NAMES, (words, state["scale"], state["zero"]), strict=True):
+        yield f"{module}.{name}", tensor.view(outputs, -1).T

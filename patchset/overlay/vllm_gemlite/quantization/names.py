@@ -1,7 +1,10 @@
-"""The methods' names. This imports nothing, since vLLM asks for them early."""
+"""The methods' names. This imports neither torch nor vLLM, which asks for them early."""
+
+from typing import NamedTuple
 
 HQQ = "hqq"
 GPTQ = "gemlite_gptq"
+SAVED = "gemlite_saved"
 
 PRESETS = {  # The format, and its group size if it has a choice.
     "a16w2_int2_hqq": ("uint2.a16", 32),
@@ -18,6 +21,34 @@ PRESETS = {  # The format, and its group size if it has a choice.
     "nvfp4_weightonly": ("nvfp4.a16", -1),
     "nvfp4_dynamic": ("nvfp4.nvfp4", -1),
 }
+HQQ_FORMATS = ("uint2.a16", "uint4.a16")
+
+
+class Setting(NamedTuple):
+    """A format of `formats.catalog`, and its group size. That is -1 if it has no choice."""
+
+    format: str
+    group: int
+
+    @classmethod
+    def parse(cls, text: str) -> "Setting":
+        """Read `PRESET` or `PRESET:GROUP`."""
+        preset, colon, group = text.lower().partition(":")
+        if preset not in PRESETS:
+            raise ValueError(f"{text!r} is no preset. They are {', '.join(PRESETS).upper()}.")
+        setting = cls(*PRESETS[preset])
+        if not colon:
+            return setting
+        if setting.group == -1:
+            raise ValueError(f"{text!r} has a group size, which only the HQQ presets take.")
+        if not group.isdecimal() or not int(group) or int(group) % 8:
+            raise ValueError(f"The group size in {text!r} must be a positive multiple of 8.")
+        return setting._replace(group=int(group))
+
+
+def is_preset(target: object) -> bool:
+    """Whether a value of `quantization_config.targets` is one of ours."""
+    return isinstance(target, str) and target.lower().partition(":")[0] in PRESETS
 
 
 class NeedsGemLite:

@@ -1,38 +1,48 @@
-"""Quantize a 16-bit checkpoint as it loads: `--quantization PRESET`."""
+"""`--quantization PRESET`: choose a format for each layer of a 16-bit checkpoint."""
 
+from collections.abc import Iterable
 from typing import ClassVar, cast
 
 import torch
+from vllm.config import get_current_vllm_config
 from vllm.config.quantization import QuantizationConfigArgs
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization import QuantizationMethods
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 from vllm.model_executor.layers.quantization.compressed_tensors.utils import should_ignore_layer
 from vllm.model_executor.layers.quantization.online.base import OnlineQuantizationConfig
-from vllm.model_executor.layers.quantization.online.fp8 import OnlineLinearBase
-from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
+from vllm.model_executor.layers.quantization.utils.config_utils import find_matching_patterns
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
-from vllm_gemlite.formats import quantizers
-from vllm_gemlite.formats.catalog import FORMATS, MIN_CAPABILITY, Format, Operands
-from vllm_gemlite.layers import shape, state, weight_checks
-from vllm_gemlite.linear.base import tensor, unsupported_reason
-from vllm_gemlite.quantization import names, plugin_env
-from vllm_gemlite.quantization.method import GemLiteLinearMethod
+from vllm_gemlite.formats.catalog import FORMATS, MIN_CAPABILITY
+from vllm_gemlite.gemm.device import Gpu
+from vllm_gemlite.gemm.gemlite import problem
+from vllm_gemlite.layers import shape, state
+from vllm_gemlite.layers.state import Declined
+from vllm_gemlite.linear.base import ANY_SHAPE, unsupported_reason
+from vllm_gemlite.quantization import experts, names, plugin_env
+from vllm_gemlite.quantization.load_time import GemLiteLoadTimeLinearMethod
+from vllm_gemlite.quantization.names import Setting
 
-_SKIPPED_BY_DEFAULT = ["lm_head", "visual", "vision"]
+_ANY_GPU = Gpu("GPU", capability=999, sm_count=0, l2_bytes=0)
 
 
 class PresetConfig(names.NeedsGemLite, OnlineQuantizationConfig):
     """vLLM wants a class for each name, so `CONFIGS` has a subclass for each preset."""
 
     preset: ClassVar[str]
+    for_any_gpu = False
+    """Set when the layers are only planned, and will run elsewhere."""
 
-    def __init__(self, args: QuantizationConfigArgs | None = None) -> None:
-        args = args or QuantizationConfigArgs()
-        if args.linear or args.targets:
+    def __init__(self, args: QuantizationConfigArgs | None = None, preset: str = "") -> None:
+        args, preset = args or QuantizationConfigArgs(), preset or self.preset
+        targets = args.targets or {}
+        if args.linear or not all(map(names.is_preset, targets.values())):
             raise ValueError(
-                f"--quantization {self.preset} sets the format of linear layers, "
-                "so --quantization-config can have only `ignore` and `moe`."
+                f"--quantization {preset} sets the format of linear layers, so "
+                "--quantization-config can have only `ignore`, `moe`, and presets in `targets`."
             )
         # vLLM's class insists on one of its own settings. No targets is such a one.
         super().__init__(
@@ -40,12 +50,13 @@ class PresetConfig(names.NeedsGemLite, OnlineQuantizationConfig):
                 moe=args.moe, ignore=args.ignore, targets=None if args.moe else {}
             )
         )
-        skipped = plugin_env.listed(plugin_env.SKIP_MODULES)
-        self.skipped = _SKIPPED_BY_DEFAULT if skipped is None else skipped
+        self.default = Setting.parse(preset)
+        self.targets = {pattern: Setting.parse(str(text)) for pattern, text in targets.items()}
+        self.skipped = plugin_env.listed(plugin_env.SKIP_MODULES)
 
     def __reduce__(self) -> tuple[object, ...]:
         """A config is pickled on its way to the workers, and pickle cannot find the subclass."""
-        return _blank_config, (self.preset,), vars(self)
+        return _blank_config, (self.get_name(),), vars(self)
 
     @classmethod
     def get_name(cls) -> QuantizationMethods:
@@ -55,51 +66,102 @@ class PresetConfig(names.NeedsGemLite, OnlineQuantizationConfig):
     def get_min_capability(cls) -> int:
         return MIN_CAPABILITY
 
+    @property
+    def leaves_towers(self) -> bool:
+        """The plugin's variable replaces the default, in which two names stand for the towers."""
+        return self.skipped is None or bool({"visual", "vision"} & set(self.skipped))
+
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> QuantizeMethodBase | None:
-        if not isinstance(layer, LinearBase):
+        takes_experts = isinstance(layer, RoutedExperts) and not self.args.moe
+        if not (takes_experts or isinstance(layer, LinearBase | ParallelLMHead)):
             return super().get_quant_method(layer, prefix)
-        if self._is_skipped(prefix):
-            state.record_fallback(layer, "skipped, so left in 16 bits")
-            return UnquantizedLinearMethod()
-        name, group = names.PRESETS[self.preset]
-        format, dtype = FORMATS[name], layer.params_dtype
-        if reason := unsupported_reason(format, dtype, optional=False):
-            raise ValueError(f"{reason}.")
-        if reason := unsupported_reason(format, dtype, shape.k_and_n(layer), group, optional=False):
+        try:
+            setting = self.setting_for(layer, prefix)
+            return setting and self.method_for(layer, setting)
+        except Declined as reason:
             state.record_fallback(layer, f"{reason}, so left in 16 bits")
-            return UnquantizedLinearMethod()
-        return GemLiteLoadTimeLinearMethod(format, group)
+            return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
 
-    def _is_skipped(self, prefix: str) -> bool:
-        return bool(set(self.skipped) & set(prefix.split("."))) or should_ignore_layer(
+    def setting_for(self, layer: torch.nn.Module, prefix: str) -> Setting | None:
+        """What the user asked for. None for a head that no target names. Raises `Declined`."""
+        target = self._target(layer, prefix)
+        if own := state.find(layer):
+            own.target = target
+        if isinstance(layer, ParallelLMHead):
+            if target is None:
+                return None
+            _check_head()
+        elif set(self.skipped or ()) & set(prefix.split(".")) or should_ignore_layer(
             prefix, self.ignored_layers, self.packed_modules_mapping, use_fnmatch=True
-        )
+        ):
+            raise Declined("skipped")
+        if isinstance(layer, GateLinear):
+            raise Declined("a router")
+        if isinstance(layer, LinearBase) and layer.params_dtype != _model_dtype():
+            raise Declined(f"the model keeps it in {layer.params_dtype}")
+        return self.default if target is None else self.targets[target]
+
+    def method_for(self, layer: torch.nn.Module, setting: Setting) -> QuantizeMethodBase:
+        """The method that quantizes the layer on this GPU. Raises `Declined`."""
+        if isinstance(layer, RoutedExperts):
+            return experts.load_time_method(layer, setting)
+        assert isinstance(layer, shape.Layer)
+        if reason := self.misfit(layer, setting):
+            raise Declined(reason)
+        return GemLiteLoadTimeLinearMethod(FORMATS[setting.format], setting.group)
+
+    def misfit(self, layer: shape.Layer, setting: Setting) -> str | None:
+        """Why the layer's shape does not suit the format, or None. Raises if no shape would."""
+        format, dtype = FORMATS[setting.format], _model_dtype()
+        reason = problem.unsupported_reason(format, _ANY_GPU, dtype, ANY_SHAPE)
+        if not self.for_any_gpu:
+            reason = unsupported_reason(format, dtype, optional=False)
+        if reason:
+            raise ValueError(f"{reason}.")
+        k_and_n = shape.k_and_n(layer)
+        return problem.unsupported_reason(format, _ANY_GPU, dtype, k_and_n, setting.group)
+
+    def check_targets(self, layers: Iterable[torch.nn.Module]) -> None:
+        """Raise if a target chose none of a whole model's layers."""
+        used = {own.target for own in map(state.find, layers) if own}
+        if unused := [pattern for pattern in self.targets if pattern not in used]:
+            raise ValueError(
+                f"`targets` has {', '.join(unused)}, which chose no layer. A pattern must match "
+                "a whole name, as *.down_proj does, and the first one that matches counts."
+            )
+
+    def _target(self, layer: torch.nn.Module, prefix: str) -> str | None:
+        """The first pattern that matches. A broad one does not mean the head."""
+        patterns = list(self.targets)
+        if isinstance(layer, ParallelLMHead):
+            leaf = prefix.rpartition(".")[2]
+            return next((each for each in patterns if _names_head(each, leaf)), None)
+        fused = self.packed_modules_mapping
+        shards = find_matching_patterns(prefix, patterns, fused, use_fnmatch=True)
+        firsts = [min(matches, key=patterns.index, default=None) for matches in shards]
+        if len({self.default if each is None else self.targets[each] for each in firsts}) > 1:
+            raise ValueError(
+                "vLLM fuses several matrices into it, and `targets` gives them different formats."
+            )
+        return next(filter(None, firsts), None)
 
 
-class GemLiteLoadTimeLinearMethod(GemLiteLinearMethod, OnlineLinearBase):
-    """vLLM creates the weight on the meta device, and calls us as soon as it has all arrived."""
+def _names_head(pattern: str, leaf: str) -> bool:
+    return any(name and name in pattern for name in ("lm_head", leaf))
 
-    activation_quant_key = None
-    parameter_names = ("weight", "weight_scale", "weight_zero_point", "weight_global_scale")
-    zeros_kind = "float"
 
-    def __init__(self, format: Format, group: int) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.format, self.group = format, group
+def _check_head() -> None:
+    config = get_current_vllm_config()
+    if config.speculative_config and config.speculative_config.draft_model_config:
+        raise Declined("a draft model may read its weight")
+    if config.model_config.convert_type == "classify":
+        raise Declined("the classifier is made from its weight")
+    if config.model_config.head_dtype != config.model_config.dtype:
+        raise Declined(f"the logits are computed in {config.model_config.head_dtype}")
 
-    def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
-        # vLLM calls again once the whole model is in. A reload brings a new 16-bit weight.
-        if tensor(layer, "weight").dtype in (torch.float16, torch.bfloat16):
-            super().process_weights_after_loading(layer)
 
-    def read(self, layer: torch.nn.Module) -> Operands:
-        assert isinstance(layer, LinearBase)
-        own, weight = self.claim(layer), tensor(layer, "weight").data
-        if not self._stored and not weight_checks.is_dummy_load():
-            arrived = "weight" in dict(get_layerwise_info(layer).loaded_weights)
-            weight_checks.check_complete(layer, own, [] if arrived else ["weight"])
-        weight_checks.check_finite({"weight": weight}, own)
-        return quantizers.quantize(weight, self.format, self.group, shape.widths(layer))
+def _model_dtype() -> torch.dtype:
+    return cast(torch.dtype, get_current_vllm_config().model_config.dtype)
 
 
 CONFIGS: dict[str, type[PresetConfig]] = {

@@ -1,0 +1,46 @@
+"""Find the layers of a built model that a preset must leave, from what each one is."""
+
+from collections.abc import Iterator
+
+from torch.nn import Module
+from vllm.model_executor.layers.fused_moe import MoERunner
+from vllm.model_executor.layers.linear import ReplicatedLinear
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    VocabParallelEmbedding,
+)
+from vllm.model_executor.models.interfaces import SupportsMultiModal
+
+
+def routers(model: Module) -> Iterator[Module]:
+    """The layers beside a mixture's experts that score each of them, or weigh a shared one."""
+    for block in model.modules():
+        for runner in block.children():
+            if isinstance(runner, MoERunner):
+                yield from filter(None, [runner.gate, runner.shared_expert_gate])
+                scores = (1, runner.moe_config.num_logical_experts)
+                for layer in block.modules():
+                    if isinstance(layer, ReplicatedLinear) and layer.output_size in scores:
+                        yield layer
+
+
+def towers(model: Module) -> Iterator[Module]:
+    """The modules of vision and audio encoders and of their projectors, as the model marks them."""
+    for parent in model.modules():
+        if SupportsMultiModal in type(parent).__mro__:
+            for name in _marked_towers(parent):
+                yield from parent.get_submodule(name).modules()
+
+
+def tied_heads(model: Module) -> Iterator[Module]:
+    """The heads whose weight is the input embeddings'."""
+    tables = [each for each in model.modules() if isinstance(each, VocabParallelEmbedding)]
+    for head in tables:
+        others = (weight for each in tables if each is not head for weight in each.parameters())
+        if isinstance(head, ParallelLMHead) and set(head.parameters()).intersection(others):
+            yield head
+
+
+def _marked_towers(model: object) -> tuple[str, ...]:
+    assert isinstance(model, SupportsMultiModal)
+    return tuple(model._tower_model_names)

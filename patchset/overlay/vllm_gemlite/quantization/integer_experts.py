@@ -1,0 +1,116 @@
+"""Experts in 4 or 8 bits, on the kernel that vLLM chooses for compressed-tensors' integers."""
+
+import torch
+from compressed_tensors.quantization import QuantizationArgs, QuantizationStrategy
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
+from vllm.model_executor.layers.fused_moe.oracle.int_wna16 import WNA16MoEBackend
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
+    compressed_tensors_moe_wna16 as wna16,
+)
+from vllm.model_executor.model_loader.reload.layerwise import initialize_online_processing
+from vllm.model_executor.utils import set_weight_attrs
+
+from vllm_gemlite.formats import integer_zeros
+from vllm_gemlite.layers import weight_checks
+from vllm_gemlite.layers.state import Declined
+from vllm_gemlite.linear.base import tensor
+from vllm_gemlite.quantization.names import HQQ_FORMATS, Setting
+
+SUFFIXES = ("weight_packed", "weight_scale", "weight_zero_point")
+"""compressed-tensors' names for the fields of `PackedIntegers`."""
+
+_GROUPS = (128, 64, 32)
+"""Those that Marlin takes."""
+
+
+def setting_for(moe: FusedMoEConfig, asked: Setting) -> Setting | None:
+    """The nearest that vLLM's kernels have, or None if `asked` is not integers with 16-bit inputs.
+
+    They have nothing under 4 bits, and want groups that divide this rank's share of an expert.
+    """
+    if asked.format not in (*HQQ_FORMATS, "int8.a16"):
+        return None
+    largest = _GROUPS[0] if asked.group == -1 else max(asked.group, _GROUPS[-1])
+    widths = moe.hidden_dim, moe.intermediate_size_per_partition
+    for group in _GROUPS:
+        if group <= largest and not any(width % group for width in widths):
+            return Setting("uint8.a16" if asked.format == "int8.a16" else "uint4.a16", group)
+    raise Declined(f"vLLM's expert kernels need widths that {_GROUPS[-1]} divides, not {widths}")
+
+
+class IntegerExpertsMethod(wna16.CompressedTensorsWNA16MoEMethod):
+    """For experts that are stored as integers."""
+
+    def __init__(self, moe: FusedMoEConfig, setting: Setting) -> None:
+        bits = 8 if setting.format == "uint8.a16" else 4
+        weights = QuantizationArgs(
+            num_bits=bits,
+            symmetric=bits == 8,
+            strategy=QuantizationStrategy.GROUP,
+            group_size=setting.group,
+        )
+        super().__init__(weights, None, moe)
+        self.setting = setting
+        if self.wna16_backend == WNA16MoEBackend.EMULATION:
+            raise ValueError("vLLM would only emulate them in 16 bits.")
+        if self.wna16_backend == WNA16MoEBackend.TRITON and moe.is_lora_enabled:
+            raise ValueError("Its Triton kernel for integers would ignore LoRA adapters.")
+
+
+class LoadTimeIntegerExpertsMethod(IntegerExpertsMethod):
+    """vLLM buffers a layer's 16-bit experts, and calls us as soon as they have all arrived."""
+
+    uses_meta_device = True
+
+    def create_weights(
+        self,
+        layer: torch.nn.Module,
+        num_experts: int,
+        hidden_size: int,
+        intermediate_size_per_partition: int,
+        params_dtype: torch.dtype,
+        **extra_weight_attrs: object,
+    ) -> None:
+        self._sizes = num_experts, hidden_size, intermediate_size_per_partition
+        inner = intermediate_size_per_partition
+        shapes: dict[str, tuple[int, ...]] = {
+            "w13_weight": (self.moe.w13_num_shards * inner, hidden_size),
+            "w2_weight": (hidden_size, inner),
+        }
+        if self.moe.has_bias:
+            shapes |= {"w13_bias": shapes["w13_weight"][:1], "w2_bias": (hidden_size,)}
+        for name, size in shapes.items():
+            data = torch.empty(num_experts, *size, dtype=params_dtype, device="meta")
+            layer.register_parameter(name, torch.nn.Parameter(data, requires_grad=False))
+            set_weight_attrs(tensor(layer, name), extra_weight_attrs)
+        initialize_online_processing(layer)
+
+    def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
+        assert isinstance(layer, RoutedExperts)
+        # vLLM calls again once the whole model is in. A reload brings new 16-bit weights.
+        if not tensor(layer, "w13_weight").is_floating_point():
+            return
+        weight_checks.check_experts(layer)
+        first = tensor(layer, "w13_weight")
+        device, dtype = first.device, first.dtype
+        del first
+        values = {}
+        for stem in "w13", "w2":
+            values |= self._quantize(layer, stem)
+        with device:
+            super().create_weights(layer, *self._sizes, dtype)
+        for name in list(values):
+            tensor(layer, name).data.copy_(values.pop(name))
+        super().process_weights_after_loading(layer)
+
+    def _quantize(self, layer: RoutedExperts, stem: str) -> dict[str, torch.Tensor]:
+        """Take a 16-bit stack off the layer, and return what a checkpoint would hold for it."""
+        weight = tensor(layer, f"{stem}_weight").data
+        delattr(layer, f"{stem}_weight")
+        packed = integer_zeros.quantize(weight, self.num_bits, self.group_size)
+        values = dict(zip(SUFFIXES, packed, strict=True))
+        values["weight_shape"] = torch.tensor(weight.shape[1:])
+        if self.moe.has_bias:
+            values["bias"] = tensor(layer, f"{stem}_bias").data
+        return {f"{stem}_{name}": each for name, each in values.items() if each is not None}

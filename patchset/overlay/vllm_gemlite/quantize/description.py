@@ -1,0 +1,80 @@
+"""The new checkpoint's `quantization_config`: what other tools read, and our record."""
+
+import re
+from collections import defaultdict
+from typing import Any
+
+import msgspec
+from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
+
+from vllm_gemlite.quantization import names, saved_record
+from vllm_gemlite.quantization.saved_record import Record, StoredLayer
+
+_SCHEMES = {  # compressed-tensors' name for each, and for its layout.
+    "int8.a16": ("W8A16", "pack-quantized"),
+    "uint8.a16": ("W8A16", "pack-quantized"),
+    "int8.int8": ("W8A8", "int-quantized"),
+    "fp8.a16": ("FP8_DYNAMIC", "float-quantized"),
+    "fp8.fp8": ("FP8_DYNAMIC", "float-quantized"),
+    "fp8_block.fp8_block": ("FP8_BLOCK", "float-quantized"),
+    "mxfp8.mxfp8": ("MXFP8", "mxfp8-quantized"),
+    "mxfp4.mxfp4": ("MXFP4", "mxfp4-pack-quantized"),
+    "mxfp4.a16": ("MXFP4A16", "mxfp4-pack-quantized"),
+    "nvfp4.a16": ("NVFP4A16", "nvfp4-pack-quantized"),
+    # It has no name for the activations of these two, so other tools keep them in 16 bits.
+    "mxfp4.fp8": ("MXFP4A16", "mxfp4-pack-quantized"),
+    "nvfp4.nvfp4": ("NVFP4A16", "nvfp4-pack-quantized"),
+}
+
+
+def describe(record: Record, unquantized: list[str]) -> dict[str, Any]:
+    """`unquantized` names the modules whose matrix stays as it was."""
+    layers = list(record.layers.values())
+    in_hqq = {each.format in names.HQQ_FORMATS for each in layers}
+    if in_hqq == {True}:
+        config = _hqq(record, unquantized)
+    elif in_hqq == {False}:
+        config = _compressed_tensors(layers, unquantized)
+    else:
+        config = {"quant_method": names.SAVED}
+    return config | {saved_record.KEY: msgspec.to_builtins(record)}
+
+
+def _hqq(record: Record, unquantized: list[str]) -> dict[str, Any]:
+    """Each layer's tensors state its own settings, so these are only the first one's."""
+    first = next(iter(record.layers.values()))
+    bits = 4 if first.format == "uint4.a16" else 2
+    weights = {"nbits": bits, "group_size": first.group, "axis": 1, "round_zero": bits == 4}
+    weights |= {"channel_wise": True, "optimize": True, "view_as_float": False}
+    settings = {"weight_quant_params": weights, "offload_meta": False}
+    settings |= dict.fromkeys(["scale_quant_params", "zero_quant_params"])
+    return {"quant_method": names.HQQ, "quant_config": settings, "skip_modules": unquantized}
+
+
+def _compressed_tensors(layers: list[StoredLayer], unquantized: list[str]) -> dict[str, Any]:
+    targets = defaultdict(list)
+    for layer in layers:
+        for module in layer.modules:
+            pattern = rf"re:{re.escape(module)}\.\d+\..*"
+            targets[layer.setting].append(pattern if layer.experts else module)
+    groups = {}
+    for number, (setting, modules) in enumerate(targets.items()):
+        name, layout = _SCHEMES[setting.format]
+        scheme = preset_name_to_scheme(name, modules)
+        scheme.format = layout
+        if name == "W8A16":
+            assert scheme.weights is not None
+            by_row = setting.group == -1
+            scheme.weights.strategy = "channel" if by_row else "group"
+            scheme.weights.group_size = None if by_row else setting.group
+        if setting.format.endswith(".a16"):
+            scheme.input_activations = None
+        groups[f"group_{number}"] = scheme
+    layout, *others = {scheme.format for scheme in groups.values()}
+    config = QuantizationConfig(
+        config_groups=groups,
+        format="mixed-precision" if others else layout,
+        quantization_status="compressed",
+        ignore=unquantized,
+    )
+    return dict(config.model_dump(mode="json"))

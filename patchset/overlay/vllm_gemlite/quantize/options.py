@@ -1,0 +1,55 @@
+"""The command's options. This imports neither torch nor vLLM, so that `--help` is instant."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from vllm_gemlite.quantization import names
+
+
+class Options(NamedTuple):
+    model: str
+    preset: str
+    out: Path
+    quantization_config: dict[str, Any] = {}  # noqa: RUF012
+    dtype: str = "auto"
+    device: str | None = None
+    shard_size: float = 2000
+    revision: str | None = None
+    trust_remote_code: bool = False
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a folder or a Hub name")
+    add("--preset", required=True, type=_preset, help=", ".join(names.PRESETS).upper())
+    add("--out", required=True, type=Path, metavar="DIR", help="a folder that does not exist yet")
+    as_serve = "as for `vllm serve`"
+    add("--quantization-config", type=_object, default={}, metavar="JSON", help=as_serve)
+    add("--dtype", choices=["auto", "float16", "bfloat16"], default="auto", help=as_serve)
+    add("--device", help="where to compute, such as cpu or cuda:1 (default: a GPU if there is one)")
+    add("--shard-size", type=float, default=2000, metavar="MB", help="(default: %(default)s)")
+    add("--revision", help=as_serve)
+    add("--trust-remote-code", action="store_true", help=as_serve)
+
+
+def parsed(args: argparse.Namespace) -> Options:
+    return Options(*(vars(args)[name] for name in Options._fields))
+
+
+def _preset(text: str) -> str:
+    if text.lower() not in names.PRESETS:
+        known = ", ".join(names.PRESETS).upper()
+        raise argparse.ArgumentTypeError(f"{text!r} is not one of {known}")
+    return text.lower()
+
+
+def _object(text: str) -> dict[str, Any]:
+    try:
+        document = json.loads(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"it is not JSON: {error}") from None
+    if not isinstance(document, dict):
+        raise argparse.ArgumentTypeError("it must be a JSON object")
+    return document

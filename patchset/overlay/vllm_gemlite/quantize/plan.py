@@ -1,0 +1,162 @@
+"""From where vLLM's loader puts each tensor, work out what can be stored quantized, and as what."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch.nn import Module
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+
+from vllm_gemlite.formats import layouts
+from vllm_gemlite.layers import shape, state
+from vllm_gemlite.layers.state import Declined
+from vllm_gemlite.linear.base import kernel_of, tensor
+from vllm_gemlite.quantization.integer_experts import LoadTimeIntegerExpertsMethod
+from vllm_gemlite.quantization.load_time import GemLiteLoadTimeLinearMethod
+from vllm_gemlite.quantization.names import Setting
+from vllm_gemlite.quantization.saved_record import StoredLayer
+from vllm_gemlite.quantize.tracing import Copies, Copy, View
+
+_REARRANGED = "vLLM rearranges their weights as it loads them"
+
+
+class Matrix(NamedTuple):
+    """A module of the new checkpoint, and where the old one has its weight."""
+
+    module: str
+    source: str
+    view: View
+
+
+@dataclass
+class Job:
+    """One of vLLM's layers. A linear layer's matrices are in the order in which it fuses them."""
+
+    name: str
+    stored: StoredLayer
+    matrices: list[Matrix]
+    widths: list[int] = field(default_factory=list)
+
+
+@dataclass
+class Plan:
+    jobs: list[Job] = field(default_factory=list)
+    at_load: dict[str, str] = field(default_factory=dict)
+    """The layers that stay in 16 bits until the preset meets them at load time, and why."""
+    left: dict[str, str] = field(default_factory=dict)
+    """Those that the preset leaves, and why."""
+
+
+def make(model: Module, copies: Copies, blanks: Mapping[str, torch.Tensor]) -> Plan:
+    plan = Plan()
+    layers = [(layer, own) for layer in model.modules() if (own := state.find(layer))]
+    namesakes = Counter(own.name for _, own in layers)
+    users = Counter(name for each in copies.values() for name in {copy.name for copy in each})
+    for layer, own in layers:
+        if not (kernel_of(layer) or isinstance(layer, RoutedExperts)):
+            plan.left |= {own.name: own.fallback_reason} if own.fallback_reason else {}
+            continue
+        try:
+            if isinstance(layer, RoutedExperts):
+                job = _experts(layer, own, copies, blanks)
+            else:
+                job = _linear(layer, own, copies, blanks)
+            if namesakes[own.name] > 1 or any(users[each.source] > 1 for each in job.matrices):
+                raise Declined("they share a name or a weight with another layer")
+            plan.jobs.append(job)
+        except Declined as reason:
+            plan.at_load[own.name] = str(reason)
+    return plan
+
+
+def _linear(
+    layer: Module, own: state.LayerState, copies: Copies, blanks: Mapping[str, torch.Tensor]
+) -> Job:
+    method = kernel_of(layer)
+    assert isinstance(method, GemLiteLoadTimeLinearMethod)
+    assert isinstance(layer, shape.Layer)
+    k, n = shape.k_and_n(layer)
+    if not (found := copies.get(tensor(layer, "weight").untyped_storage())):
+        raise own.load_error("the checkpoint has no weight for it.")
+    matrices: list[Matrix] = []
+    row = 0
+    for copy in _joined(sorted(found, key=lambda copy: copy.target.offset)):
+        if copy.name is None or copy.source != View.of(blanks[copy.name]):
+            raise Declined(_REARRANGED)
+        if copy.target != copy.source._replace(offset=row * k) or copy.source.size[1:] != (k,):
+            raise Declined(_REARRANGED)
+        rows = copy.source.size[0]
+        if not (
+            copy.name.endswith(".weight")
+            and layouts.can_hold(method.format, method.group, row, rows, k)
+        ):
+            raise Declined("the format cannot hold their names or shapes")
+        matrices.append(Matrix(copy.name.removesuffix(".weight"), copy.name, copy.source))
+        row += rows
+    if row != n:
+        raise Declined("vLLM pads them")
+    stored = StoredLayer(method.format.name, method.group, [each.module for each in matrices])
+    return Job(own.name, stored, matrices, shape.widths(layer))
+
+
+def _joined(copies: list[Copy]) -> list[Copy]:
+    """A loader copies an already fused matrix in parts. Join those that follow on both sides."""
+    joined = copies[:1]
+    for copy in copies[1:]:
+        last = joined[-1]
+        pairs = list(zip(last[1:], copy[1:], strict=True))
+        if copy.name == last.name and all(map(_follows, *zip(*pairs, strict=True))):
+            size = (last.source.size[0] + copy.source.size[0], *last.source.size[1:])
+            joined[-1] = Copy(copy.name, *(view._replace(size=size) for view in last[1:]))
+        else:
+            joined.append(copy)
+    return joined
+
+
+def _follows(first: View, second: View) -> bool:
+    return second.stride == first.stride and second.offset == first.offset + math.prod(first.size)
+
+
+def _experts(
+    layer: RoutedExperts, own: state.LayerState, copies: Copies, blanks: Mapping[str, torch.Tensor]
+) -> Job:
+    method = layer.quant_method
+    if not isinstance(method, LoadTimeIntegerExpertsMethod):
+        raise Declined("the GPU decides what vLLM can do with these experts")
+    matrices = list(_expert_matrices(layer, own, copies))
+    used: Counter[str] = Counter()
+    for each in matrices:
+        used[each.source] += math.prod(each.view.size)
+    parents = {each.module.rsplit(".", 2)[0] for each in matrices}
+    if len(parents) > 1 or any(blanks[name].numel() != count for name, count in used.items()):
+        raise Declined(_REARRANGED)
+    setting: Setting = method.setting
+    return Job(own.name, StoredLayer(*setting, list(parents), experts=True), matrices)
+
+
+def _expert_matrices(
+    layer: RoutedExperts, own: state.LayerState, copies: Copies
+) -> Iterator[Matrix]:
+    """One that the checkpoint stacks with the others gets the name that vLLM knows it by alone."""
+    fused = list(filter(None, [layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name]))
+    for stem, leaves in ("w13", fused), ("w2", [layer.ckpt_down_proj_name]):
+        weight = tensor(layer, f"{stem}_weight")
+        count, n, k = weight.shape
+        size, found = (n // len(leaves), k), copies.get(weight.untyped_storage(), [])
+        if sum(math.prod(copy.target.size) for copy in found) < weight.numel():
+            raise own.load_error("the checkpoint lacks some of its experts.")
+        if len(found) != count * len(leaves):
+            raise Declined(_REARRANGED)
+        for copy in found:
+            if copy.name is None or not copy.source.size == copy.target.size == size:
+                raise Declined(_REARRANGED)
+            expert, leaf = divmod(copy.target.offset // math.prod(size), len(leaves))
+            module = copy.name.removesuffix(".weight")
+            if module.split(".")[-2:-1] != [str(expert)]:
+                module = f"{module.rpartition('.')[0]}.{expert}.{leaves[leaf]}"
+            elif not module.endswith(leaves[leaf]):
+                module = f"{module.rpartition('.')[0]}.{leaves[leaf]}"
+            yield Matrix(module, copy.name, copy.source)

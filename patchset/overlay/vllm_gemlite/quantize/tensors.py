@@ -1,0 +1,86 @@
+"""The tensors of the new checkpoint, made one layer or one expert at a time."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+
+import torch
+
+from vllm_gemlite.formats import integer_zeros, layouts, quantizers, slicing
+from vllm_gemlite.formats.catalog import FORMATS, Operands
+from vllm_gemlite.layers import weight_checks
+from vllm_gemlite.layers.state import LayerState
+from vllm_gemlite.quantization.names import Setting
+from vllm_gemlite.quantize.plan import Job, Matrix
+
+Read = Callable[[str], torch.Tensor]
+Tensors = Iterator[tuple[str, torch.Tensor]]
+
+
+def generate(
+    names: Iterable[str],
+    read: Read,
+    jobs: list[Job],
+    where: torch.device,
+    dtype: torch.dtype,
+    progress: Callable[[int], object] = lambda _weights: None,
+) -> Tensors:
+    """Keep the order of `names`. On the meta device, the tensors have only shapes and types."""
+    owners = {each.source: job for job in jobs for each in job.matrices}
+    done = set()
+
+    def weight_of(job: Job, matrix: Matrix) -> torch.Tensor:
+        whole, view = read(matrix.source), matrix.view
+        part = whole.as_strided(view.size, view.stride, whole.storage_offset() + view.offset)
+        weight = part.to(where, dtype).contiguous()
+        if not weight.is_meta:
+            weight_checks.check_finite({"weight": weight}, LayerState(job.name))
+        return weight
+
+    for name in names:
+        job = owners.get(name)
+        if job is None:
+            tensor = read(name)
+            yield name, tensor
+            progress(tensor.numel())
+        elif job.name not in done:
+            done.add(job.name)
+            make = _experts if job.stored.experts else _linear
+            for matrix, tensors in make(job, functools.partial(weight_of, job)):
+                yield from ((f"{matrix.module}.{key}", each) for key, each in tensors.items())
+                progress(matrix.view.size[0] * matrix.view.size[1])
+
+
+_Stored = Iterator[tuple[Matrix, layouts.Tensors]]
+
+
+def _linear(job: Job, weight_of: Callable[[Matrix], torch.Tensor]) -> _Stored:
+    weight = torch.cat([weight_of(each) for each in job.matrices])
+    format, row = FORMATS[job.stored.format], 0
+    if weight.is_meta:
+        operands = _blank(weight.shape, weight.dtype, job.stored.setting)
+    else:
+        operands = quantizers.quantize(weight, format, job.stored.group, job.widths)
+    del weight
+    for matrix in job.matrices:
+        rows = slice(row, row + matrix.view.size[0])
+        yield matrix, layouts.write(operands, format, rows)
+        row = rows.stop
+
+
+def _experts(job: Job, weight_of: Callable[[Matrix], torch.Tensor]) -> _Stored:
+    bits, group = FORMATS[job.stored.format].bits, job.stored.group
+    blanks: dict[torch.Size, layouts.Tensors] = {}
+    for matrix in job.matrices:
+        weight = weight_of(matrix)
+        tensors = blanks.get(weight.shape) or layouts.write_expert(
+            integer_zeros.quantize(weight, bits, group, slicing.MOST_WEIGHTS)
+        )
+        if weight.is_meta:
+            blanks[weight.shape] = tensors
+        yield matrix, tensors
+
+
+@functools.cache
+def _blank(size: torch.Size, dtype: torch.dtype, setting: Setting) -> Operands:
+    weight = torch.empty(size, dtype=dtype, device="meta")
+    return quantizers.quantize(weight, FORMATS[setting.format], setting.group)

@@ -1,0 +1,96 @@
+"""Build vLLM's own model on the meta device, and watch where its loader puts each tensor.
+
+So the checkpoint gets just the layers that the preset would take, fused in the same way.
+"""
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn import Module
+from torch.utils._python_dispatch import TorchDispatchMode
+from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.model_executor.layers.quantization.online.requantization import (
+    skip_checkpoint_backend_selection,
+)
+from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
+from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.utils.torch_utils import set_default_torch_dtype
+
+from vllm_gemlite.quantization.online import PresetConfig
+
+
+class View(NamedTuple):
+    """Part of a tensor's storage."""
+
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "View":
+        return cls(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+
+
+class Copy(NamedTuple):
+    name: str | None
+    """The checkpoint's tensor. None if the loader computed a new one from it."""
+    source: View
+    target: View
+
+
+Copies = Mapping[torch.UntypedStorage, list[Copy]]
+"""By the storage of the parameter that they fill."""
+
+
+def build(config: VllmConfig, preset: PresetConfig) -> Module:
+    config = copy.copy(config)
+    config.compilation_config.static_forward_context.clear()
+    config.quant_config, preset.for_any_gpu = preset, True
+    assert isinstance(config.model_config.dtype, torch.dtype)
+    with (
+        set_current_vllm_config(config),
+        set_default_torch_dtype(config.model_config.dtype),
+        skip_checkpoint_backend_selection(),
+        torch.device("meta"),
+    ):
+        return initialize_model(config)
+
+
+def load(model: Module, config: VllmConfig, tensors: Iterable[tuple[str, torch.Tensor]]) -> Copies:
+    """Run the model's `load_weights`, quantizing nothing."""
+    for layer in model.modules():
+        get_layerwise_info(layer).defer_processing = True
+    watcher = _Watcher()
+    load_weights: Callable[..., object] = model.load_weights  # type: ignore[assignment]
+    with set_current_vllm_config(config), torch.no_grad(), watcher:
+        load_weights(watcher.note(name, tensor) for name, tensor in tensors)
+    return watcher.copies
+
+
+class _Watcher(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.names: dict[torch.UntypedStorage, str] = {}
+        self.copies: dict[torch.UntypedStorage, list[Copy]] = defaultdict(list)
+
+    def note(self, name: str, tensor: torch.Tensor) -> tuple[str, torch.Tensor]:
+        self.names[tensor.untyped_storage()] = name
+        return name, tensor
+
+    def __torch_dispatch__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
+        if func is torch.ops.aten.copy_.default:
+            target, source = args[:2]
+            name = self.names.get(source.untyped_storage())
+            self.copies[target.untyped_storage()].append(
+                Copy(name, View.of(source), View.of(target))
+            )
+        return func(*args, **kwargs or {})

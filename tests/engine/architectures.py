@@ -1,0 +1,176 @@
+"""Build vLLM's architectures on the meta device under the presets, and account for their layers.
+
+    HF_HUB_OFFLINE=1 python -m architectures [ARCHITECTURE ...]
+
+With no names it takes the whole registry. No Hub is needed: each gets the defaults of the first
+config class that builds it without quantization. One that none builds is listed and passed over.
+"""
+
+import copy
+import itertools
+import json
+import multiprocessing
+import re
+import sys
+import tempfile
+from collections import Counter
+
+import torch
+import transformers
+from vllm import ModelRegistry
+from vllm.config import set_current_vllm_config
+from vllm.config.quantization import QuantizationConfigArgs
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
+from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.model_executor.models.utils import PPMissingLayer
+from vllm.transformers_utils.config import _CONFIG_REGISTRY
+from vllm.utils.torch_utils import set_default_torch_dtype
+
+import tiny_models
+from loading import configure, join_one_rank
+from vllm_gemlite.layers import state
+from vllm_gemlite.linear.base import kernel_of
+from vllm_gemlite.quantization.online import CONFIGS
+
+FAMILIES = ["a16w4_int4_hqq", "a8w8_int8_dynamic", "a8w8_fp8_dynamic_block", "mxfp4_weightonly"]
+FAMILIES += ["nvfp4_dynamic"]
+STAND_INS = ["llama", "qwen3_moe", "deepseek_v3"]
+LAYERS = 6
+# The product goes by what a module is. Names are a second opinion.
+ROUTER = re.compile(r"(^|\.)(router|\w*_router|shared_expert_gate|(mlp|moe|\w+_moe)\.gate)(\.|$)")
+TOWER = re.compile(r"vision|visual|audio|tower|image|speech|projector|(^|\.)(vpm|apm|vit|mlp1)\.")
+
+
+def config_classes(name, model_class):
+    """The likeliest first."""
+    own = getattr(getattr(transformers, name, None), "config_class", None)
+    if own:
+        kind = own.model_type
+        yield _CONFIG_REGISTRY[kind] if kind in _CONFIG_REGISTRY else own  # noqa: SIM401
+    imported = vars(sys.modules[model_class.__module__]).values()
+    known = [_CONFIG_REGISTRY[kind] for kind in _CONFIG_REGISTRY] + [
+        each
+        for each in imported
+        if isinstance(each, type) and issubclass(each, transformers.PreTrainedConfig)
+    ]
+    stem = re.sub("For[A-Z].*|Model$|LMHead.*", "", name)
+    known += filter(None, [getattr(transformers, f"{stem}Config", None)])
+
+    def likeness(kind):
+        pairs = zip(kind.__name__.lower(), f"{stem}config".lower(), strict=False)
+        return len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
+
+    ranked = sorted(dict.fromkeys(known), key=likeness, reverse=True)
+    yield from (kind for kind in ranked[:3] if likeness(kind) > 3)
+    yield from (transformers.CONFIG_MAPPING[kind] for kind in STAND_INS)
+
+
+def shortened(config):
+    text = config.get_text_config()
+    if isinstance(depth := vars(text).get("num_hidden_layers"), int) and depth > LAYERS:
+        per_layer = {k: v for k, v in vars(text).items() if isinstance(v, list) and len(v) == depth}
+        vars(text).update({k: v[:LAYERS] for k, v in per_layer.items()}, num_hidden_layers=LAYERS)
+    return config
+
+
+def build(config, preset=None):
+    config = copy.copy(config)
+    config.compilation_config.static_forward_context.clear()
+    if preset:
+        config.quant_config = CONFIGS[preset](QuantizationConfigArgs(targets={"lm_head": preset}))
+    with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16):
+        join_one_rank()
+        with torch.device("meta"):
+            return initialize_model(config)
+
+
+def buildable_config(name):
+    """vLLM's config for the architecture. Raises the first candidate's error if none builds."""
+    errors = []
+    for kind in dict.fromkeys(config_classes(name, ModelRegistry.models[name].load_model_cls())):
+        for shorten in shortened, lambda config: config:
+            try:
+                folder = tempfile.mkdtemp()
+                shorten(kind(architectures=[name])).save_pretrained(folder)
+                config = configure(folder, dtype="bfloat16", max_model_len=16, enforce_eager=True)
+                assert config.quant_config is None
+                build(config)
+            except Exception as error:
+                errors.append(error)
+            else:
+                return config
+    raise errors[0]
+
+
+def account(model, multimodal):
+    """What became of each linear layer and each set of experts, and what is wrong with that."""
+    outcomes, faults = {}, []
+    for name, layer in model.named_modules():
+        is_layer = isinstance(layer, LinearBase | torch.nn.Linear | RoutedExperts)
+        if not (is_layer or kernel_of(layer)) or isinstance(layer, PPMissingLayer):
+            continue
+        own = state.find(layer)
+        taken = kernel_of(layer) or (own and own.experts)
+        outcomes[name] = "taken" if taken else own and own.fallback_reason
+        weights = [each for each in layer.parameters(recurse=False) if each.dim() > 1]
+        loaders = {
+            getattr(getattr(each, "weight_loader", None), "__name__", "") for each in weights
+        }
+        buffered = get_layerwise_info(layer).can_load() and loaders == {"online_process_loader"}
+        if not outcomes[name]:
+            faults.append(f"{name} is left with no reason")
+        elif bool(taken) != buffered:
+            faults.append(f"{name} would not get its weight")
+        elif taken and (ROUTER.search(name) or (multimodal and TOWER.search(name))):
+            faults.append(f"{name} is taken")
+    return outcomes, faults
+
+
+def survey(name):
+    try:
+        config = buildable_config(name)
+    except Exception as error:
+        return {"unbuilt": f"{type(error).__name__}: {error}"[:200].partition("\n")[0]}
+    result = {"layers": {}, "faults": []}
+    for preset in FAMILIES:
+        try:
+            layers, faults = account(build(config, preset), config.model_config.is_multimodal_model)
+        except Exception as error:
+            layers, faults = {}, [f"{type(error).__name__}: {error}"[:300]]
+        result["layers"][preset] = layers
+        result["faults"] += [f"{preset}: {fault}" for fault in faults]
+    return result
+
+
+def surveys(names):
+    """Each in a child process, since models change global state and some end the process."""
+    for name in names:
+        try:
+            tiny_models.register([name])
+        except Exception as error:
+            yield name, {"unbuilt": f"{type(error).__name__}: {error}"[:200].partition("\n")[0]}
+            continue
+        context = multiprocessing.get_context("fork")
+        receiver, sender = context.Pipe(duplex=False)
+        child = context.Process(target=lambda n=name, s=sender: s.send(survey(n)))
+        child.start()
+        sender.close()
+        yield name, receiver.recv()
+        child.join()
+
+
+def main(names):
+    counts, outcomes = Counter(), Counter()
+    for name, result in surveys(names or list(ModelRegistry.get_supported_archs())):
+        kind = "unbuilt" if "unbuilt" in result else "faulty" if result["faults"] else "right"
+        counts[kind] += 1
+        outcomes.update(result.get("layers", {}).get(FAMILIES[0], {}).values())
+        print(f"\nSURVEY {kind} {name} {json.dumps(result)}", flush=True)
+    print(dict(counts), *(f"{count:6} {outcome}" for outcome, count in outcomes.items()), sep="\n")
+    return bool(counts["faulty"]) or not counts["right"]
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

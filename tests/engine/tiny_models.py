@@ -1,0 +1,80 @@
+"""Tiny random models of several architectures, made and saved by Transformers."""
+
+import torch
+import transformers
+
+from low_bit import reference
+from vllm_gemlite.formats import integer_zeros, packing, quantizers
+from vllm_gemlite.formats.catalog import FORMATS
+
+BASE = {
+    "vocab_size": 256,
+    "hidden_size": 128,
+    "intermediate_size": 128,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "initializer_range": 0.1,
+    "tie_word_embeddings": False,
+    "bos_token_id": 1,
+    "eos_token_id": 0,
+    "pad_token_id": 2,
+}
+HEADS = {"head_dim": 32}
+EXPERTS = {"moe_intermediate_size": 128, "num_experts_per_tok": 2}
+LATENT = {"q_lora_rank": 128, "kv_lora_rank": 512, "num_attention_heads": 2}
+LATENT |= {"qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
+TOWER = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1}
+TOWER |= {"num_attention_heads": 2, "image_size": 28, "patch_size": 14}
+
+SETTINGS = {
+    "qwen3": HEADS,
+    "phi3": {},
+    "gpt2": {"n_embd": 128, "n_layer": 1, "n_head": 4, "tie_word_embeddings": True},
+    "mixtral": HEADS | {"num_local_experts": 4},
+    "qwen3_moe": HEADS | EXPERTS | {"num_experts": 4},
+    "qwen2_moe": EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 128},
+    "deepseek_v3": EXPERTS
+    | LATENT
+    | {"n_routed_experts": 4, "n_shared_experts": 1, "first_k_dense_replace": 0}
+    | {"n_group": 1, "topk_group": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid"},
+    "gpt_oss": {"head_dim": 64, "num_local_experts": 4, "num_experts_per_tok": 2}
+    | {"max_position_embeddings": 131072},
+}
+
+
+def write(folder, kind, dtype=torch.bfloat16, shard_size="1GB", seed=0, **changes):
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(kind, **BASE | SETTINGS[kind] | changes)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+    for name, parameter in model.requires_grad_(False).named_parameters():
+        if "bias" in name and "correction" not in name:
+            parameter.normal_(std=0.3)
+    model.save_pretrained(folder, max_shard_size=shard_size)
+    return model
+
+
+def register(architectures):
+    """Import vLLM's classes here. It would otherwise inspect each in a process of its own."""
+    from vllm import ModelRegistry
+
+    for name in architectures:
+        ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
+
+
+def dequantize(model, left=(), group=64):
+    """Give the model the weights that the int4 preset makes, and return it in float32."""
+    for name, weight in model.named_parameters():
+        if any(part in name for part in left) or "bias" in name:
+            continue
+        if ".experts." in name:
+            stack = weight.mT if model.config.model_type == "gpt_oss" else weight
+            words, scales, zeros = integer_zeros.quantize(stack.contiguous(), 4, group)
+            codes = packing.unpack(words, 4).unflatten(2, (-1, group)).float()
+            values = (codes - integer_zeros.unpack_zeros(zeros)[..., None]) * scales[..., None]
+            stack.copy_(values.flatten(2))
+        elif name.endswith("_proj.weight"):
+            format = FORMATS["uint4.a16"]
+            weight.copy_(reference.dequantize(format, quantizers.quantize(weight, format, 64)))
+    return model.float()
