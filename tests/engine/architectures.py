@@ -33,11 +33,31 @@ from loading import configure, join_one_rank
 from vllm_gemlite.layers import state
 from vllm_gemlite.linear.base import kernel_of
 from vllm_gemlite.quantization.online import CONFIGS
+from vllm_gemlite.quantize.tracing import MatricesOnMeta
 
 FAMILIES = ["a16w4_int4_hqq", "a8w8_int8_dynamic", "a8w8_fp8_dynamic_block", "mxfp4_weightonly"]
 FAMILIES += ["nvfp4_dynamic"]
 STAND_INS = ["llama", "qwen3_moe", "deepseek_v3"]
 LAYERS = 6
+FIELDS = {
+    **dict.fromkeys(
+        ["num_experts", "n_routed_experts", "num_local_experts", "mova_num_experts"], 8
+    ),
+    **dict.fromkeys(
+        ["num_experts_per_tok", "type_vocab_size", "moe_top_k", "mova_num_experts_per_tok"], 2
+    ),
+    **dict.fromkeys(["n_shared_experts", "num_shared_experts", "n_group", "topk_group"], 1),
+    **dict.fromkeys(["first_k_dense_replace", "decoder_sparse_step", "layernorm_num_groups"], 1),
+    **dict.fromkeys(["score_func", "scoring_func"], "sigmoid"),
+    "activation_function": "swiglu",
+    "position_embedding_type": "absolute",
+    "rope_theta": 1e4,
+    "mlp_only_layers": [],
+    "block_dim": lambda text: text.hidden_size,
+    "layer_types": lambda text: ["full_attention"] * text.num_hidden_layers,
+    "hybrid_layer_pattern": lambda text: [0] * text.num_hidden_layers,
+    "moe_layer_freq": lambda text: [1] * text.num_hidden_layers,
+}
 # The product goes by what a module is. Names are a second opinion.
 ROUTER = re.compile(r"(^|\.)(router|\w*_router|shared_expert_gate|(mlp|moe|\w+_moe)\.gate)(\.|$)")
 TOWER = re.compile(r"vision|visual|audio|tower|image|speech|projector|(^|\.)(vpm|apm|vit|mlp1)\.")
@@ -69,6 +89,8 @@ def config_classes(name, model_class):
 
 def shortened(config):
     text = config.get_text_config()
+    if vars(text).get("layer_types", ()) is None:
+        text.layer_types = guess("layer_types", text)
     if isinstance(depth := vars(text).get("num_hidden_layers"), int) and depth > LAYERS:
         per_layer = {k: v for k, v in vars(text).items() if isinstance(v, list) and len(v) == depth}
         vars(text).update({k: v[:LAYERS] for k, v in per_layer.items()}, num_hidden_layers=LAYERS)
@@ -82,7 +104,7 @@ def build(config, preset=None):
         config.quant_config = CONFIGS[preset](QuantizationConfigArgs(targets={"lm_head": preset}))
     with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16):
         join_one_rank()
-        with torch.device("meta"):
+        with MatricesOnMeta():
             return initialize_model(config)
 
 
@@ -92,16 +114,43 @@ def buildable_config(name):
     for kind in dict.fromkeys(config_classes(name, ModelRegistry.models[name].load_model_cls())):
         for shorten in shortened, lambda config: config:
             try:
-                folder = tempfile.mkdtemp()
-                shorten(kind(architectures=[name])).save_pretrained(folder)
+                return completed(shorten(kind(architectures=[name])))
+            except Exception as error:
+                errors.append(error)
+            if kind.model_type in STAND_INS or not isinstance(errors[-1], LookupError | ValueError):
+                break
+    raise errors[0]
+
+
+def completed(hf_config):
+    """Add each field that the model asks for and the config class lacks."""
+    text, added = hf_config.get_text_config(), set()
+    while True:
+        with tempfile.TemporaryDirectory() as folder:
+            hf_config.save_pretrained(folder)
+            try:
                 config = configure(folder, dtype="bfloat16", max_model_len=16, enforce_eager=True)
                 assert config.quant_config is None
                 build(config)
-            except Exception as error:
-                errors.append(error)
+            except AttributeError as error:
+                if not isinstance(error.obj, transformers.PreTrainedConfig) or error.name in added:
+                    raise
+                added.add(error.name)
+                value = guess(error.name, text)
+                for each in hf_config, text:
+                    vars(each).setdefault(error.name, value)
             else:
                 return config
-    raise errors[0]
+
+
+def guess(field, text):
+    if field in FIELDS:
+        return FIELDS[field](text) if callable(FIELDS[field]) else FIELDS[field]
+    if field.endswith("_config"):
+        raise LookupError(f"there is no default for {field}")
+    if field.endswith(("_size", "_dim", "_rank")):
+        return 128
+    return 1.0 if re.search("scal|eps|multiplier", field) else False
 
 
 def account(model, multimodal):
@@ -128,17 +177,21 @@ def account(model, multimodal):
     return outcomes, faults
 
 
+def described(error):
+    return " ".join(f"{type(error).__name__}: {error}".split())[:300]
+
+
 def survey(name):
     try:
         config = buildable_config(name)
     except Exception as error:
-        return {"unbuilt": f"{type(error).__name__}: {error}"[:200].partition("\n")[0]}
+        return {"unbuilt": described(error)}
     result = {"layers": {}, "faults": []}
     for preset in FAMILIES:
         try:
             layers, faults = account(build(config, preset), config.model_config.is_multimodal_model)
         except Exception as error:
-            layers, faults = {}, [f"{type(error).__name__}: {error}"[:300]]
+            layers, faults = {}, [described(error)]
         result["layers"][preset] = layers
         result["faults"] += [f"{preset}: {fault}" for fault in faults]
     return result
@@ -150,7 +203,7 @@ def surveys(names):
         try:
             tiny_models.register([name])
         except Exception as error:
-            yield name, {"unbuilt": f"{type(error).__name__}: {error}"[:200].partition("\n")[0]}
+            yield name, {"unbuilt": described(error)}
             continue
         context = multiprocessing.get_context("fork")
         receiver, sender = context.Pipe(duplex=False)

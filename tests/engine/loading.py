@@ -21,10 +21,13 @@ def configure(folder, **options):
 
 
 def join_one_rank():
-    if not distributed.model_parallel_is_initialized():
-        store = f"file://{tempfile.mkdtemp()}/store"
-        distributed.init_distributed_environment(1, 0, store, 0, "gloo")
-        distributed.ensure_model_parallel_initialized(1, 1)
+    """Which groups there are depends on the model."""
+    distributed.destroy_model_parallel()
+    if not torch.distributed.is_initialized():
+        distributed.init_distributed_environment(
+            1, 0, f"file://{tempfile.mkdtemp()}/store", 0, "gloo"
+        )
+    distributed.ensure_model_parallel_initialized(1, 1)
 
 
 @contextlib.contextmanager

@@ -6,6 +6,8 @@ import torch
 import engines
 import tiny_models
 from checkpoints import assert_logprobs
+from vllm_gemlite.quantize import pipeline
+from vllm_gemlite.quantize.options import Options
 
 INT4 = {"quantization": "A16W4_INT4_HQQ"}
 TWO_RANKS = {"tensor_parallel_size": 2}
@@ -27,6 +29,7 @@ def served(tmp_path_factory):
     for kind in {kind for kind, _ in CASES.values()}:
         for seed in 0, 1:
             model = tiny_models.write(folder / f"{kind}-{seed}", kind, torch.float16, seed=seed)
+            tiny_models.register([type(model).__name__])
             twins[kind, seed] = tiny_models.dequantize(model, left=["_a_proj", "kv_b_proj"])
     ranks = torch.cuda.device_count() or 2
     for name, (kind, options) in CASES.items():
@@ -37,6 +40,10 @@ def served(tmp_path_factory):
     # Transformers' DeepSeek differs from vLLM's even in 16 bits.
     twins["deepseek_v3", 0].half().save_pretrained(folder / "dequantized")
     cases["deepseek dequantized"] = {"model": folder / "dequantized"}
+    for name in "mixtral", "shared experts on two ranks":
+        if name in cases:
+            pipeline.run(Options(str(cases[name]["model"]), "a16w4_int4_hqq", folder / name))
+            cases[f"{name} saved"] = CASES[name][1] | {"model": folder / name}
     return engines.run(folder, cases), twins
 
 
@@ -62,6 +69,13 @@ def test_a_reload_quantizes_the_new_experts(served, name):
     outcomes, twins = served
     assert len(outcomes[name].answers) == 2, outcomes[name].log[-8000:]
     assert_logprobs(twins[CASES[name][0], 1], *outcomes[name].answers[1], torch.float16)
+
+
+def test_a_checkpoint_from_quantize_needs_no_flag_and_gives_the_same_logprobs(served):
+    outcomes, twins = served
+    assert engines.answers(outcomes["mixtral saved"]) == outcomes["mixtral"].answers
+    if split := outcomes.get("shared experts on two ranks saved"):
+        assert_logprobs(twins["qwen2_moe", 0], *engines.answers(split)[0], torch.float16)
 
 
 def test_the_start_up_line_gives_the_bytes_and_warns_if_most_are_left(served):

@@ -29,7 +29,7 @@ TOWER = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1}
 TOWER |= {"num_attention_heads": 2, "image_size": 28, "patch_size": 14}
 
 SETTINGS = {
-    "qwen3": HEADS,
+    "qwen3": {"head_dim": 64},
     "phi3": {},
     "gpt2": {"n_embd": 128, "n_layer": 1, "n_head": 4, "tie_word_embeddings": True},
     "mixtral": HEADS | {"num_local_experts": 4},
@@ -63,17 +63,21 @@ def register(architectures):
         ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
 
 
-def dequantize(model, left=(), group=64):
+def as_expert(weight, group=64):
+    """Quantized with integer zero points, and dequantized."""
+    words, scales, zeros = integer_zeros.quantize(weight, 4, group)
+    codes = packing.unpack(words, 4).unflatten(-1, (-1, group)).float()
+    return ((codes - integer_zeros.unpack_zeros(zeros)[..., None]) * scales[..., None]).flatten(-2)
+
+
+def dequantize(model, left=()):
     """Give the model the weights that the int4 preset makes, and return it in float32."""
     for name, weight in model.named_parameters():
         if any(part in name for part in left) or "bias" in name:
             continue
         if ".experts." in name:
             stack = weight.mT if model.config.model_type == "gpt_oss" else weight
-            words, scales, zeros = integer_zeros.quantize(stack.contiguous(), 4, group)
-            codes = packing.unpack(words, 4).unflatten(2, (-1, group)).float()
-            values = (codes - integer_zeros.unpack_zeros(zeros)[..., None]) * scales[..., None]
-            stack.copy_(values.flatten(2))
+            stack.copy_(as_expert(stack.contiguous()))
         elif name.endswith("_proj.weight"):
             format = FORMATS["uint4.a16"]
             weight.copy_(reference.dequantize(format, quantizers.quantize(weight, format, 64)))

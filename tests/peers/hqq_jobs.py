@@ -73,5 +73,15 @@ def weights(source, target, bits, group):
     torch.save(result, target)
 
 
+def read(folder, target):
+    """The weights that Transformers finds in a checkpoint, and its logits."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype="auto", device_map="cpu"
+    )
+    logits = model(torch.arange(3, 23)[None]).logits.detach()
+    layers = (each for each in model.named_modules() if isinstance(each[1], HQQLinear))
+    torch.save((logits, {name: dequantized(layer) for name, layer in layers}), target)
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]](*sys.argv[2:])

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 import transformers
 
+import tiny_models
 from checkpoints import projections
 from low_bit import reference
 from peers import HERE, with_hqq
@@ -56,6 +57,8 @@ def main():
         if format.activations != "a16":
             line += f", and {perplexity(weights, format.activations):.2f} with its activations"
         print(line, flush=True)
+    as_experts = {key: tiny_models.as_expert(weight) for key, weight in original.items()}
+    print(f"int4 with integer zeros, as experts get it: {perplexity(as_experts):.2f}")
     with tempfile.TemporaryDirectory() as folder:
         with_hqq("weights", SMOL, Path(folder, "hqq.pt"), 4, 64)
         theirs = perplexity(torch.load(Path(folder, "hqq.pt")))

@@ -6,9 +6,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+import tiny_models
 from checkpoints import projections, write_llama
 from loading import configure, fused, gemlite_layers, loaded, multiplies_right, weight_of
 from peers import with_hqq
+from vllm_gemlite.quantize import pipeline
+from vllm_gemlite.quantize.options import Options
 
 LAYOUTS = ["transformers", "pickle", "safetensors"]
 
@@ -51,6 +54,20 @@ def test_quantizing_at_load_time_gives_the_hqq_packages_weights(written, tmp_pat
         assert len(gemlite_layers(model)) == 8
         for name, layer in gemlite_layers(model).items():
             torch.testing.assert_close(weight_of(layer).float(), fused(expected, name))
+
+
+def test_transformers_reads_what_quantize_writes(tmp_path):
+    """Experts included. Their zero points are whole numbers, which hqq takes as any others."""
+    original = tiny_models.write(tmp_path / "16-bit", "qwen3_moe", torch.float16, rope_theta=1e4)
+    pipeline.run(Options(str(tmp_path / "16-bit"), "a16w4_int4_hqq", tmp_path / "out"))
+    with_hqq("read", tmp_path / "out", tmp_path / "read.pt")
+    logits, weights = torch.load(tmp_path / "read.pt")
+    assert len(weights) == 4 + 4 * 3
+    with loaded(tmp_path / "out") as model:
+        for name, layer in gemlite_layers(model).items():
+            torch.testing.assert_close(weight_of(layer).float(), fused(weights, name))
+    expected = tiny_models.dequantize(original)(torch.arange(3, 23)[None]).logits
+    torch.testing.assert_close(logits.float(), expected, atol=0.03, rtol=0)
 
 
 @pytest.mark.parametrize(

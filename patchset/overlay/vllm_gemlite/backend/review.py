@@ -110,4 +110,5 @@ def _note_unoffered(model: Module, reasons: dict[Module, str]) -> None:
         is_linear = isinstance(layer, Linear | LinearBase) and not isinstance(layer, PPMissingLayer)
         if is_linear and state.find(layer) is None:
             reason = reasons.get(layer, "the model never quantizes it")
-            state.attach(layer, state.LayerState(name, f"{reason}, so left in 16 bits"))
+            prefix = layer.prefix if isinstance(layer, LinearBase) else None
+            state.attach(layer, state.LayerState(prefix or name, f"{reason}, so left in 16 bits"))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from torch.nn import Module
+from transformers import PreTrainedConfig
 from vllm.model_executor.layers.fused_moe import MoERunner
 from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.model_executor.layers.vocab_parallel_embedding import (
@@ -10,6 +11,8 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 from vllm.model_executor.models.interfaces import SupportsMultiModal
+
+_TOWER_CONFIGS = ("vision_config", "audio_config")
 
 
 def routers(model: Module) -> Iterator[Module]:
@@ -25,11 +28,20 @@ def routers(model: Module) -> Iterator[Module]:
 
 
 def towers(model: Module) -> Iterator[Module]:
-    """The modules of vision and audio encoders and of their projectors, as the model marks them."""
+    """The modules of vision and audio encoders and of their projectors.
+
+    Most models mark theirs. An unmarked one is still built from the config of that modality.
+    """
     for parent in model.modules():
         if SupportsMultiModal in type(parent).__mro__:
             for name in _marked_towers(parent):
                 yield from parent.get_submodule(name).modules()
+    configs = [each for module in model.modules() for each in _configs(module)]
+    senses = [vars(config).get(key) for config in configs for key in _TOWER_CONFIGS]
+    known = set(map(id, filter(None, senses)))
+    for module in model.modules():
+        if known.intersection(map(id, _configs(module))):
+            yield from module.modules()
 
 
 def tied_heads(model: Module) -> Iterator[Module]:
@@ -39,6 +51,10 @@ def tied_heads(model: Module) -> Iterator[Module]:
         others = (weight for each in tables if each is not head for weight in each.parameters())
         if isinstance(head, ParallelLMHead) and set(head.parameters()).intersection(others):
             yield head
+
+
+def _configs(module: Module) -> list[PreTrainedConfig]:
+    return [each for each in vars(module).values() if isinstance(each, PreTrainedConfig)]
 
 
 def _marked_towers(model: object) -> tuple[str, ...]:

@@ -60,7 +60,7 @@ def check_replaceable(layer: RoutedExperts) -> None:
 
 def record(layer: RoutedExperts, setting: Setting, method: FusedMoEMethodBase) -> None:
     """Keep the format and the kernel for the start-up line."""
-    own, kernel = state.find(layer), vars(method)["experts_cls"]
+    own, kernel = state.find(layer), _kernel(method)
     if own and kernel:
         own.experts = setting.format, kernel.__name__
 
@@ -78,4 +78,11 @@ def _vllms_method(layer: RoutedExperts, format: str) -> FusedMoEMethodBase:
 
     # Models tell methods apart by their names.
     checked = type(base.__name__, (base,), {"process_weights_after_loading": process})
-    return cast(Callable[..., FusedMoEMethodBase], checked)(moe=layer.moe_config, **options)
+    method = cast(Callable[..., FusedMoEMethodBase], checked)(moe=layer.moe_config, **options)
+    if _kernel(method) is None:
+        raise ValueError("it has none for this kind of device")
+    return method
+
+
+def _kernel(method: FusedMoEMethodBase) -> type | None:
+    return cast(type | None, vars(method)["experts_cls"])

@@ -154,6 +154,8 @@ def _check_head() -> None:
     config = get_current_vllm_config()
     if config.speculative_config and config.speculative_config.draft_model_config:
         raise Declined("a draft model may read its weight")
+    if config.lora_config:
+        raise Declined("LoRA takes its type from the weight")
     if config.model_config.convert_type == "classify":
         raise Declined("the classifier is made from its weight")
     if config.model_config.head_dtype != config.model_config.dtype:

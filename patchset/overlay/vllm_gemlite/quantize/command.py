@@ -40,7 +40,9 @@ def _run(options: Options) -> str:
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     if not torch.cuda.is_available():
-        os.environ["VLLM_TARGET_DEVICE"] = "cpu"
+        from vllm_gemlite.quantize import platform
+
+        platform.install()
     from vllm_gemlite.quantize import pipeline
 
     return pipeline.run(options)

@@ -2,10 +2,10 @@
 
 import json
 import math
-import tempfile
 from pathlib import Path
 
 import torch
+from torch.distributed import HashStore
 from tqdm import tqdm
 from vllm import EngineArgs, distributed
 from vllm.config import VllmConfig, set_current_vllm_config
@@ -84,10 +84,12 @@ def _configure(folder: Path, options: Options) -> VllmConfig:
         skip_tokenizer_init=not any(folder.glob("tokenizer*")),
     )
     config = arguments.create_engine_config()
-    if not distributed.model_parallel_is_initialized():
-        with set_current_vllm_config(config), tempfile.TemporaryDirectory() as scratch:
-            distributed.init_distributed_environment(1, 0, f"file://{scratch}/store", 0, "gloo")
-            distributed.ensure_model_parallel_initialized(1, 1)
+    with set_current_vllm_config(config):
+        if not torch.distributed.is_initialized():
+            torch.distributed.init_process_group("gloo", store=HashStore(), rank=0, world_size=1)
+        distributed.init_distributed_environment(1, 0, "env://", 0, "gloo")
+        distributed.destroy_model_parallel()
+        distributed.ensure_model_parallel_initialized(1, 1)
     return config
 
 

@@ -11,7 +11,7 @@ from torch.nn import Module
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 
 from vllm_gemlite.formats import layouts
-from vllm_gemlite.layers import shape, state
+from vllm_gemlite.layers import shape, state, weight_checks
 from vllm_gemlite.layers.state import Declined
 from vllm_gemlite.linear.base import kernel_of, tensor
 from vllm_gemlite.quantization.integer_experts import LoadTimeIntegerExpertsMethod
@@ -79,8 +79,8 @@ def _linear(
     assert isinstance(method, GemLiteLoadTimeLinearMethod)
     assert isinstance(layer, shape.Layer)
     k, n = shape.k_and_n(layer)
-    if not (found := copies.get(tensor(layer, "weight").untyped_storage())):
-        raise own.load_error("the checkpoint has no weight for it.")
+    found = copies.get(tensor(layer, "weight").untyped_storage(), [])
+    weight_checks.check_complete(layer, own, [] if found else ["weight"])
     matrices: list[Matrix] = []
     row = 0
     for copy in _joined(sorted(found, key=lambda copy: copy.target.offset)):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.nn import Module
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.quantization.online.requantization import (
@@ -45,6 +46,23 @@ Copies = Mapping[torch.UntypedStorage, list[Copy]]
 """By the storage of the parameter that they fill."""
 
 
+class MatricesOnMeta(TorchFunctionMode):
+    """Put new matrices on the meta device. Models compute with their scalars and vectors."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
+        if func in (torch.empty, torch.empty_strided, torch.zeros, torch.ones, torch.randn):
+            blank = func(*args, **(kwargs or {}) | {"device": "meta", "pin_memory": False})
+            if isinstance(blank, torch.Tensor) and blank.dim() > 1:
+                return blank
+        return func(*args, **kwargs or {})
+
+
 def build(config: VllmConfig, preset: PresetConfig) -> Module:
     config = copy.copy(config)
     config.compilation_config.static_forward_context.clear()
@@ -54,7 +72,7 @@ def build(config: VllmConfig, preset: PresetConfig) -> Module:
         set_current_vllm_config(config),
         set_default_torch_dtype(config.model_config.dtype),
         skip_checkpoint_backend_selection(),
-        torch.device("meta"),
+        MatricesOnMeta(),
     ):
         return initialize_model(config)
 
@@ -93,4 +111,6 @@ class _Watcher(TorchDispatchMode):
             self.copies[target.untyped_storage()].append(
                 Copy(name, View.of(source), View.of(target))
             )
+            if source.is_meta and source.shape == target.shape:
+                return target
         return func(*args, **kwargs or {})
