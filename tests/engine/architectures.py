@@ -18,12 +18,13 @@ from collections import Counter
 import torch
 import transformers
 from vllm import ModelRegistry
-from vllm.config import set_current_vllm_config
+from vllm.config import SpeculativeConfig, set_current_vllm_config
 from vllm.config.quantization import QuantizationConfigArgs
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.model_executor.models.registry import _SPECULATIVE_DECODING_MODELS
 from vllm.model_executor.models.utils import PPMissingLayer
 from vllm.transformers_utils.config import _CONFIG_REGISTRY
 from vllm.utils.torch_utils import set_default_torch_dtype
@@ -37,8 +38,10 @@ from vllm_gemlite.quantize.tracing import MatricesOnMeta
 
 FAMILIES = ["a16w4_int4_hqq", "a8w8_int8_dynamic", "a8w8_fp8_dynamic_block", "mxfp4_weightonly"]
 FAMILIES += ["nvfp4_dynamic"]
-STAND_INS = ["llama", "qwen3_moe", "deepseek_v3"]
-LAYERS = 6
+STAND_INS = ["llama", "qwen3_moe", "deepseek_v3", "bert", "llava"]
+LAYERS = 4
+OPTIONS = {"dtype": "bfloat16", "max_model_len": 16, "enforce_eager": True}
+OPTIONS |= {"enable_prefix_caching": False}
 FIELDS = {
     **dict.fromkeys(
         ["num_experts", "n_routed_experts", "num_local_experts", "mova_num_experts"], 8
@@ -78,6 +81,8 @@ def config_classes(name, model_class):
     stem = re.sub("For[A-Z].*|Model$|LMHead.*", "", name)
     known += filter(None, [getattr(transformers, f"{stem}Config", None)])
 
+    known = [kind for kind in known if kind.model_type not in ("eagle", "speculators")]
+
     def likeness(kind):
         pairs = zip(kind.__name__.lower(), f"{stem}config".lower(), strict=False)
         return len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
@@ -91,6 +96,9 @@ def shortened(config):
     text = config.get_text_config()
     if vars(text).get("layer_types", ()) is None:
         text.layer_types = guess("layer_types", text)
+    if vars(text).get("num_key_value_heads", 1) is None:
+        text.num_key_value_heads = text.num_attention_heads
+    vars(text).update(num_nextn_predict_layers=1)
     if isinstance(depth := vars(text).get("num_hidden_layers"), int) and depth > LAYERS:
         per_layer = {k: v for k, v in vars(text).items() if isinstance(v, list) and len(v) == depth}
         vars(text).update({k: v[:LAYERS] for k, v in per_layer.items()}, num_hidden_layers=LAYERS)
@@ -117,7 +125,7 @@ def buildable_config(name):
                 return completed(shorten(kind(architectures=[name])))
             except Exception as error:
                 errors.append(error)
-            if kind.model_type in STAND_INS or not isinstance(errors[-1], LookupError | ValueError):
+            if kind.model_type in STAND_INS:
                 break
     raise errors[0]
 
@@ -125,12 +133,16 @@ def buildable_config(name):
 def completed(hf_config):
     """Add each field that the model asks for and the config class lacks."""
     text, added = hf_config.get_text_config(), set()
+    if hf_config.model_type not in {*transformers.CONFIG_MAPPING.keys(), *_CONFIG_REGISTRY}:
+        transformers.AutoConfig.register(hf_config.model_type, type(hf_config))
     while True:
         with tempfile.TemporaryDirectory() as folder:
             hf_config.save_pretrained(folder)
             try:
-                config = configure(folder, dtype="bfloat16", max_model_len=16, enforce_eager=True)
+                config = configure(folder, **OPTIONS)
                 assert config.quant_config is None
+                if hf_config.architectures[0] in _SPECULATIVE_DECODING_MODELS:
+                    config.speculative_config = as_its_own_draft(config.model_config)
                 build(config)
             except AttributeError as error:
                 if not isinstance(error.obj, transformers.PreTrainedConfig) or error.name in added:
@@ -141,6 +153,14 @@ def completed(hf_config):
                     vars(each).setdefault(error.name, value)
             else:
                 return config
+
+
+def as_its_own_draft(model_config):
+    """The real class would resolve the draft's architecture anew, from a target that we lack."""
+    config = SpeculativeConfig.__new__(SpeculativeConfig)
+    vars(config).update(draft_model_config=model_config, target_model_config=model_config)
+    vars(config).update(method="mtp", num_speculative_tokens=1)
+    return config
 
 
 def guess(field, text):
@@ -192,6 +212,8 @@ def survey(name):
             layers, faults = account(build(config, preset), config.model_config.is_multimodal_model)
         except Exception as error:
             layers, faults = {}, [described(error)]
+        if not (layers or faults):
+            return {"unbuilt": "with this config it has no linear layers"}
         result["layers"][preset] = layers
         result["faults"] += [f"{preset}: {fault}" for fault in faults]
     return result

@@ -65,6 +65,8 @@ def main(cases):
     import vllm.v1.worker.gpu_worker  # noqa: F401
 
     import tiny_models
+    import vllm_gemlite.backend.warm_up  # noqa: F401
+    from layers import without_warm_up
 
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     configs = [
@@ -74,7 +76,8 @@ def main(cases):
     for name, options in cases.items():
         print(f"\nCASE {name}", flush=True)
         engine = multiprocessing.get_context("fork").Process(target=serve, args=[options])
-        engine.start()
+        with without_warm_up():
+            engine.start()
         engine.join()
 
 

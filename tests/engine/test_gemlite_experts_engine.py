@@ -20,6 +20,8 @@ CASES = {
     "gpt-oss on two ranks": ("gpt_oss", TWO_RANKS),
     "expert parallelism": ("gpt_oss", TWO_RANKS | {"enable_expert_parallel": True}),
 }
+MIXED = {"*.o_proj": "A16W8_INT8", "*.gate_up_proj": "A16W4_INT4_HQQ:32", "lm_head": "A16W8_INT8"}
+MIXED |= {"*.qkv_proj": "NVFP4_WEIGHTONLY", "*.down_proj": "MXFP4_WEIGHTONLY"}
 RELOADED = ["qwen3", "gpt-oss"]
 
 
@@ -40,10 +42,11 @@ def served(tmp_path_factory):
     # Transformers' DeepSeek differs from vLLM's even in 16 bits.
     twins["deepseek_v3", 0].half().save_pretrained(folder / "dequantized")
     cases["deepseek dequantized"] = {"model": folder / "dequantized"}
-    for name in "mixtral", "shared experts on two ranks":
-        if name in cases:
-            pipeline.run(Options(str(cases[name]["model"]), "a16w4_int4_hqq", folder / name))
-            cases[f"{name} saved"] = CASES[name][1] | {"model": folder / name}
+    for name, kind, options in ("saved", "mixtral", {}), ("mixed", "qwen2_moe", {"targets": MIXED}):
+        pipeline.run(Options(str(folder / f"{kind}-0"), "a16w4_int4_hqq", folder / name, options))
+        cases[name] = {"model": folder / name}
+    if ranks > 1:
+        cases["mixed on two ranks"] = cases["mixed"] | TWO_RANKS
     return engines.run(folder, cases), twins
 
 
@@ -72,10 +75,16 @@ def test_a_reload_quantizes_the_new_experts(served, name):
 
 
 def test_a_checkpoint_from_quantize_needs_no_flag_and_gives_the_same_logprobs(served):
-    outcomes, twins = served
-    assert engines.answers(outcomes["mixtral saved"]) == outcomes["mixtral"].answers
-    if split := outcomes.get("shared experts on two ranks saved"):
-        assert_logprobs(twins["qwen2_moe", 0], *engines.answers(split)[0], torch.float16)
+    assert engines.answers(served[0]["saved"]) == served[0]["mixtral"].answers
+
+
+def test_two_ranks_can_share_such_a_checkpoint(served):
+    if "mixed on two ranks" not in served[0]:
+        pytest.skip("needs two GPUs")
+    (one,), (two,) = (engines.answers(served[0][name]) for name in ("mixed", "mixed on two ranks"))
+    assert torch.tensor(one[1]).std() > 1
+    assert two[1] == pytest.approx(one[1], abs=0.02)
+    assert "2 int8.a16" in served[0]["mixed"].log
 
 
 def test_the_start_up_line_gives_the_bytes_and_warns_if_most_are_left(served):

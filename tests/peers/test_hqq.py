@@ -58,7 +58,7 @@ def test_quantizing_at_load_time_gives_the_hqq_packages_weights(written, tmp_pat
 
 def test_transformers_reads_what_quantize_writes(tmp_path):
     """Experts included. Their zero points are whole numbers, which hqq takes as any others."""
-    original = tiny_models.write(tmp_path / "16-bit", "qwen3_moe", torch.float16, rope_theta=1e4)
+    original = tiny_models.write(tmp_path / "16-bit", "mixtral", torch.float16)
     pipeline.run(Options(str(tmp_path / "16-bit"), "a16w4_int4_hqq", tmp_path / "out"))
     with_hqq("read", tmp_path / "out", tmp_path / "read.pt")
     logits, weights = torch.load(tmp_path / "read.pt")

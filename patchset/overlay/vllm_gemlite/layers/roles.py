@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from torch.nn import Module
+from torch.nn import Module, ModuleList
 from transformers import PreTrainedConfig
 from vllm.model_executor.layers.fused_moe import MoERunner
-from vllm.model_executor.layers.linear import ReplicatedLinear
+from vllm.model_executor.layers.linear import LinearBase, ReplicatedLinear
 from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
     VocabParallelEmbedding,
@@ -18,6 +18,11 @@ _TOWER_CONFIGS = ("vision_config", "audio_config")
 def routers(model: Module) -> Iterator[Module]:
     """The layers beside a mixture's experts that score each of them, or weigh a shared one."""
     for block in model.modules():
+        # Some models keep their experts in a plain list.
+        counts = {len(each) for each in block.children() if isinstance(each, ModuleList)}
+        for layer in block.children():
+            if isinstance(layer, LinearBase) and layer.output_size in counts:
+                yield layer
         for runner in block.children():
             if isinstance(runner, MoERunner):
                 yield from filter(None, [runner.gate, runner.shared_expert_gate])
