@@ -68,3 +68,13 @@ def mxfp4_activation_key(stated: QuantizationArgs | None) -> QuantKey | None:
     if stated is None and _get_linear_backend(quantization="mxfp4") == "gemlite":
         return None
     return kMxfp4Dynamic
+
+
+def mxfp8_activation_key(stated: QuantizationArgs | None) -> QuantKey | None:
+    """The same for MXFP8 weights."""
+    from vllm.model_executor.kernels.linear import _get_linear_backend
+    from vllm.model_executor.layers.quantization.utils.quant_utils import kMxfp8Dynamic
+
+    if stated is None and _get_linear_backend(quantization="mxfp8") == "gemlite":
+        return None
+    return kMxfp8Dynamic

@@ -5,6 +5,7 @@ from typing import NamedTuple
 HQQ = "hqq"
 GPTQ = "gemlite_gptq"
 SAVED = "gemlite_saved"
+AUTO_ROUND = "gemlite_auto_round"
 
 PRESETS = {  # The format, and its group size if it has a choice.
     "a16w2_int2_hqq": ("uint2.a16", 32),
