@@ -11,7 +11,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 # The most that one program may use, from NVIDIA's CUDA programming guide.
-_SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+_SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99}
 
 
 @dataclass(frozen=True)
