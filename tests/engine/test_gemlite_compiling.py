@@ -11,7 +11,7 @@ from low_bit.dry_run import CARDS, ask
 
 LONG = bool(os.environ.get("GEMLITE_LONG"))
 ONE_OF_EACH_ARCHITECTURE = ["a100", "a40", "4090", "h100", "b200", "5090"]
-WITH_TABLES = [gpu for gpu in CARDS if gpu not in ("b200", "small-h100")]
+WITH_TABLES = [gpu for gpu in CARDS if gpu not in ("b200", "b300", "small-h100")]
 
 MATRIX_KERNELS = {
     *(
@@ -40,7 +40,7 @@ def released(testbed):
     [("h100",), ("4090", "float", 32), ("h100", "integer", 64, "pdl")]
     + [
         (gpu, zeros, group)
-        for gpu in ONE_OF_EACH_ARCHITECTURE
+        for gpu in [*ONE_OF_EACH_ARCHITECTURE, "b300"]
         for zeros in ("integer", "float")
         for group in (32, 128)
         if LONG
@@ -68,6 +68,29 @@ def test_every_kernel_compiles_for_sm_80_to_sm_120():
     for capability, kernels in compiled.items():
         quantizers = QUANTIZERS | (FP8_QUANTIZERS if int(capability) >= 89 else set())
         assert set(kernels) == MATRIX_KERNELS | {f"scale_activations_{each}" for each in quantizers}
+
+
+def test_weight_only_nvfp4_compiles_with_tall_tiles_on_blackwell():
+    """The fault that nvfp4-weight-only.patch fixes."""
+    assert ask("every_bucket", "b200", "tallest", "nvfp4.a16") == {"compiles": 4, "faults": []}
+
+
+@pytest.fixture(scope="module")
+def shared_triton_cache(tmp_path_factory):
+    """Cards of one architecture have most tiles in common."""
+    return tmp_path_factory.mktemp("triton")
+
+
+@pytest.mark.skipif(not LONG, reason="takes hours")
+@pytest.mark.parametrize("gpu", [gpu for gpu in CARDS if gpu != "small-h100"])
+def test_every_format_compiles_for_every_range_of_batch_sizes(
+    gpu, shared_triton_cache, monkeypatch
+):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(shared_triton_cache))
+    counts = ask("every_bucket", gpu, "all")
+    print(gpu, counts)
+    assert counts["compiles"] > 100
+    assert not counts["faults"]
 
 
 @pytest.mark.parametrize("gpu", WITH_TABLES if LONG else ["h100"])

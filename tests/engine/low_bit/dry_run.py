@@ -4,6 +4,7 @@
 its own, since the interpreter must be off.
 """
 
+import itertools
 import json
 import os
 import re
@@ -22,7 +23,7 @@ from vllm_cpu_testbed import pretend_gpu
 from vllm_gemlite.formats.catalog import FORMATS, Operands
 from vllm_gemlite.gemm import device
 from vllm_gemlite.gemm.gemlite import api, configs, launch, op, shipped_configs, tuning
-from vllm_gemlite.gemm.gemlite.problem import Problem
+from vllm_gemlite.gemm.gemlite.problem import DTYPES, Problem
 from vllm_gemlite.gemm.int4 import op as int4_op
 from vllm_gemlite.gemm.int4 import self_check
 from vllm_gemlite.gemm.int4.configs import Int4Problem
@@ -42,6 +43,7 @@ CARDS = {
     "l40s": ("NVIDIA L40S", 89, 142),
     "5090": ("NVIDIA GeForce RTX 5090", 120, 170),
     "b200": ("NVIDIA B200", 100, 148),
+    "b300": ("NVIDIA B300 SXM6 AC", 103, 148),
     "small-h100": ("NVIDIA H100 with a gaming gpu's shared memory", 86, 132),
 }
 
@@ -99,6 +101,40 @@ def every_kernel(extent, *cards_wanted):
                 _launch_each(format, dtype, batches)
         found[capability] = sorted({kernel.name for kernel in compiled if kernel.asm["cubin"]})
     return found
+
+
+def every_bucket(gpu, extent, *formats):
+    """What fails to compile of all that a start tries unless it searches, and how much does not.
+
+    Too much shared memory is no failure: the tuner then goes on to a smaller tile.
+    """
+    capability, faults = plug_in(gpu).capability, []
+    for name, dtype in itertools.product(formats or FORMATS, DTYPES):
+        if FORMATS[name].min_capability(dtype) > capability:
+            continue
+        operands = reference.random_layer(FORMATS[name], dtype, 4096, 1024, 128)
+        problem = Problem.of(FORMATS[name], dtype, operands)
+        if extent == "tallest":
+            tiles = [(1024, configs.default_configs(problem, 1024, device.current())[0])]
+        else:
+            tiles = [(rows, tile) for rows in tuning.BUCKETS for tile in _tried(problem, rows)]
+        for rows, tile in tiles:
+            # A batch that fills its tiles gets a kernel without masks.
+            for size in {min(rows, 2)} if tile.is_gemv else {1, min(rows, tile.m)}:
+                try:
+                    launch.multiply(torch.zeros(size, 4096, dtype=dtype), operands, problem, tile)
+                except triton.OutOfResources:
+                    pass
+                except Exception as error:
+                    faults.append(f"{problem.name} {tile}: {error}"[-300:])
+        if extent != "tallest":
+            op.prepare(problem, operands, tuning.Tuner(device.current()))
+    return {"compiles": len(compiled), "faults": faults}
+
+
+def _tried(problem, rows):
+    shipped = shipped_configs.nearest_config(problem, rows, device.current())
+    return [shipped] if shipped else configs.default_configs(problem, rows, device.current())
 
 
 def _launch_each(format, dtype, batches):

@@ -10,6 +10,7 @@ import torch
 from low_bit import DEVICE
 from low_bit.int4_sweep import is_right, random_layer
 from vllm_gemlite.gemm import device, timing
+from vllm_gemlite.gemm.deadline import Deadline
 from vllm_gemlite.gemm.int4 import configs, counters, launch, op, self_check
 from vllm_gemlite.gemm.int4.configs import Int4Problem
 from vllm_gemlite.gemm.int4.tuning import Int4Tuner
@@ -99,6 +100,24 @@ def test_the_check_finds_a_planted_fault_and_leaves_nothing_behind(fault, messag
     assert found.startswith(PROBLEM.name)
     assert message in found
     assert choose()[0] == configs.default(16, device.current())
+
+
+def test_a_search_survives_variants_that_do_not_compile():
+    with (
+        mock.patch.object(self_check.Sample, "check"),
+        mock.patch.object(timing, "time_with_cuda_graph", does_not_compile),
+    ):
+        config, tuner = choose(mode="max")
+    assert config == configs.default(16, device.current())
+    assert set(tuner.faults) == {f"{PROBLEM.name}: PassManager::run failed"}
+
+
+def test_past_the_deadline_nothing_is_measured_or_saved(tmp_path):
+    cache = TuningCache(tmp_path, device.current())
+    with mock.patch.object(self_check.Sample, "check"):
+        _, tuner = choose(mode="max", cache=cache, deadline=Deadline(0))
+    assert (tuner.sources, tuner.benchmarks) == ({"default": 1}, 0)
+    assert not list(tmp_path.iterdir())
 
 
 def test_running_out_of_memory_is_not_taken_for_a_fault():

@@ -41,6 +41,17 @@ def test_any_shape_and_stride_of_input():
         op.linear(random(2, 64), operands, "uint4.a16")
 
 
+@pytest.mark.parametrize("name", [*SOME, "int8.a16", "fp8.fp8"])
+def test_an_input_of_another_type_is_refused(name):
+    operands, _ = layer(name)
+    others = [torch.int8, torch.uint8, torch.float8_e4m3fn, torch.float32]
+    if FORMATS[name].packed_integers:
+        others.append(torch.float16)
+    for dtype in others:
+        with pytest.raises(ValueError, match=f"takes .*torch.bfloat16, not {dtype}"):
+            op.linear(random(2, 128).to(dtype), operands, name)
+
+
 def test_a_batch_beyond_32_bit_offsets_is_split():
     operands, is_right = layer("uint4.a16")
     op.linear(x := random(50, 128), operands, "uint4.a16")

@@ -1,5 +1,6 @@
 """The choice of tiles, and the results on disk. A formula stands in for the GPU's clock."""
 
+import itertools
 import json
 import math
 import multiprocessing
@@ -17,6 +18,7 @@ from triton.runtime.errors import OutOfResources
 from low_bit import reference
 from vllm_gemlite.formats.catalog import FORMATS
 from vllm_gemlite.gemm import timing, tuning_cache
+from vllm_gemlite.gemm.deadline import Deadline
 from vllm_gemlite.gemm.device import Gpu
 from vllm_gemlite.gemm.gemlite import api, configs, launch, op, shipped_configs, tuning
 from vllm_gemlite.gemm.gemlite.configs import LaunchConfig
@@ -33,11 +35,11 @@ BEST = LaunchConfig(configs.GEMM_SPLITK, 16, 256, 32, split=2, warps=2, stages=4
 @pytest.fixture(autouse=True)
 def clock():
     """Tiles take longer the further they are from `BEST`, and those in `too_large` do not fit."""
-    clock = mock.Mock(too_large=lambda _tile: False)
+    clock = mock.Mock(too_large=lambda _tile: False, error=OutOfResources(2, 1, "shared memory"))
 
     def multiply(_x, _operands, problem, config):
         if clock.too_large(config):
-            raise OutOfResources(2, 1, "shared memory")
+            raise clock.error
         pairs = (
             (getattr(config, key), getattr(BEST, key))
             for key in ("n", "k", "split", "warps", "stages")
@@ -52,8 +54,8 @@ def clock():
         yield clock
 
 
-def choose(folder, mode, gpu=NEW, problem=PROBLEM):
-    tuner = tuning.Tuner(gpu, mode, TuningCache(folder, gpu))
+def choose(folder, mode, gpu=NEW, problem=PROBLEM, deadline=math.inf):
+    tuner = tuning.Tuner(gpu, mode, TuningCache(folder, gpu), Deadline(deadline))
     tile = tuner.choose(problem, OPERANDS, 16)
     return tile, *tuner.sources, tuner.benchmarks
 
@@ -100,6 +102,34 @@ def test_a_tile_that_does_not_fit_is_never_chosen(tmp_path, clock, mode, gpu):
     clock.too_large = lambda _tile: True
     with pytest.raises(tuning.NoConfig, match=f"runs on the {gpu.name}: .*shared memory"):
         choose(tmp_path, mode, gpu)
+
+
+@pytest.mark.parametrize("mode", ["off", "fast", "max"])
+@pytest.mark.parametrize("error", [RuntimeError("PassManager::run failed"), AssertionError()])
+def test_a_tile_that_does_not_compile_is_passed_over_whatever_it_raises(
+    tmp_path, clock, mode, error
+):
+    first = choose(tmp_path, mode)[0]
+    clock.too_large, clock.error = lambda tile: tile.n == first.n, error
+    with mock.patch.object(tuning.logger, "warning") as warning:
+        assert choose(tmp_path, mode)[0].n != first.n
+    assert warning.call_args.args[-1] == (str(error) or "AssertionError")
+
+
+def test_running_out_of_memory_is_not_blamed_on_the_tile(tmp_path, clock):
+    clock.too_large, clock.error = lambda _tile: True, torch.OutOfMemoryError()
+    with pytest.raises(torch.OutOfMemoryError):
+        choose(tmp_path, "fast")
+
+
+def test_a_deadline_cuts_a_search_short_and_only_a_whole_one_is_saved(tmp_path):
+    with mock.patch("time.time", side_effect=itertools.count()):
+        assert choose(tmp_path, "max", deadline=5)[1:] == ("tuned", 5)
+    assert choose(tmp_path, "max", H100, deadline=0)[1:] == ("shipped", 0)
+    assert choose(tmp_path, "fast", deadline=0)[1:] == ("guessed", 0)
+    assert not list(tmp_path.iterdir())
+    tile = choose(tmp_path, "max")[0]
+    assert choose(tmp_path, "max", deadline=0) == (tile, "saved", 0)
 
 
 def test_results_are_kept_apart_by_gpu_triton_and_kernel_version(tmp_path):

@@ -13,9 +13,11 @@ from vllm import envs
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
 
+from vllm_gemlite.backend import time_limit
 from vllm_gemlite.formats import int4
 from vllm_gemlite.formats.catalog import FORMATS, Operands
 from vllm_gemlite.gemm import device
+from vllm_gemlite.gemm.deadline import Deadline
 from vllm_gemlite.gemm.gemlite import op as gemlite_op
 from vllm_gemlite.gemm.gemlite import tuning as gemlite_tuning
 from vllm_gemlite.gemm.gemlite.problem import Problem
@@ -42,8 +44,10 @@ def prepare(
         return None
     started, gpu, options = time.monotonic(), device.require(), config.kernel_config
     cache = TuningCache(Path(envs.VLLM_CACHE_ROOT, "gemlite"), gpu)
-    int4_tuner = Int4Tuner(gpu, options.gemlite_autotune, cache, options.gemlite_pdl)
-    tuner = gemlite_tuning.Tuner(gpu, options.gemlite_autotune, cache)
+    limit = time_limit.shortest(config.parallel_config)
+    deadline = limit.deadline() if limit else Deadline()
+    int4_tuner = Int4Tuner(gpu, options.gemlite_autotune, cache, options.gemlite_pdl, deadline)
+    tuner = gemlite_tuning.Tuner(gpu, options.gemlite_autotune, cache, deadline)
     with tqdm(
         desc=f"Preparing gemlite's kernels (autotune {options.gemlite_autotune})",
         total=0,
@@ -55,6 +59,12 @@ def prepare(
         _check_stand_in(problem, where, alike[0])
     if int4_tuner.faults:
         _warn(int4_tuner.faults, sum(map(len, failed.values())))
+    if limit and deadline.was_missed:
+        logger.warning(
+            "gemlite stopped tuning early, since other processes wait only %d s for this one. "
+            "The next start goes on from here. To tune all at once, raise %s.",
+            *limit,
+        )
     if where.type == "cuda":
         torch.cuda.empty_cache()
     sources = int4_tuner.sources + tuner.sources

@@ -19,8 +19,8 @@ FOLDER = Path(__file__).parents[2] / "_vendor" / "gemlite"
 
 _LAUNCH_REVISION = 1
 """Raise this when a change to how we launch the kernels makes saved tuning results misleading."""
-_EARLIER_DIGESTS = {"45b27b82db": "2b61376ffc"}
-"""What released wheels called the same kernels. Users have tuning results under that name."""
+_EARLIER_DIGESTS = {"f1290a6508": "2b61376ffc"}
+"""What released wheels called kernels that take the same tiles. Users have results under it."""
 
 
 @functools.cache

@@ -8,7 +8,7 @@ from vllm_gemlite.formats.catalog import FORMATS, Operands
 from vllm_gemlite.gemm import batches, device
 from vllm_gemlite.gemm.gemlite import launch
 from vllm_gemlite.gemm.gemlite.configs import LaunchConfig
-from vllm_gemlite.gemm.gemlite.problem import MAX_ELEMENTS, Problem
+from vllm_gemlite.gemm.gemlite.problem import DTYPES, MAX_ELEMENTS, Problem
 from vllm_gemlite.gemm.gemlite.tuning import BUCKETS, Tuner
 
 plans: dict[Problem, list[LaunchConfig]] = {}
@@ -36,6 +36,10 @@ def linear(
 
 def run(x: torch.Tensor, operands: Operands, format: str) -> torch.Tensor:
     """The body of the op."""
+    # Only packed integers keep their scales in the type of the activations.
+    takes = (operands.scales.dtype,) if FORMATS[format].packed_integers else DTYPES
+    if x.dtype not in takes:
+        raise ValueError(f"The layer takes {' or '.join(map(str, takes))}, not {x.dtype}.")
     problem = Problem.of(FORMATS[format], x.dtype, operands)
 
     def multiply(matrix: torch.Tensor) -> torch.Tensor:

@@ -7,6 +7,8 @@ import torch
 from vllm_gemlite.formats.catalog import Format, Operands
 from vllm_gemlite.gemm.device import Gpu
 
+DTYPES = (torch.float16, torch.bfloat16)
+"""The types of input that the kernels take."""
 MAX_ELEMENTS = 2**31 - 1
 """The kernels' offsets are 32-bit."""
 
@@ -50,7 +52,7 @@ def unsupported_reason(
             f"gemlite needs compute capability {needed / 10} for {format.name}{only}, "
             f"and the {gpu.name} has {gpu.capability / 10}"
         )
-    if dtype not in (torch.float16, torch.bfloat16):
+    if dtype not in DTYPES:
         return f"gemlite needs float16 or bfloat16 activations, not {dtype}"
     unit = format.microscaled_group or format.per_word
     if k % unit:

@@ -1,16 +1,18 @@
 """Choose a config for each range of batch sizes, and compile all that a server can then launch."""
 
 import functools
-import itertools
+import logging
 import math
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 
 import torch
 
 from vllm_gemlite.formats.catalog import Operands
-from vllm_gemlite.gemm import timing
+from vllm_gemlite.gemm import faults, timing
+from vllm_gemlite.gemm.deadline import Deadline
 from vllm_gemlite.gemm.device import Gpu
 from vllm_gemlite.gemm.gemlite import api, configs, launch, shipped_configs
 from vllm_gemlite.gemm.gemlite.configs import LaunchConfig
@@ -22,6 +24,8 @@ BUCKETS = (1, 4, 16, 32, 64, 128, 256, 1024, 4096)
 _WORTHWHILE = 0.99
 """A search goes on while a step gains more than noise would."""
 
+logger = logging.getLogger(f"vllm.{__name__}")
+
 
 class NoConfig(RuntimeError):
     """Not even the smallest config compiles and fits the GPU."""
@@ -32,21 +36,23 @@ class Tuner:
     gpu: Gpu
     mode: Mode = "off"
     cache: TuningCache | None = None
+    deadline: Deadline = field(default_factory=Deadline)
     sources: Counter[str] = field(default_factory=Counter)
     """How many configs came from where."""
     benchmarks: int = 0
 
     def choose(self, problem: Problem, operands: Operands, rows: int) -> LaunchConfig:
         """The config for the bucket `rows`, compiled and launched in each of its variants."""
-        trial = _Trial(problem, operands, rows, self.gpu)
+        trial = _Trial(problem, operands, rows, self.gpu, self.deadline)
         for source, config in self._candidates(trial):
             if trial.try_launch(config):
-                if source == "tuned" and self.cache:
+                if source == "tuned" and self.cache and not self.deadline.was_missed:
                     self.cache.save(cache_name(problem, rows, self.mode), asdict(config))
                 self.sources[source] += 1
                 self.benchmarks += len(trial.times)
                 return config
-        raise NoConfig(f"gemlite has no kernel that runs on the {self.gpu.name}: {trial.failure}")
+        *_, failure = trial.failures.values()
+        raise NoConfig(f"gemlite has no kernel that runs on the {self.gpu.name}: {failure}")
 
     def _candidates(self, trial: "_Trial") -> Iterator[tuple[str, LaunchConfig]]:
         """The best first. Each is worked out only when those before it have failed."""
@@ -66,10 +72,12 @@ class Tuner:
             trial.time(guesses)
         for config in trial.ranking():
             yield "tuned", config
-        for config in itertools.chain(
-            guesses[:1], configs.smaller_configs(guesses[0], problem, rows)
-        ):
-            yield "guessed", config
+        if self.mode == "max" and measured:
+            yield "shipped", measured
+        for guess in guesses:
+            yield "guessed", guess
+            for config in configs.smaller_configs(guess, problem, rows):
+                yield "guessed", config
 
     def _load(self, problem: Problem, rows: int, mode: str) -> LaunchConfig | None:
         """A result that is damaged, or that we would not choose, counts as absent."""
@@ -95,30 +103,30 @@ def cache_name(problem: Problem, rows: int, mode: str) -> str:
 class _Trial:
     """Launches of one layer for one bucket."""
 
-    def __init__(self, problem: Problem, operands: Operands, rows: int, gpu: Gpu) -> None:
+    def __init__(
+        self, problem: Problem, operands: Operands, rows: int, gpu: Gpu, deadline: Deadline
+    ) -> None:
         self.problem, self.operands, self.rows, self.gpu = problem, operands, rows, gpu
+        self.deadline = deadline
         self.times: dict[LaunchConfig, float] = {}
-        self.failure: Exception | None = None
+        self.failures: dict[LaunchConfig, str] = {}
 
     def try_launch(self, config: LaunchConfig) -> bool:
-        """Launch the config. False if Triton refuses it, as for want of shared memory."""
-        try:
-            for rows in self._variants(config):
-                launch.multiply(self._input(rows), self.operands, self.problem, config)
-        except _unfit() as failure:
-            self.failure = failure
-            return False
-        return True
+        """Launch the config. False if it does not compile, or does not fit the GPU."""
+        if config not in self.failures:
+            with self._noting_failure(config):
+                for rows in self._variants(config):
+                    launch.multiply(self._input(rows), self.operands, self.problem, config)
+        return config not in self.failures
 
     def time(self, candidates: list[LaunchConfig]) -> None:
         x = self._input(self.rows)
         for config in candidates:
-            if config not in self.times:
+            if config not in self.times and self.deadline.allows_more():
                 layer = functools.partial(launch.multiply, x, problem=self.problem, config=config)
-                try:
+                self.times[config] = math.inf
+                with self._noting_failure(config):
                     self.times[config] = timing.time_with_cuda_graph(layer, self._copies)
-                except _unfit():
-                    self.times[config] = math.inf
 
     def search(self, candidates: list[LaunchConfig]) -> None:
         """Time the candidates, then go downhill from the best, one setting at a time."""
@@ -131,6 +139,21 @@ class _Trial:
     def ranking(self) -> list[LaunchConfig]:
         usable = (config for config, seconds in self.times.items() if seconds < math.inf)
         return sorted(usable, key=self.times.__getitem__)
+
+    @contextmanager
+    def _noting_failure(self, config: LaunchConfig) -> Iterator[None]:
+        from triton.runtime.errors import OutOfResources
+
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # Triton has many kinds, from each stage of its compiler.
+            self.failures[config] = failure = faults.describe(error)
+            if not isinstance(error, OutOfResources):
+                logger.warning(
+                    "gemlite passes over %s for %s: %s", config, self.problem.name, failure
+                )
 
     def _variants(self, config: LaunchConfig) -> list[int]:
         """The least batch size for each kernel that Triton compiles for this bucket."""
@@ -150,9 +173,3 @@ class _Trial:
         weight = self.operands.weight
         more = range(timing.copies_needed(weight.nbytes, self.gpu) - 1)
         return [self.operands, *(self.operands._replace(weight=weight.clone()) for _ in more)]
-
-
-def _unfit() -> tuple[type[Exception], ...]:
-    from triton.runtime.errors import OutOfResources, PTXASError
-
-    return OutOfResources, PTXASError

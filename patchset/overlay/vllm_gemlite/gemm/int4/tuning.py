@@ -9,7 +9,8 @@ from pathlib import Path
 
 import torch
 
-from vllm_gemlite.gemm import timing
+from vllm_gemlite.gemm import faults, timing
+from vllm_gemlite.gemm.deadline import Deadline
 from vllm_gemlite.gemm.device import Gpu
 from vllm_gemlite.gemm.int4 import configs, counters, launch, self_check
 from vllm_gemlite.gemm.int4.configs import Int4Config, Int4Problem
@@ -25,6 +26,7 @@ class Int4Tuner:
     mode: Mode = "off"
     cache: TuningCache | None = None
     pdl: bool = False
+    deadline: Deadline = field(default_factory=Deadline)
     sources: Counter[str] = field(default_factory=Counter)
     """How many configs came from where."""
     benchmarks: int = 0
@@ -39,14 +41,14 @@ class Int4Tuner:
                 if fault := self.find_fault(sample, each, rows):
                     self.faults.append(f"{problem.name}: {fault}")
                     continue
-                if source == "tuned" and self.cache:
+                if source == "tuned" and self.cache and not self.deadline.was_missed:
                     self.cache.save(_name(problem, rows), asdict(config))
                 self.sources[source] += 1
                 return each
         return None
 
     def time(self, sample: Sample, rows: int, choices: list[Int4Config]) -> dict[Int4Config, float]:
-        """The seconds that each config takes. Those that do not fit the GPU are left out."""
+        """The seconds that each config takes. Those that fail or come too late are left out."""
         from triton.runtime.errors import OutOfResources
 
         weights, x = sample.weights, sample.normal(rows, sample.weights.k)
@@ -54,11 +56,19 @@ class Int4Tuner:
         copies = [weights._replace(words=weights.words.clone()) for _ in range(count)]
         times = {}
         for config in choices:
+            if not self.deadline.allows_more():
+                break
             layer = functools.partial(launch.multiply, x, bias=None, config=config, gpu=self.gpu)
             try:
                 with counters.short_lived_graphs():
                     times[config] = timing.time_with_cuda_graph(layer, copies)
             except OutOfResources:
+                continue
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:
+                counters.reset()
+                self.faults.append(f"{Int4Problem.of(weights).name}: {faults.describe(error)}")
                 continue
             self.benchmarks += 1
         return times
@@ -73,7 +83,8 @@ class Int4Tuner:
         if self.mode == "max" and not self.find_fault(sample, variants[0], rows):
             n, k = sample.weights.n, sample.weights.k
             times = self.time(sample, rows, configs.distinct(variants, rows, n, k, self.gpu))
-            yield "tuned", min(times, key=times.__getitem__)
+            if times:
+                yield "tuned", min(times, key=times.__getitem__)
         yield "default", variants[0]
 
     def _with_and_without_pdl(self, config: Int4Config) -> list[Int4Config]:
@@ -92,8 +103,7 @@ class Int4Tuner:
             raise
         except Exception as error:  # Triton has many kinds, from each stage of its compiler.
             counters.reset()
-            lines = str(error).strip().splitlines()
-            return lines[-1] if lines else type(error).__name__
+            return faults.describe(error)
         return None
 
     def _bound(self, sample: Sample, config: Int4Config) -> self_check.Multiply:
