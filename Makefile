@@ -5,7 +5,7 @@ PEERS := $(patsubst tests/peers/%.txt,.venv/peers/%,$(wildcard tests/peers/*.txt
 ENGINE := PYTHONPATH=$(CURDIR)/tests/engine PEERS=$(CURDIR)/.venv/peers $(FORK) run --with pytest --
 
 .PHONY: wheel test test-quick test-toolkit test-wheel test-engine test-peers test-long gate test-gate
-.PHONY: lint lint-workflows types benchmark benchmark-gpu gpu-bundle
+.PHONY: lint lint-workflows types benchmark benchmark-gpu gpu-bundle checkpoints
 
 wheel: .venv/toolkit
 	@$(FORK) build
@@ -89,6 +89,10 @@ gpu-bundle: .venv/peers/bundle .venv/peers/fatbin
 	@PYTHONPATH=$(CURDIR)/tests/engine:$(CURDIR)/.venv/peers/fatbin $(FORK) run --with pytest -- \
 		python benchmarks/gpu/bundle.py dist/gpu-bundle.tar.gz .venv/peers/bundle
 
+# Has the real quantizers write tests/quantizers/ again.
+checkpoints: .venv/quantizers
+	HF_HUB_OFFLINE=1 PYTHONPATH=$(CURDIR)/.venv/quantizers $(FORK) run -- python tests/quantizers/write.py
+
 .venv/toolkit: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -qq --editable .
@@ -99,6 +103,11 @@ gpu-bundle: .venv/peers/bundle .venv/peers/fatbin
 .venv/peers/%: tests/peers/%.txt .venv/toolkit
 	rm -rf $@ $@.new
 	DISABLE_CUDA=1 $(BIN)/pip install -qq --no-deps $(FOR) --target $@.new --requirement $<
+	mv $@.new $@
+
+.venv/quantizers: tests/quantizers/requirements.txt .venv/toolkit
+	rm -rf $@ $@.new
+	$(BIN)/pip install -qq --no-deps --no-compile --target $@.new --requirement $<
 	mv $@.new $@
 
 .venv/peers/bundle: FOR := --no-compile --python-version 3.12 --only-binary :all:
