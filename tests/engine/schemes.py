@@ -1,4 +1,7 @@
-"""Random weights in each checkpoint format, with the numbers that they stand for."""
+"""Random matrices of any shape in each checkpoint format, with the numbers that they stand for.
+
+They are for tests of sharding, biases and odd shapes. Whole checkpoints are in `real_checkpoints`.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -123,6 +126,18 @@ def compressed_eight_bits(format, strategy):
     return Scheme(config, format, _eight_bits(format, strategy, alike=format == "fp8.fp8"))
 
 
+def mxfp8():
+    def write(outputs, inputs, dtype):
+        layer = reference.random_layer(FORMATS["mxfp8.mxfp8"], dtype, inputs, outputs)
+        tensors = {"weight": layer.weight.T, "weight_scale": layer.scales}
+        return tensors, reference.dequantize(FORMATS["mxfp8.mxfp8"], layer)
+
+    weights = {"num_bits": 8, "type": "float", "strategy": "group", "group_size": 32}
+    weights["scale_dtype"] = "torch.uint8"
+    config = _compressed("mxfp8-quantized", weights, weights | {"dynamic": True})
+    return Scheme(config, "mxfp8.mxfp8", write)
+
+
 def fp8(format):
     config = {"quant_method": "fp8", "activation_scheme": "dynamic"}
     if "block" in format:
@@ -197,6 +212,7 @@ SCHEMES = {
     "fp8": fp8("fp8.fp8"),
     "fp8-static": fp8("fp8.fp8_static"),
     "fp8-block": fp8("fp8_block.fp8_block"),
+    "ct-mxfp8": mxfp8(),
     "ct-mxfp4": fp4("mxfp4.mxfp4"),
     "ct-mxfp4-a16": fp4("mxfp4.a16"),
     "ct-nvfp4": fp4("nvfp4.nvfp4"),

@@ -14,14 +14,15 @@ from vllm.model_executor.model_loader import get_model_loader
 from checkpoints import projections, write_llama
 from loading import configure, fused, gemlite_layers, loaded, multiplies_right, weight_of
 from low_bit import require
-from schemes import SCHEMES, gptq
+from real_checkpoints import copy_with, folder_of
 from vllm_gemlite.backend import registry, summary
 from vllm_gemlite.formats import quantizers
 from vllm_gemlite.linear.base import kernel_of
 from vllm_gemlite.quantization import names, online
 
-DOWN = "model.layers.1.mlp.down_proj"
-KEYS = "model.layers.1.self_attn.k_proj"
+DOWN = "model.layers.0.mlp.down_proj"
+KEYS = "model.layers.0.self_attn.k_proj"
+AWQ = "autoawq-w4"
 # What each format loses of normally distributed weights. Much less would mean it was not applied.
 LOSS = {"uint2": 0.38, "uint4": 0.088, "int8": 0.007, "fp8": 0.026, "fp8_block": 0.026}
 LOSS |= {"mxfp8": 0.026, "mxfp4": 0.115, "nvfp4": 0.095}
@@ -87,22 +88,10 @@ def test_a_preset_survives_the_way_to_a_worker_and_takes_no_name_of_upstreams(pl
 @pytest.mark.parametrize(
     "options", [{"quantization": "A16W4_INT4_HQQ"}, {}], ids=["preset", "gptq"]
 )
-def test_dummy_weights_are_not_taken_for_damage(tmp_path, options):
-    write_llama(tmp_path / "model", None if options else gptq(4, 64, False), torch.float16)
-    with loaded(tmp_path / "model", load_format="dummy", **options) as model:
-        assert len(gemlite_layers(model)) == 8
-
-
-def test_a_gptq_checkpoint_that_stock_refuses_needs_no_flag(tmp_path):
-    scheme = gptq(2, 32, False)
-    model = write_llama(tmp_path / "model", scheme, torch.float16)
-    with pytest.raises(ValueError, match="Unsupported quantization config"):
-        quantization.get_quantization_config("gptq").from_config(scheme.config)
-    weights = {name: module.weight for name, module in projections(model).items()}
-    with loaded(tmp_path / "model") as model:
-        assert len(gemlite_layers(model)) == 8
-        for name, layer in gemlite_layers(model).items():
-            assert torch.equal(weight_of(layer).float(), fused(weights, name))
+def test_dummy_weights_are_not_taken_for_damage(plain, options):
+    folder = plain[0] if options else folder_of("gptqmodel-w2-asym")
+    with loaded(folder, load_format="dummy", **options) as model:
+        assert len(gemlite_layers(model)) == (8 if options else 4)
 
 
 def test_the_plugins_variables_become_settings_and_change_the_compile_cache_key(plain, monkeypatch):
@@ -140,10 +129,9 @@ def test_the_plugins_variables_become_settings_and_change_the_compile_cache_key(
         settings(ONTHEFLY_QUANT="int3")
 
 
-def test_the_preset_variable_leaves_a_quantized_checkpoint_as_it_is(tmp_path, monkeypatch):
-    write_llama(tmp_path / "model", gptq(4, 64, True), torch.float16)
+def test_the_preset_variable_leaves_a_quantized_checkpoint_as_it_is(monkeypatch):
     monkeypatch.setenv("VLLM_GEMLITE_ONTHEFLY_QUANT", "A16W8_INT8")
-    assert configure(tmp_path / "model").model_config.quantization == "auto_gptq"
+    assert configure(folder_of("gptqmodel-w4-lm-head")).model_config.quantization == "auto_gptq"
 
 
 def test_the_autotune_option_is_checked_and_leaves_the_compile_cache_key_alone(plain):
@@ -184,36 +172,46 @@ def poisoned(value):
 
 NAN = poisoned(torch.nan)
 DAMAGE = {
-    "no scales": ("awq", without(f"{DOWN}.scales"), "down_proj: the checkpoint has no scales"),
+    "no scales": (AWQ, without(f"{DOWN}.scales"), "down_proj: the checkpoint has no scales"),
+    "no zeros": (
+        "auto-round-w2-asym",
+        without(f"{DOWN}.qzeros"),
+        "down_proj: the checkpoint has no qzeros",
+    ),
+    "no microscales": (
+        "auto-round-mxfp8",
+        without(f"{DOWN}.weight_scale"),
+        "down_proj: the checkpoint has no weight_scale",
+    ),
     "no layer": (
-        "ct-2",
+        "llmcompressor-w4a16",
         without(f"{DOWN}.weight_packed", f"{DOWN}.weight_scale", f"{DOWN}.weight_shape"),
         "down_proj: the checkpoint has no weight_packed, weight_scale",
     ),
-    "no shard": ("awq", without(f"{KEYS}.qweight"), "qkv_proj: the checkpoint has no qweight.k"),
-    "NaN scale": ("awq", changed(f"{KEYS}.scales", NAN), "qkv_proj: NaN or infinity in its scales"),
+    "no shard": (AWQ, without(f"{KEYS}.qweight"), "qkv_proj: the checkpoint has no qweight.k"),
+    "NaN scale": (AWQ, changed(f"{KEYS}.scales", NAN), "qkv_proj: NaN or infinity in its scales"),
     "too few groups": (
-        "awq",
+        AWQ,
         changed(f"{KEYS}.scales", lambda scales: scales[1:]),
-        "qkv_proj: the checkpoint's scales is torch.float16 [2, 64], which does not fit",
+        "qkv_proj: the checkpoint's scales is torch.float16 [1, 64], which does not fit",
     ),
     "too many groups": (
-        "awq",
+        AWQ,
         changed(f"{DOWN}.scales", lambda scales: scales.repeat(2, 1)),
-        "down_proj: the checkpoint's scales is torch.float16 [12, 192], which does not fit",
+        "down_proj: the checkpoint's scales is torch.float16 [8, 128], which does not fit",
     ),
     "floats for bits": (
-        "awq",
+        AWQ,
         changed(f"{DOWN}.qweight", torch.Tensor.float),
-        "down_proj: the checkpoint's qweight is torch.float32 [384, 24], where its config implies",
+        "down_proj: the checkpoint's qweight is torch.float32 [256, 16], where its config implies",
     ),
     "NaN in FP8": (
-        "ct-fp8-channel-a16",
+        "llmcompressor-fp8-lm-head",
         changed(f"{DOWN}.weight", poisoned(0x7F)),
         "down_proj: NaN or infinity in its weight",
     ),
     "NaN microscale": (
-        "ct-mxfp4",
+        "llmcompressor-mxfp8",
         changed(f"{DOWN}.weight_scale", poisoned(0xFF)),
         "down_proj: NaN or infinity in its scales",
     ),
@@ -238,12 +236,15 @@ DAMAGE = {
 @pytest.mark.parametrize("case", DAMAGE)
 def test_a_damaged_checkpoint_is_refused_with_the_layer_and_the_cause(tmp_path, case):
     name, damage, message = DAMAGE[case]
-    require(SCHEMES[name].format if name else "int8.a16")
-    write_llama(tmp_path / "model", SCHEMES.get(name), torch.float16, damage)
+    if name is None:
+        write_llama(tmp_path / "model", None, torch.float16, damage)
+    else:
+        require("fp8.fp8" if "fp8" in name else "uint4.a16")
+        copy_with(name, tmp_path / "model", damage)
     options = {"linear_backend": "gemlite"} if name else {"quantization": "A16W8_INT8"}
     with (
         pytest.raises(
-            ValueError, match=rf"Cannot load model\.layers\.1\.\w+\.{re.escape(message)}"
+            ValueError, match=rf"Cannot load model\.layers\.0\.\w+\.{re.escape(message)}"
         ),
         loaded(tmp_path / "model", **options),
     ):
@@ -251,22 +252,24 @@ def test_a_damaged_checkpoint_is_refused_with_the_layer_and_the_cause(tmp_path, 
 
 
 def test_vllms_own_switch_turns_the_check_for_missing_tensors_off(tmp_path):
-    scheme = SCHEMES["awq"]
-    write_llama(tmp_path / "model", scheme, torch.float16, without(f"{KEYS}.qweight"))
+    copy_with(AWQ, tmp_path / "model", without(f"{KEYS}.qweight"))
     unchecked = {"model_loader_extra_config": {"enable_weights_track": False}}
     with loaded(tmp_path / "model", linear_backend="gemlite", **unchecked) as model:
-        assert len(gemlite_layers(model)) == 8
+        assert len(gemlite_layers(model)) == 4
 
 
 @pytest.mark.parametrize(
-    "name", ["gptq-v2-4-sym", "awq", "ct-2", "ct-4-row-asym", "ct-int8-tensor", "ct-mxfp4", None]
+    "name",
+    [
+        *(AWQ, "gptqmodel-w4-lm-head", "auto-round-w2-mixed-lm-head"),
+        *("llmcompressor-w4a16-asym-lm-head", "llmcompressor-int8", "llmcompressor-mxfp4", None),
+    ],
 )
-def test_reloading_weights_fills_the_tensors_that_graphs_have_captured(tmp_path, name):
+def test_reloading_weights_fills_the_tensors_that_graphs_have_captured(plain, name):
     """As after a deep sleep, or in reinforcement learning."""
-    write_llama(tmp_path / "model", SCHEMES.get(name), torch.bfloat16)
     options = {"linear_backend": "gemlite", "quantization": None if name else "A16W4_INT4_HQQ"}
-    with loaded(tmp_path / "model", **options) as model:
-        layer = gemlite_layers(model)[DOWN]
+    with loaded(folder_of(name) if name else plain[0], dtype="bfloat16", **options) as model:
+        *_, layer = gemlite_layers(model).values()
         expected, captured = weight_of(layer), tensors_that_the_op_takes(layer)
         before = [each.clone() for each in captured]
         for parameter in layer.parameters():

@@ -6,15 +6,16 @@ from unittest import mock
 
 import pytest
 import torch
-from vllm.config import get_current_vllm_config
+from vllm.config import ParallelConfig, get_current_vllm_config
 from vllm.model_executor.model_loader import get_model_loader
 
 from checkpoints import projections, write_llama
 from layers import runs_int4
 from loading import fused, gemlite_layers, loaded, multiplies_right, weight_of
 from low_bit import DEVICE
+from real_checkpoints import folder_of
 from schemes import SCHEMES, gptq
-from vllm_gemlite.backend import startup, warm_up
+from vllm_gemlite.backend import startup, time_limit, warm_up
 from vllm_gemlite.gemm.gemlite import launch as gemlite_launch
 from vllm_gemlite.gemm.int4 import launch, op, self_check
 
@@ -68,7 +69,7 @@ def test_the_line_counts_each_kernel_and_the_option_gives_gemlite_every_layer(tm
     for kernels in "auto", "gemlite":
         with loaded(tmp_path / "model", linear_backend="gemlite", gemlite_kernels=kernels) as model:
             logged, key = start(model)
-            lines.append(logged["INFO"][0])
+            lines.append(logged["INFO"][0].partition(" Weights: ")[0])
             keys.add(key)
             assert not logged["WARNING"]
     took = "gemlite took 8 of 8 layers (8 uint4.a16). Kernels: "
@@ -98,7 +99,7 @@ def test_a_shape_that_fails_its_check_goes_to_gemlites_kernels_with_one_warning(
 
         (warning,) = logged["WARNING"]
         assert re.search(r"k384-n192.*wrong by.*take over 2 layers.*--gemlite-kernels", warning)
-        assert logged["INFO"][0].endswith("Kernels: 6 int4, 2 gemlite.")
+        assert "Kernels: 6 int4, 2 gemlite." in logged["INFO"][0]
         assert key != sound_key, "A graph that was compiled for the int4 kernel must not be reused."
         config = get_current_vllm_config()
         for _ in "as started", "reloaded":
@@ -130,3 +131,38 @@ def test_a_reload_that_the_int4_kernel_cannot_hold_is_refused(tmp_path):
         config = get_current_vllm_config()
         with pytest.raises(ValueError, match=f"{DOWN}: its new scales are too large"):
             get_model_loader(config.load_config).reload_model(config, config.model_config, model)
+
+
+def test_tuning_ends_before_api_servers_give_up_and_the_next_start_goes_on(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
+    with loaded(folder_of("gptqmodel-w2-asym"), gemlite_autotune="max") as model:
+        get_current_vllm_config().parallel_config._api_process_count = 2
+        monkeypatch.setenv("VLLM_ENGINE_READY_TIMEOUT_S", "0")
+        logged, _ = start(model)
+        assert re.search("stopped tuning early.*READY_TIMEOUT_S", logged["WARNING"][0])
+        assert " 0 benchmarks" in logged["INFO"][-1]
+        assert multiplies_right(gemlite_layers(model)["model.layers.0.mlp.down_proj"])
+
+        monkeypatch.setenv("VLLM_ENGINE_READY_TIMEOUT_S", "1000000")
+        logged, _ = start(model)
+        assert not logged["WARNING"]
+        assert logged["INFO"][-1].endswith(f"Tiles: {len(list(tmp_path.rglob('*.json')))} tuned.")
+
+
+@pytest.mark.parametrize(
+    ("fields", "seconds"),
+    [
+        ({}, None),
+        ({"tensor_parallel_size": 2}, None),
+        ({"_api_process_count": 2}, 3600),
+        ({"data_parallel_index": 1}, 3600),
+        ({"data_parallel_size": 2}, 600),
+        ({"data_parallel_size": 2, "distributed_timeout_seconds": 7200}, 3600),
+    ],
+)
+def test_tuning_has_a_limit_only_where_something_waits_by_the_clock(fields, seconds, monkeypatch):
+    monkeypatch.setenv("VLLM_ENGINE_READY_TIMEOUT_S", "3600")
+    parallel = ParallelConfig()
+    vars(parallel).update(fields)
+    limit = time_limit.shortest(parallel)
+    assert (limit and limit.seconds) == seconds

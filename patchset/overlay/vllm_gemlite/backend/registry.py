@@ -9,12 +9,17 @@ from vllm_gemlite.quantization import names
 if TYPE_CHECKING:
     from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
-GEMLITE_METHODS = [names.HQQ, names.GPTQ, names.SAVED, *names.PRESETS]
+GEMLITE_METHODS = [names.HQQ, names.GPTQ, names.AUTO_ROUND, names.SAVED, *names.PRESETS]
 
 
 def gemlite_configs() -> dict[str, type[QuantizationConfig]]:
     """The config class of each of `GEMLITE_METHODS`."""
-    from vllm_gemlite.quantization import gptq, hqq, online, saved
+    from vllm_gemlite.quantization import auto_round, gptq, hqq, online, saved
 
-    checkpoints = hqq.HQQConfig, gptq.GemLiteGPTQConfig, saved.SavedConfig
-    return dict(zip(GEMLITE_METHODS, [*checkpoints, *online.CONFIGS.values()], strict=True))
+    return {
+        names.HQQ: hqq.HQQConfig,
+        names.GPTQ: gptq.GemLiteGPTQConfig,
+        names.AUTO_ROUND: auto_round.GemLiteAutoRoundConfig,
+        names.SAVED: saved.SavedConfig,
+        **online.CONFIGS,
+    }

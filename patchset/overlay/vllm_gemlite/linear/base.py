@@ -20,6 +20,7 @@ ANY_SHAPE = (128, 128)
 """For formats that take every shape, whose kernels vLLM chooses without knowing it."""
 
 _ATTRIBUTE = "gemlite_kernel"
+_SHARDED_FORMATS = ("sharded_state", "runai_streamer_sharded")
 _Config = TypeVar("_Config")
 
 
@@ -42,10 +43,16 @@ class GemLiteLinearBase(ABC):
         return ()
 
     def claim(self, layer: torch.nn.Module) -> LayerState:
-        """Note on the layer that this runs it, and return its state."""
+        """Note on the layer that this runs it, and return its state. Raises if it cannot load."""
         vars(layer)[_ATTRIBUTE] = self
         own = state.find(layer) or LayerState(shape.name_of(layer))
         state.attach(layer, own)
+        if reads_sharded_state():
+            raise own.load_error(
+                "a sharded state holds weights as vLLM's own kernels arrange them, which gemlite "
+                "cannot read. Serve it without gemlite, or load the original checkpoint. "
+                "To quantize a model once, use `python -m vllm_gemlite quantize`."
+            )
         return own
 
     def apply_weights(
@@ -106,6 +113,12 @@ def release(layer: torch.nn.Module, reason: str) -> None:
     assert own is not None
     own.fallback_reason = reason
     own.arrived.clear()
+
+
+def reads_sharded_state() -> bool:
+    """Whether the weights come from `save_sharded_state`, and not from a checkpoint."""
+    config = get_current_vllm_config_or_none()
+    return config is not None and config.load_config.load_format in _SHARDED_FORMATS
 
 
 def tensor(layer: torch.nn.Module, name: str) -> torch.Tensor:

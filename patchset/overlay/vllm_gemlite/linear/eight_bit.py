@@ -14,7 +14,7 @@ from vllm.model_executor.utils import replace_parameter
 
 from vllm_gemlite.formats.catalog import BLOCK, FORMATS, Format, Operands
 from vllm_gemlite.layers import shape
-from vllm_gemlite.linear.base import FormatKernel, tensor, unsupported_reason
+from vllm_gemlite.linear.base import FormatKernel, reads_sharded_state, tensor, unsupported_reason
 
 _SCALES = "gemlite_scales"
 _Config = TypeVar("_Config", bound=MMLinearLayerConfig)
@@ -95,6 +95,8 @@ class GemLiteFp8BlockLinearKernel(_Kernel[FP8ScaledMMLinearLayerConfig]):
         shapes = tuple(weights.group_shape), tuple(inputs.group_shape)
         if shapes != ((BLOCK, BLOCK), (1, BLOCK)) or inputs.static:
             return f"gemlite needs FP8 blocks of {BLOCK} by {BLOCK}, not {shapes[0]}"
+        if reads_sharded_state():  # Of our formats, vLLM itself reads this one back.
+            return "a sharded state is arranged for vLLM's own kernels"
         return _fp8_unsupported_reason(cls.format, config)
 
     def convert(self, layer: torch.nn.Module) -> None:

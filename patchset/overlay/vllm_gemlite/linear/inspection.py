@@ -12,6 +12,10 @@ from vllm.model_executor.kernels.linear.mixed_precision.MPLinearKernel import (
     MPLinearLayerConfig,
 )
 from vllm.model_executor.kernels.linear.mxfp4.base import MxFp4LinearKernel, MxFp4LinearLayerConfig
+from vllm.model_executor.kernels.linear.mxfp8.Mxfp8LinearKernel import (
+    Mxfp8LinearKernel,
+    Mxfp8LinearLayerConfig,
+)
 from vllm.model_executor.kernels.linear.nvfp4.base import NvFp4LinearKernel, NvFp4LinearLayerConfig
 from vllm.model_executor.kernels.linear.scaled_mm.ScaledMMLinearKernel import (
     FP8ScaledMMLinearLayerConfig,
@@ -20,6 +24,11 @@ from vllm.model_executor.kernels.linear.scaled_mm.ScaledMMLinearKernel import (
 )
 from vllm.model_executor.layers.quantization.compressed_tensors.schemes import (
     CompressedTensorsScheme,
+)
+from vllm.model_executor.layers.quantization.inc.inc_linear import INCLinearMethod
+from vllm.model_executor.layers.quantization.inc.schemes.inc_fp8_linear import INCFp8LinearScheme
+from vllm.model_executor.layers.quantization.inc.schemes.inc_wna16_linear import (
+    INCWNA16LinearScheme,
 )
 from vllm.model_executor.layers.quantization.quark.schemes import QuarkScheme
 
@@ -33,6 +42,7 @@ _KERNELS = (
     MMLinearKernel,
     ScaledMMLinearKernel,
     MxFp4LinearKernel,
+    Mxfp8LinearKernel,
     NvFp4LinearKernel,
 )
 """vLLM's base classes for the kinds of layer that we have kernels for."""
@@ -42,6 +52,11 @@ def scheme_of(layer: Layer) -> object:
     """What holds the layer's kernel: its scheme, or else its quantization method."""
     if layer.quant_method.uses_meta_device:
         return layer.quant_method  # It quantizes anew. A scheme would be that of its source.
+    if isinstance(layer.quant_method, INCLinearMethod):
+        scheme = layer.quant_method.scheme
+        if isinstance(scheme, INCFp8LinearScheme | INCWNA16LinearScheme):
+            return scheme.linear_method
+        return scheme
     for each in vars(layer).values():
         if isinstance(each, CompressedTensorsScheme | QuarkScheme):
             return each
@@ -83,6 +98,8 @@ def _refusals(config: object, layer: Layer) -> Iterator[tuple[str, str | None]]:
         if config.activation_quant_key is not None:
             yield "mxfp4", microscaled.GemLiteMxFp4LinearKernel.refusal(config)
         yield "mxfp4", microscaled.GemLiteMxFp4WeightOnlyLinearKernel.refusal(config)
+    elif isinstance(config, Mxfp8LinearLayerConfig):
+        yield "mxfp8", microscaled.GemLiteMxFp8LinearKernel.refusal(config)
     elif isinstance(config, NvFp4LinearLayerConfig):
         # Both kinds have the same config. Only quantized activations have a scale in the layer.
         if not any(name.startswith("input_") for name, _ in layer.named_parameters()):

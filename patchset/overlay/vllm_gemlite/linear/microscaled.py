@@ -1,11 +1,19 @@
-"""MXFP4 and NVFP4 weights, with activations in the same format or in 16 bits."""
+"""MXFP4, MXFP8 and NVFP4 weights, with activations in the same format or in 16 bits."""
 
 from typing import TypeVar
 
 import torch
 from vllm.model_executor.kernels.linear.mxfp4.base import MxFp4LinearKernel, MxFp4LinearLayerConfig
+from vllm.model_executor.kernels.linear.mxfp8.Mxfp8LinearKernel import (
+    Mxfp8LinearKernel,
+    Mxfp8LinearLayerConfig,
+)
 from vllm.model_executor.kernels.linear.nvfp4.base import NvFp4LinearKernel, NvFp4LinearLayerConfig
-from vllm.model_executor.layers.quantization.utils.quant_utils import QuantKey, kMxfp4Dynamic
+from vllm.model_executor.layers.quantization.utils.quant_utils import (
+    QuantKey,
+    kMxfp4Dynamic,
+    kMxfp8Dynamic,
+)
 from vllm.model_executor.utils import replace_parameter
 
 from vllm_gemlite.formats.catalog import FORMATS, Operands
@@ -39,6 +47,18 @@ class GemLiteMxFp4LinearKernel(_Kernel[MxFp4LinearLayerConfig], MxFp4LinearKerne
     def refusal(cls, config: MxFp4LinearLayerConfig) -> str | None:
         if config.activation_quant_key != kMxfp4Dynamic:
             return "quantizes activations, which the checkpoint does not"
+        return super().refusal(config)
+
+
+class GemLiteMxFp8LinearKernel(_Kernel[Mxfp8LinearLayerConfig], Mxfp8LinearKernel):
+    format = FORMATS["mxfp8.mxfp8"]
+
+    @classmethod
+    def refusal(cls, config: Mxfp8LinearLayerConfig) -> str | None:
+        if config.activation_quant_key != kMxfp8Dynamic:
+            return "gemlite takes MXFP8 weights only with MXFP8 activations"
+        if config.bmm_batch_size is not None:
+            return "gemlite has no batched product"
         return super().refusal(config)
 
 

@@ -13,6 +13,7 @@ _KERNELS: dict[str, list[type]] = {
     "fp8_block_w8a8": [eight_bit.GemLiteFp8BlockLinearKernel],
     "w8a16_fp8": [eight_bit.GemLiteFp8WeightOnlyLinearKernel],
     "mxfp4": [microscaled.GemLiteMxFp4LinearKernel, microscaled.GemLiteMxFp4WeightOnlyLinearKernel],
+    "mxfp8": [microscaled.GemLiteMxFp8LinearKernel],
     "nvfp4_w4a4": [microscaled.GemLiteNvFp4LinearKernel],
     "nvfp4_w4a16": [microscaled.GemLiteNvFp4WeightOnlyLinearKernel],
 }

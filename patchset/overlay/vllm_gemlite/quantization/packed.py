@@ -19,6 +19,7 @@ from vllm.model_executor.layers.quantization.base_config import (
 )
 from vllm.model_executor.layers.quantization.utils.gptq_utils import get_linear_quant_method
 from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.utils import retire_parameter
 
 from vllm_gemlite.formats import packing
@@ -116,6 +117,8 @@ def packed_unsupported_reason(
         return f"gemlite needs weights of 1, 2, 4 or 8 bits, not {bits}"
     if layout not in _LAYOUTS:
         return f"gemlite cannot read the checkpoint format {layout!r}"
+    if layout == "awq" and bits != 4:
+        return f"gemlite needs AWQ's weights in 4 bits, not {bits}"
     widths = shape.widths(layer)
     if layout != "hqq" and any(width % format.per_word for width in widths):
         return f"{bits}-bit zero points come {format.per_word} to a word, and {widths} splits one"
@@ -146,16 +149,23 @@ def gptq_method(
     return cast(QuantizeMethodBase | None, method)
 
 
+def is_requested_for(config: QuantizationConfig) -> bool:
+    """Whether gemlite has been asked for, for this checkpoint's packed integers."""
+    return (
+        _get_linear_backend(quantization="mixed_precision") == "gemlite"
+        and config.online_quantization_config is None
+        and "GemLiteLinearKernel" not in envs.VLLM_DISABLED_KERNELS
+    )
+
+
 def gemlite_method_for(
     config: QuantizationConfig, layer: torch.nn.Module, prefix: str
 ) -> GemLitePackedLinearMethod | None:
     """Our method for a GPTQ or AWQ layer, if gemlite has been asked for and takes it."""
     if (
-        not isinstance(layer, LinearBase)
+        not isinstance(layer, LinearBase | ParallelLMHead)
         or isinstance(config, names.NeedsGemLite)
-        or config.online_quantization_config is not None
-        or _get_linear_backend(quantization="mixed_precision") != "gemlite"
-        or "GemLiteLinearKernel" in envs.VLLM_DISABLED_KERNELS
+        or not is_requested_for(config)
     ):
         return None
     if isinstance(config, AutoGPTQConfig):
@@ -167,8 +177,10 @@ def gemlite_method_for(
 
 
 def _awq_method(
-    config: AutoAWQConfig, layer: LinearBase, prefix: str
+    config: AutoAWQConfig, layer: Layer, prefix: str
 ) -> GemLitePackedLinearMethod | None:
+    if isinstance(layer, ParallelLMHead) and not config.lm_head_quantized:
+        return None
     skipped, fused = config.modules_to_not_convert, config.packed_modules_mapping
     if is_layer_skipped(prefix, skipped, fused, match_mode="substring"):
         return None
