@@ -24,12 +24,14 @@ test-toolkit: .venv/dev
 test-quick: .venv/dev
 	$(BIN)/pytest -n auto -m "not slow" tests/toolkit
 
-# More seeds, a kill at every step, every card, the presets' perplexity, and the GPU benchmarks' code.
+# More seeds, a kill at every step, every card and architecture, the presets' perplexity,
+# and the GPU benchmarks' code.
 test-long: .venv/dev $(PEERS)
 	$(BIN)/pytest -n auto --long tests/toolkit/test_properties.py tests/toolkit/test_rebase_faults.py
 	$(ENGINE) python -m low_bit.sweep 1000 6200
 	$(ENGINE) python -m low_bit.int4_sweep 1000 2200
 	GEMLITE_LONG=1 $(ENGINE) pytest -s tests/engine/test_gemlite_compiling.py
+	HF_HUB_OFFLINE=1 $(ENGINE) python -m architectures
 	$(ENGINE) python tests/peers/perplexity.py
 	$(ENGINE) python benchmarks/gpu/layer_speed.py --check --shapes 256x64
 	$(ENGINE) python benchmarks/gpu/variant_speed.py --check --shapes 256x256
@@ -77,6 +79,7 @@ benchmark: .venv/dev
 	$(BIN)/python benchmarks/rebase_speed.py
 	$(BIN)/python benchmarks/rebase_success.py
 	$(FORK) run -- python benchmarks/gpu/kernel_cost.py
+	$(FORK) run -- python benchmarks/engine/quantizer_memory.py
 	$(FORK) run -- python benchmarks/engine/timings_cost.py
 	$(FORK) run -- python benchmarks/engine/stream_speed.py
 

@@ -30,7 +30,8 @@ class Peak(TorchDispatchMode):
     def __init__(self, given: torch.Tensor) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.seen = weakref.WeakSet([given.untyped_storage()])
-        self.held = self.most = 0
+        self.held: int = 0
+        self.most: int = 0
 
     def __torch_dispatch__(
         self,
@@ -54,7 +55,8 @@ class Peak(TorchDispatchMode):
 
 
 def linear_share(weight: torch.Tensor, format: str, group: int, parts: list[int]) -> float:
-    with Peak(weight) as peak:
+    peak = Peak(weight)
+    with peak:
         operands = quantizers.quantize(weight, FORMATS[format], group, parts)
         if format == "uint4.a16":
             int4.repack(operands, "float")
@@ -62,7 +64,8 @@ def linear_share(weight: torch.Tensor, format: str, group: int, parts: list[int]
 
 
 def experts_share(weight: torch.Tensor, bits: int) -> float:
-    with Peak(weight) as peak:
+    peak = Peak(weight)
+    with peak:
         integer_zeros.quantize(weight, bits, 64)
     return peak.most / weight.nbytes
 
@@ -74,7 +77,7 @@ def main() -> int:
     args = parser.parse_args()
     where = "cuda" if torch.cuda.is_available() else "cpu"
     settings = {FORMATS[name].weights: (name, group) for name, group in PRESETS.values()}
-    shares = []
+    shares: list[float] = []
     with mock.patch.object(hqq, "_STEPS", args.steps):
         for layer in args.layers:
             k, parts = LAYERS[layer]

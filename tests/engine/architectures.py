@@ -116,13 +116,13 @@ def build(config, preset=None):
             return initialize_model(config)
 
 
-def buildable_config(name):
+def buildable_config(name, scratch):
     """vLLM's config for the architecture. Raises the first candidate's error if none builds."""
     errors = []
     for kind in dict.fromkeys(config_classes(name, ModelRegistry.models[name].load_model_cls())):
         for shorten in shortened, lambda config: config:
             try:
-                return completed(shorten(kind(architectures=[name])))
+                return completed(shorten(kind(architectures=[name])), scratch)
             except Exception as error:
                 errors.append(error)
             if kind.model_type in STAND_INS:
@@ -130,29 +130,29 @@ def buildable_config(name):
     raise errors[0]
 
 
-def completed(hf_config):
+def completed(hf_config, scratch):
     """Add each field that the model asks for and the config class lacks."""
     text, added = hf_config.get_text_config(), set()
     if hf_config.model_type not in {*transformers.CONFIG_MAPPING.keys(), *_CONFIG_REGISTRY}:
         transformers.AutoConfig.register(hf_config.model_type, type(hf_config))
     while True:
-        with tempfile.TemporaryDirectory() as folder:
-            hf_config.save_pretrained(folder)
-            try:
-                config = configure(folder, **OPTIONS)
-                assert config.quant_config is None
-                if hf_config.architectures[0] in _SPECULATIVE_DECODING_MODELS:
-                    config.speculative_config = as_its_own_draft(config.model_config)
-                build(config)
-            except AttributeError as error:
-                if not isinstance(error.obj, transformers.PreTrainedConfig) or error.name in added:
-                    raise
-                added.add(error.name)
-                value = guess(error.name, text)
-                for each in hf_config, text:
-                    vars(each).setdefault(error.name, value)
-            else:
-                return config
+        folder = tempfile.mkdtemp(dir=scratch)
+        hf_config.save_pretrained(folder)
+        try:
+            config = configure(folder, **OPTIONS)
+            assert config.quant_config is None
+            if hf_config.architectures[0] in _SPECULATIVE_DECODING_MODELS:
+                config.speculative_config = as_its_own_draft(config.model_config)
+            build(config)
+        except AttributeError as error:
+            if not isinstance(error.obj, transformers.PreTrainedConfig) or error.name in added:
+                raise
+            added.add(error.name)
+            value = guess(error.name, text)
+            for each in hf_config, text:
+                vars(each).setdefault(error.name, value)
+        else:
+            return config
 
 
 def as_its_own_draft(model_config):
@@ -201,9 +201,9 @@ def described(error):
     return " ".join(f"{type(error).__name__}: {error}".split())[:300]
 
 
-def survey(name):
+def survey(name, scratch):
     try:
-        config = buildable_config(name)
+        config = buildable_config(name, scratch)
     except Exception as error:
         return {"unbuilt": described(error)}
     result = {"layers": {}, "faults": []}
@@ -219,6 +219,10 @@ def survey(name):
     return result
 
 
+def send_survey(pipe, *args):
+    pipe.send(survey(*args))
+
+
 def surveys(names):
     """Each in a child process, since models change global state and some end the process."""
     for name in names:
@@ -229,11 +233,12 @@ def surveys(names):
             continue
         context = multiprocessing.get_context("fork")
         receiver, sender = context.Pipe(duplex=False)
-        child = context.Process(target=lambda n=name, s=sender: s.send(survey(n)))
-        child.start()
-        sender.close()
-        yield name, receiver.recv()
-        child.join()
+        with tempfile.TemporaryDirectory() as scratch:
+            child = context.Process(target=send_survey, args=[sender, name, scratch])
+            child.start()
+            sender.close()
+            yield name, receiver.recv()
+            child.join()
 
 
 def main(names):

@@ -18,7 +18,7 @@ from real_checkpoints import copy_with, folder_of
 from vllm_gemlite.backend import registry, summary
 from vllm_gemlite.formats import quantizers
 from vllm_gemlite.linear.base import kernel_of
-from vllm_gemlite.quantization import names, online
+from vllm_gemlite.quantization import load_time, names
 
 DOWN = "model.layers.0.mlp.down_proj"
 KEYS = "model.layers.0.self_attn.k_proj"
@@ -43,7 +43,7 @@ def test_a_preset_quantizes_each_layer_and_never_holds_two_in_16_bits(
     folder, weights = plain
     format = names.PRESETS[preset][0]
     require(format)
-    quantize, create = quantizers.quantize, online.GemLiteLoadTimeLinearMethod.create_weights
+    quantize, create = quantizers.quantize, load_time.GemLiteLoadTimeLinearMethod.create_weights
     storages, built = [], []
 
     def noted(method, layer, *args, **kwargs):
@@ -58,7 +58,7 @@ def test_a_preset_quantizes_each_layer_and_never_holds_two_in_16_bits(
         return quantize(weight, *args)
 
     monkeypatch.setattr(quantizers, "quantize", watched)
-    monkeypatch.setattr(online.GemLiteLoadTimeLinearMethod, "create_weights", noted)
+    monkeypatch.setattr(load_time.GemLiteLoadTimeLinearMethod, "create_weights", noted)
     with loaded(folder, quantization=preset.upper(), dtype=dtype) as model:
         assert summary.line(list(model.modules())) == (
             f"gemlite took 8 of 8 layers (8 {format}). "

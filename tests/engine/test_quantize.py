@@ -84,15 +84,19 @@ def test_it_serves_with_no_flag_just_what_the_preset_makes(models, tmp_path, pre
     assert "4 layers quantized" in report
     assert_same(served(out), served(models / "qwen3", quantization=preset))
     assert config["quant_method"] == ("hqq" if "hqq" in preset else "compressed-tensors")
+    with loaded(out) as model:
+        ours = {name: weight_of(layer) for name, layer in gemlite_layers(model).items()}
+    # Naming the format gets the method that reads any other tool's checkpoint.
+    with loaded(out, quantization=config["quant_method"], linear_backend="gemlite") as model:
+        found = {name: weight_of(layer) for name, layer in gemlite_layers(model).items()}
+    torch.testing.assert_close(found, ours, rtol=2**-8, atol=0)
     if "hqq" not in preset:
         theirs = transformers.AutoModelForCausalLM.from_pretrained(
             out, quantization_config=transformers.CompressedTensorsConfig(run_compressed=False)
         )
         weights = {name: layer.weight for name, layer in theirs.named_modules() if "_proj" in name}
-        with loaded(out) as model:
-            for name, layer in gemlite_layers(model).items():
-                expected = fused(weights, name).double()
-                torch.testing.assert_close(weight_of(layer), expected, rtol=2**-6, atol=0)
+        found = {name: fused(weights, name).double() for name in ours}
+        torch.testing.assert_close(found, ours, rtol=2**-6, atol=0)
 
 
 @pytest.mark.parametrize(
@@ -129,16 +133,11 @@ def test_stacked_experts_are_stored_one_by_one(models, tmp_path):
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(
-    ("preset", "method"), [(INT4, "hqq"), ("a16w8_int8", "compressed-tensors")]
-)
-def test_vllm_reads_it_as_any_checkpoint_of_that_format(models, tmp_path, preset, method):
-    quantize(models / "qwen3", tmp_path / "out", preset)
-    with loaded(tmp_path / "out") as model:
-        expected = {name: weight_of(layer) for name, layer in gemlite_layers(model).items()}
-    with loaded(tmp_path / "out", quantization=method, linear_backend="gemlite") as model:
-        found = {name: weight_of(layer) for name, layer in gemlite_layers(model).items()}
-    torch.testing.assert_close(found, expected, rtol=2**-8, atol=0)
+def test_vllms_own_method_reads_int8_experts(models, tmp_path):
+    quantize(models / "qwen3_moe", tmp_path / "out", "a16w8_int8")
+    experts = "model.layers.0.mlp.experts.routed_experts"
+    theirs = served(tmp_path / "out", quantization="compressed-tensors", linear_backend="gemlite")
+    assert_same({experts: (None, served(tmp_path / "out")[experts][1])}, {experts: theirs[experts]})
 
 
 def test_shards_other_formats_and_saved_files_change_nothing(models, tmp_path):

@@ -1,6 +1,6 @@
 """SmolLM2's perplexity under each preset, on the weights as gemlite's kernels would read them.
 
-It prints the table in docs/gemlite.md, and fails unless int4 equals the hqq package's.
+It prints the table in docs/presets.md, and fails unless int4 equals the hqq package's.
 """
 
 import sys

@@ -13,12 +13,13 @@ from vllm_gemlite.quantization import names
 
 def choose_again(layer: Layer, config: VllmConfig) -> None:
     """Replace the layer's method. It keeps its parameters, which the model may have marked."""
-    if layer.quant_config is None or isinstance(layer.quant_config, names.NeedsGemLite):
+    stated = config.quant_config
+    if stated is None or isinstance(stated, names.NeedsGemLite):
         raise ValueError("only gemlite can run it. Quantize the model again.")
     twin = copy.copy(layer)
     twin._parameters, twin._buffers = {}, {}
     with set_current_vllm_config(_without_gemlite(config)):
-        method = resolve_quant_method(layer.quant_config, twin, layer.prefix)
+        method = resolve_quant_method(stated, twin, layer.prefix)
         assert method is not None
         twin.quant_method = method
         k, _ = shape.k_and_n(layer)

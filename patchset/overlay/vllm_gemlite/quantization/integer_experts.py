@@ -95,7 +95,7 @@ class LoadTimeIntegerExpertsMethod(IntegerExpertsMethod):
         first = tensor(layer, "w13_weight")
         device, dtype = first.device, first.dtype
         del first
-        values = {}
+        values: dict[str, torch.Tensor] = {}
         for stem in "w13", "w2":
             values |= self._quantize(layer, stem)
         with device:

@@ -48,12 +48,12 @@ class GemLiteLoadTimeLinearMethod(GemLiteLinearMethod, OnlineLinearBase):
         **extra_weight_attrs: object,
     ) -> None:
         sizes = input_size_per_partition, output_partition_sizes, input_size, output_size
-        super().create_weights(layer, *sizes, params_dtype, **extra_weight_attrs)
+        OnlineLinearBase.create_weights(self, layer, *sizes, params_dtype, **extra_weight_attrs)
         if _undecided.get():
             weight = tensor(layer, "weight")
             assert isinstance(weight, BasevLLMParameter)
             weight.weight_loader = cast(Callable[..., None], extra_weight_attrs["weight_loader"])
-            get_layerwise_info(layer).reset()  # type: ignore[no-untyped-call]
+            get_layerwise_info(layer).reset()
 
     def tie_weights(self, layer: torch.nn.Module, embed_tokens: torch.nn.Module) -> torch.nn.Module:
         """Share the weight. The head is then left in 16 bits."""

@@ -57,7 +57,7 @@ def write_shards(tensors: Iterable[tuple[str, torch.Tensor]], folder: Path, most
         size += tensor.nbytes
         total += tensor.nbytes
     flush()
-    files = {}
+    files: dict[str, str] = {}
     for number, names in enumerate(shards):
         file = f"model-{number + 1:05}-of-{len(shards):05}.safetensors"
         file = file if len(shards) > 1 else "model.safetensors"

@@ -5,7 +5,6 @@ import math
 from pathlib import Path
 
 import torch
-from torch.distributed import HashStore
 from tqdm import tqdm
 from vllm import EngineArgs, distributed
 from vllm.config import VllmConfig, set_current_vllm_config
@@ -76,7 +75,7 @@ def _configure(folder: Path, options: Options) -> VllmConfig:
     arguments = EngineArgs(
         str(folder),
         quantization=options.preset,
-        quantization_config=options.quantization_config or None,  # type: ignore[arg-type]
+        quantization_config=options.quantization_config or None,
         dtype=options.dtype,  # type: ignore[arg-type]
         trust_remote_code=options.trust_remote_code,
         config_format="hf",
@@ -86,7 +85,8 @@ def _configure(folder: Path, options: Options) -> VllmConfig:
     config = arguments.create_engine_config()
     with set_current_vllm_config(config):
         if not torch.distributed.is_initialized():
-            torch.distributed.init_process_group("gloo", store=HashStore(), rank=0, world_size=1)
+            store = torch.distributed.HashStore()  # type: ignore[attr-defined]
+            torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
         distributed.init_distributed_environment(1, 0, "env://", 0, "gloo")
         distributed.destroy_model_parallel()
         distributed.ensure_model_parallel_initialized(1, 1)

@@ -22,6 +22,8 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 
 from vllm_gemlite.quantization.online import PresetConfig
 
+_FACTORIES: set[object] = {torch.empty, torch.empty_strided, torch.zeros, torch.ones, torch.randn}
+
 
 class View(NamedTuple):
     """Part of a tensor's storage."""
@@ -56,7 +58,7 @@ class MatricesOnMeta(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: dict[str, object] | None = None,
     ) -> object:
-        if func in (torch.empty, torch.empty_strided, torch.zeros, torch.ones, torch.randn):
+        if func in _FACTORIES:
             blank = func(*args, **(kwargs or {}) | {"device": "meta", "pin_memory": False})
             if isinstance(blank, torch.Tensor) and blank.dim() > 1:
                 return blank
@@ -74,7 +76,8 @@ def build(config: VllmConfig, preset: PresetConfig) -> Module:
         skip_checkpoint_backend_selection(),
         MatricesOnMeta(),
     ):
-        return initialize_model(config)
+        model: Module = initialize_model(config)
+    return model
 
 
 def load(model: Module, config: VllmConfig, tensors: Iterable[tuple[str, torch.Tensor]]) -> Copies:
