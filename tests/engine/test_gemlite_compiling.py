@@ -81,7 +81,7 @@ def shared_triton_cache(tmp_path_factory):
     return tmp_path_factory.mktemp("triton")
 
 
-@pytest.mark.skipif(not LONG, reason="takes hours")
+@pytest.mark.skipif(not LONG, reason="takes some ten minutes for each card")
 @pytest.mark.parametrize("gpu", [gpu for gpu in CARDS if gpu != "small-h100"])
 def test_every_format_compiles_for_every_range_of_batch_sizes(
     gpu, shared_triton_cache, monkeypatch
