@@ -6,6 +6,8 @@ import torch
 import engines
 import tiny_models
 from checkpoints import assert_logprobs
+from vllm_gemlite.quantize import pipeline
+from vllm_gemlite.quantize.options import Options
 
 INT4 = {"quantization": "A16W4_INT4_HQQ"}
 TWO_RANKS = {"tensor_parallel_size": 2}
@@ -18,6 +20,8 @@ CASES = {
     "gpt-oss on two ranks": ("gpt_oss", TWO_RANKS),
     "expert parallelism": ("gpt_oss", TWO_RANKS | {"enable_expert_parallel": True}),
 }
+MIXED = {"*.o_proj": "A16W8_INT8", "*.gate_up_proj": "A16W4_INT4_HQQ:32", "lm_head": "A16W8_INT8"}
+MIXED |= {"*.qkv_proj": "NVFP4_WEIGHTONLY", "*.down_proj": "MXFP4_WEIGHTONLY"}
 RELOADED = ["qwen3", "gpt-oss"]
 
 
@@ -27,6 +31,7 @@ def served(tmp_path_factory):
     for kind in {kind for kind, _ in CASES.values()}:
         for seed in 0, 1:
             model = tiny_models.write(folder / f"{kind}-{seed}", kind, torch.float16, seed=seed)
+            tiny_models.register([type(model).__name__])
             twins[kind, seed] = tiny_models.dequantize(model, left=["_a_proj", "kv_b_proj"])
     ranks = torch.cuda.device_count() or 2
     for name, (kind, options) in CASES.items():
@@ -37,6 +42,11 @@ def served(tmp_path_factory):
     # Transformers' DeepSeek differs from vLLM's even in 16 bits.
     twins["deepseek_v3", 0].half().save_pretrained(folder / "dequantized")
     cases["deepseek dequantized"] = {"model": folder / "dequantized"}
+    for name, kind, options in ("saved", "mixtral", {}), ("mixed", "qwen2_moe", {"targets": MIXED}):
+        pipeline.run(Options(str(folder / f"{kind}-0"), "a16w4_int4_hqq", folder / name, options))
+        cases[name] = {"model": folder / name}
+    if ranks > 1:
+        cases["mixed on two ranks"] = cases["mixed"] | TWO_RANKS
     return engines.run(folder, cases), twins
 
 
@@ -62,6 +72,19 @@ def test_a_reload_quantizes_the_new_experts(served, name):
     outcomes, twins = served
     assert len(outcomes[name].answers) == 2, outcomes[name].log[-8000:]
     assert_logprobs(twins[CASES[name][0], 1], *outcomes[name].answers[1], torch.float16)
+
+
+def test_a_checkpoint_from_quantize_needs_no_flag_and_gives_the_same_logprobs(served):
+    assert engines.answers(served[0]["saved"]) == served[0]["mixtral"].answers
+
+
+def test_two_ranks_can_share_such_a_checkpoint(served):
+    if "mixed on two ranks" not in served[0]:
+        pytest.skip("needs two GPUs")
+    (one,), (two,) = (engines.answers(served[0][name]) for name in ("mixed", "mixed on two ranks"))
+    assert torch.tensor(one[1]).std() > 1
+    assert two[1] == pytest.approx(one[1], abs=0.02)
+    assert "2 int8.a16" in served[0]["mixed"].log
 
 
 def test_the_start_up_line_gives_the_bytes_and_warns_if_most_are_left(served):
