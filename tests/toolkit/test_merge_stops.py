@@ -145,16 +145,6 @@ def apart(opening, upstream, middle, ours, closing=None):
 
 
 STEPS = "".join(f"\n *|    a.step({n})" for n in range(5))
-REQUIRED_FIELD = """
- *|from dataclasses import dataclass
- *|@{}
- *|class A:
- *|    a: int
- o|    ours: int = 0
- *|
- u|    b: int
- u|
- *|    def f(self): ..."""
 WRONG = [
     ("compile", "keyword argument repeated", apart("dict(", "  k=1,", "  a{}=0,", "  k=2,", ")")),
     ("compile", "no longer compiles", apart("def f(", "  k=1,", "  a{}=0,", "  k=2,", "): ...")),
@@ -181,15 +171,6 @@ WRONG = [
         "one module name",
         "*|a = 1\n == pkg/x.py\n o|b = 1\n == pkg/x/__init__.py\n u|c = 1",
     ),
-    ("field", "the required field `b` follows `ours`", REQUIRED_FIELD.format("dataclass")),
-    ("undefined", "`json` is undefined", "bo|import json" + FILLER + "\n o|json.dumps(1)  # noqa"),
-    (
-        "undefined",
-        "`b` is undefined",
-        "bo|def f(a, b):\n u|def f(a, c):" + STEPS + "\n o|    a.hook(b)",
-    ),
-    ("undefined", "`g` is undefined", "bu|def g(): ..." + FILLER + "\n u|g()"),
-    ("undefined", "`g` is undefined", "bo|def g(): ..." + FILLER + "\n o|__all__ = ['g']"),
     (
         "misplaced",
         "written for `f` is now in `g`",
@@ -250,12 +231,9 @@ def test_a_clean_merge_that_is_wrong_fails(bench, kind, detail, text):
 
 
 HARMLESS = {
-    "undefined before too": "u|import os" + FILLER + "\n o|injected()",
-    "fields by keyword": REQUIRED_FIELD.format("dataclass(kw_only=True)"),
     "the same everyday words": "u|a: bool = False" + FILLER + "\n o|b: bool = False",
     "the same everyday line": "u|def f():\n u|  return 1" + FILLER + "\n o|def g():\n o|  return 1",
     "the same built-in method": "u|''.partition('a')" + FILLER + "\n o|''.partition('b')",
-    "undefined upstream": "u|injected()" + FILLER + "\n o|b = 1",
     "redefined on purpose": "u|import os" + FILLER + "\n o|setting_0 = 5",
     "duplicated upstream": "u|setting_8 = 0" + FILLER + "\n o|b = 1",
     "a property's setter": apart(

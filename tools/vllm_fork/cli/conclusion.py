@@ -46,7 +46,7 @@ def conclude(plan: "Plan", as_json: bool, markdown: str | None) -> None:
         )
     else:
         raise CheckFailed(
-            f"The overlay's imports do not hold on {job.target}. The patchset is not changed yet.",
+            f"The overlay does not hold on {job.target}. The patchset is not changed yet.",
             "Edit patchset/overlay and run `vllm-fork rebase --continue`; with --fix-imports, that "
             "makes the mechanical fixes for you. `--abort` gives up.",
         )

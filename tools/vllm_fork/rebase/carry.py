@@ -1,4 +1,4 @@
-"""Carry patches one after another onto a new tree, and verify each. Nothing is written."""
+"""Carry patches one after another onto a new tree, and check each alone. Nothing is written."""
 
 import enum
 from collections.abc import Iterator, Mapping
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from vllm_fork.patchset.patch import Patch
 from vllm_fork.pysource.modules import Modules
-from vllm_fork.rebase import auto_resolve, interdiff, upstreamed
+from vllm_fork.rebase import auto_resolve, conflict_key, interdiff, upstreamed
 from vllm_fork.rebase.auto_resolve import Conflict
 from vllm_fork.rebase.finding import Finding
 from vllm_fork.rebase.interdiff import Interdiff
@@ -47,11 +47,21 @@ class Decision:
     diff: bytes = b""
 
 
+@dataclass(frozen=True)
+class Original:
+    """A patch on its old base, where it leads from the commit `base` to `commit`."""
+
+    patch: Patch
+    base: str
+    commit: str
+    files: list[FileDelta]
+
+
 @dataclass
 class Step:
     """One patch as it was carried, from the tree `parent` to `tree`."""
 
-    patch: Patch
+    original: Original
     parent: str
     tree: str
     outcome: Outcome = Outcome.CLEAN
@@ -60,6 +70,13 @@ class Step:
     problems: list[Finding] = field(default_factory=list)
     warnings: list[Finding] = field(default_factory=list)
     effect: Interdiff | None = None
+    files: list[FileDelta] = field(default_factory=list)
+    is_settled: bool = False
+    """Whether a person's decision, or one that is remembered, has been looked for."""
+
+    @property
+    def patch(self) -> Patch:
+        return self.original.patch
 
 
 @dataclass(frozen=True)
@@ -72,74 +89,87 @@ class Carrier:
     auto: bool
     verify: bool
     """Whether a problem stops the patch. It is reported either way."""
+    is_addition: bool = False
+    """Whether the patches are new to the fork, so that nobody has accepted their faults."""
 
-    def carry(self, old: Stack, onto: str) -> Iterator[Step]:
-        """Yield a step for each patch.
+    def carry(self, old: Stack, onto: str, start: int = 0) -> Iterator[Step]:
+        """Yield a step for each patch from the position `start` on.
 
         After a conflict it goes on without the files in conflict, so that all can be judged.
         """
         repository = self.index.repository
-        tree, incomplete = repository.tree_of(onto), list[str]()
-        for patch, base, commit in zip(
-            old.series.patches, old.commits, old.commits[1:], strict=False
-        ):
-            step = self._step(patch, base, commit, tree)
-            if incomplete and step.outcome not in (Outcome.CLEAN, Outcome.RESOLVED):
-                detail = f"judged without the conflicting files of {', '.join(incomplete[-3:])}"
-                step.warnings.append(Finding("after-conflict", "", "", detail))
-            if step.conflicts:
-                incomplete.append(patch.name)
+        tree = repository.tree_of(onto)
+        for position, patch in enumerate(old.series.patches[start:], start):
+            base, commit = old.commits[position : position + 2]
+            files = delta.between(repository, base, commit)
+            step = self._step(Original(patch, base, commit, files), tree)
             tree = step.tree
             yield step
 
-    def _step(self, patch: Patch, base: str, commit: str, onto: str) -> Step:
-        repository, decision = self.index.repository, self.decisions.get(patch.name)
+    def settle(self, step: Step) -> Step | None:
+        """Return what a person made of a patch that git merged, now or for the same problems."""
+        if step.is_settled or not (step.outcome.stops or step.patch.name in self.decisions):
+            return None
+        return self._by_hand(step, [])
+
+    def _step(self, original: Original, onto: str) -> Step:
+        repository, decision = self.index.repository, self.decisions.get(original.patch.name)
         if decision and not decision.diff:
-            return Step(patch, onto, onto, Outcome.SKIPPED)
-        old = delta.between(repository, base, commit)
+            return Step(original, onto, onto, Outcome.SKIPPED, is_settled=True)
+        base, commit, old = original.base, original.commit, original.files
         if onto == repository.tree_of(base):
-            return Step(patch, onto, repository.tree_of(commit), effect=interdiff.compare(old, old))
+            step = Step(original, onto, repository.tree_of(commit), files=old)
+            step.effect = interdiff.compare(old, old)
+            if self.is_addition:
+                self._take(step, *checks.uncompilable([], old))
+            return step
 
         result = auto_resolve.resolve(self.index, base, onto, commit, self.auto)
         outcome = Outcome.RESOLVED if result.resolutions else Outcome.CLEAN
-        step = Step(patch, onto, result.tree, outcome, result.resolutions, result.conflicts)
+        step = Step(original, onto, result.tree, outcome, result.resolutions, result.conflicts)
         if step.conflicts:
-            step.outcome = Outcome.CONFLICT
-        else:
-            self._judge(step, old, commit, result.moves)
-
-        if step.outcome.stops or decision:
-            conflict_key = (
-                [(hunk.removed, hunk.added) for file in old for hunk in file.hunks],
-                result.signature
-                or [(n.kind, n.path, n.detail.partition(" (line")[0]) for n in step.problems],
-            )
-            if decision and decision.parent == onto:
-                step = Step(patch, onto, self.index.apply(onto, decision.diff), Outcome.MANUAL)
-                self._judge(step, old, commit, None)
-                if not step.outcome.stops:
-                    self.rerere.record(conflict_key, onto, step.tree)
-            elif self.auto and (tree := self.rerere.replay(conflict_key, onto)):
-                again = Step(patch, onto, tree, Outcome.REMEMBERED)
-                again.resolutions.append(
-                    Finding("remembered", "", "", "resolved by hand once before")
-                )
-                self._judge(again, old, commit, None)
-                step = step if again.outcome.stops or again.outcome.drops else again
-        if not step.outcome.drops:
+            step.outcome, step.files = Outcome.CONFLICT, delta.between(repository, onto, step.tree)
             step.warnings += upstreamed.seems_merged(repository, old, base, onto)
+        else:
+            self._judge(step, result.moves)
+        # Where git merged it, the key is made of its problems, and so must wait for the type check.
+        if result.signature:
+            step.is_settled = True
+            return self._by_hand(step, result.signature) or step
         return step
 
-    def _judge(
-        self, step: Step, old: list[FileDelta], commit: str, moves: list[Move] | None
-    ) -> None:
+    def _by_hand(self, automatic: Step, signature: list[object]) -> Step | None:
+        """The patch as a person has resolved it, now or earlier."""
+        original, onto = automatic.original, automatic.parent
+        key = conflict_key.of(original.files, signature, automatic.problems)
+        decision = self.decisions.get(original.patch.name)
+        if decision and decision.parent == onto:
+            tree = self.index.apply(onto, decision.diff)
+            step = Step(original, onto, tree, Outcome.MANUAL, is_settled=True)
+            self._judge(step, None)
+            if not step.outcome.stops:
+                self.rerere.record(key, onto, step.tree)
+            return step
+        if self.auto and (replayed := self.rerere.replay(key, onto)):
+            step = Step(original, onto, replayed, Outcome.REMEMBERED, is_settled=True)
+            step.resolutions.append(Finding("remembered", "", "", "resolved by hand once before"))
+            self._judge(step, None)
+            if not (step.outcome.stops or step.outcome.drops):
+                return step
+        return None
+
+    def _judge(self, step: Step, moves: list[Move] | None) -> None:
         if step.tree == step.parent:
             step.outcome = Outcome.MERGED
             return
-        repository = self.index.repository
-        new = delta.between(repository, step.parent, step.tree)
-        trees = Modules(repository, commit), Modules(repository, step.tree)
-        step.problems, step.warnings = checks.check(old, new, trees, moves)
-        step.effect = interdiff.compare(old, new)
-        if step.problems and self.verify:
+        repository, original = self.index.repository, step.original
+        old, step.files = original.files, delta.between(repository, step.parent, step.tree)
+        trees = Modules(repository, original.commit), Modules(repository, step.tree)
+        self._take(step, *checks.check(old, step.files, trees, moves, self.is_addition))
+        step.effect = interdiff.compare(old, step.files)
+        step.warnings += upstreamed.seems_merged(repository, old, original.base, step.parent)
+
+    def _take(self, step: Step, problems: list[Finding], warnings: list[Finding]) -> None:
+        step.problems, step.warnings = problems, warnings
+        if problems and self.verify:
             step.outcome = Outcome.FAILED

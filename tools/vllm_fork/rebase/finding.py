@@ -1,13 +1,13 @@
 """What a rebase has to say about one place in the source."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
 class Finding:
     """A resolution, a problem or a warning.
 
-    A problem's `detail` is part of the key of a recorded resolution, so rewording it orphans them.
+    Rewording a problem's `detail` can orphan recorded resolutions: see conflict_key.py.
     """
 
     kind: str
@@ -16,3 +16,11 @@ class Finding:
     """The class, function, container or import within the file; may be empty."""
     detail: str
     fix: str | None = None
+
+
+@dataclass
+class Findings:
+    """What checks have found. A problem stops a rebase, and a warning does not."""
+
+    problems: list[Finding] = field(default_factory=list)
+    warnings: list[Finding] = field(default_factory=list)

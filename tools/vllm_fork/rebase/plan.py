@@ -1,9 +1,10 @@
 """Work out a whole job, without changing the fork."""
 
+import tempfile
 from dataclasses import dataclass, field
+from pathlib import Path
 
-from vllm_fork import console
-from vllm_fork.filetree import File, read_folder
+from vllm_fork.filetree import read_folder
 from vllm_fork.git import Repository
 from vllm_fork.patchset import config
 from vllm_fork.patchset.fork import Fork
@@ -11,10 +12,13 @@ from vllm_fork.patchset.series import Series
 from vllm_fork.pysource.modules import Modules
 from vllm_fork.rebase import overlay_imports, upstream_changes
 from vllm_fork.rebase.carry import Carrier, Step
-from vllm_fork.rebase.finding import Finding
+from vllm_fork.rebase.finding import Finding, Findings
 from vllm_fork.rebase.job import RebaseJob
 from vllm_fork.rebase.rerere import RecordedResolutions
 from vllm_fork.rebase.upstream_changes import UpstreamChanges
+from vllm_fork.rebase.verified_carry import VerifiedCarrier
+from vllm_fork.rebase.verify import checks
+from vllm_fork.rebase.verify.typecheck.series import TypeCheck
 from vllm_fork.series import stack
 from vllm_fork.series.patch_files import FileUpdates
 from vllm_fork.sync import store
@@ -36,6 +40,7 @@ class Plan:
     upstream_side: dict[tuple[str, str], UpstreamChanges] = field(default_factory=dict)
     """For each conflict, by patch and path."""
     overlay_problems: list[Finding] = field(default_factory=list)
+    overlay_warnings: list[Finding] = field(default_factory=list)
     overlay_fixes: list[Finding] = field(default_factory=list)
     overlay_changes: FileUpdates = field(default_factory=dict)
 
@@ -52,7 +57,12 @@ def make(fork: Fork, job: RebaseJob, *, trial: bool) -> Plan:
     """Work out a job's plan. A trial goes on past a stop, to report on every patch."""
     store.ensure(job.source)
     plan = Plan(job, trial, store.ensure(job.target), fork.series(job.series), [job.target.commit])
-    with plan.repository.open_reader() as repository, stack.scratch_index(repository) as index:
+    overlay = {p: file.content for p, file in read_folder(fork.patchset / config.OVERLAY).items()}
+    with (
+        plan.repository.open_reader() as repository,
+        stack.scratch_index(repository) as index,
+        tempfile.TemporaryDirectory(prefix="vllm-fork-") as scratch,
+    ):
         if job.incoming:
             plan.start = stack.apply(repository, job.target, plan.current).commits
             incoming = Series(job.series, b"", job.incoming)
@@ -61,17 +71,15 @@ def make(fork: Fork, job: RebaseJob, *, trial: bool) -> Plan:
             )
         else:
             old = stack.apply(repository, job.source, plan.current)
-        names = [patch.name for patch in old.series.patches]
         rerere = RecordedResolutions(fork.state / "resolutions", index)
-        carrier = Carrier(index, rerere, job.decisions, job.auto, job.verify)
-        title = f"Carrying {console.count(len(names), 'patch')} onto {job.target}"
-        with console.progress(title, len(names) if len(names) > 20 else None) as advance:
-            for step in carrier.carry(old, plan.start[-1]):
-                plan.steps.append(step)
-                advance(1)
-                if step.outcome.stops and not trial:
-                    plan.waiting = names[len(plan.steps) :]
-                    break
+        onto, is_addition = repository.tree_of(plan.start[-1]), bool(job.incoming)
+        carrier = VerifiedCarrier(
+            Carrier(index, rerere, job.decisions, job.auto, job.verify, is_addition),
+            TypeCheck(old, onto, job.target, overlay, is_addition, Path(scratch)),
+            is_trial=trial,
+        )
+        plan.steps, in_overlay = carrier.carry()
+        plan.waiting = [patch.name for patch in old.series.patches[len(plan.steps) :]]
         for step in plan.steps:
             for conflict in step.conflicts:
                 changes = upstream_changes.explain(repository, conflict, job.source, job.target)
@@ -80,21 +88,29 @@ def make(fork: Fork, job: RebaseJob, *, trial: bool) -> Plan:
             before = plan.start[-1] if job.incoming else old.tip
             after = plan.steps[-1].tree if plan.steps else plan.start[-1]
             trees = Modules(repository, before), Modules(repository, after)
-            _check_overlay(plan, read_folder(fork.patchset / config.OVERLAY), trees)
+            if fixed := _check_overlay_imports(plan, overlay, trees):
+                in_overlay = carrier.check(plan.steps, fixed).overlay
+            combined = checks.combine(Findings(plan.overlay_problems), in_overlay)
+            plan.overlay_problems, plan.overlay_warnings = combined
     return plan
 
 
-def _check_overlay(plan: Plan, files: dict[str, File], trees: tuple[Modules, Modules]) -> None:
-    for path, file in files.items():
-        problems = overlay_imports.check(path, file.content, plan.job.target, trees)
+def _check_overlay_imports(
+    plan: Plan, files: dict[str, bytes], trees: tuple[Modules, Modules]
+) -> dict[str, bytes]:
+    """Note the overlay's broken imports in the plan. Return the files in which some were fixed."""
+    rewritten = {}
+    for path, text in files.items():
+        problems = overlay_imports.check(path, text, plan.job.target, trees)
         if problems and plan.job.fix_imports:
-            fixed = overlay_imports.fixed(file.content, problems)
+            fixed = overlay_imports.fixed(text, problems)
             left = overlay_imports.check(path, fixed, plan.job.target, trees)
-            if fixed != file.content:
-                plan.overlay_changes[f"{config.OVERLAY}/{path}"] = fixed
+            if fixed != text:
+                rewritten[path] = plan.overlay_changes[f"{config.OVERLAY}/{path}"] = fixed
                 unfixed = {finding.where for finding in left}
                 plan.overlay_fixes += [
                     finding for finding in problems if finding.where not in unfixed
                 ]
                 problems = left
         plan.overlay_problems += problems
+    return rewritten

@@ -54,6 +54,7 @@ def of(plan: Plan) -> Report:
         + [{"name": name, "subject": subjects[name]} | waiting for name in plan.waiting],
         "overlay": {
             "problems": [asdict(finding) for finding in plan.overlay_problems],
+            "warnings": [asdict(finding) for finding in plan.overlay_warnings],
             "fixed": [asdict(finding) for finding in plan.overlay_fixes],
         },
     }
@@ -119,7 +120,7 @@ def summary(report: Report) -> str:
     parts = [f"{tally[name]} {name}" for name in _OUTCOMES if tally[name]]
     text = console.count(tally.total(), "patch") + (f": {', '.join(parts)}." if parts else ".")
     if problems := report["overlay"]["problems"]:
-        text += f" The overlay has {console.count(len(problems), 'broken import')}."
+        text += f" The overlay has {console.count(len(problems), 'problem')}."
     return text
 
 
@@ -152,7 +153,7 @@ def patch_lines(patch: dict[str, Any]) -> Iterator[ReportLine]:
 
 
 def overlay_lines(report: Report) -> Iterator[ReportLine]:
-    for label, key in ("problem", "problems"), ("fixed", "fixed"):
+    for label, key in ("problem", "problems"), ("warning", "warnings"), ("fixed", "fixed"):
         yield from (_line(label, finding) for finding in report["overlay"][key])
 
 

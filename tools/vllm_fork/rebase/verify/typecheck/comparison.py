@@ -1,0 +1,131 @@
+"""The faults of a carried series that neither the old series nor the new base alone has."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from vllm_fork.pysource import modules
+from vllm_fork.rebase.verify.typecheck import interfaces
+from vllm_fork.rebase.verify.typecheck.blame import CarriedPatch
+from vllm_fork.rebase.verify.typecheck.checkout import IN_OVERLAY, Checkout, Version
+from vllm_fork.rebase.verify.typecheck.faults import (
+    KINDS,
+    OVERRIDES,
+    OVERRIDES_NOTHING,
+    SYNTAX,
+    Fault,
+    Key,
+)
+from vllm_fork.series.delta import FileDelta
+
+_OPPOSITE = {OVERRIDES: OVERRIDES_NOTHING, OVERRIDES_NOTHING: OVERRIDES}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Three versions of the source, on each of which ty runs once."""
+
+    checkout: Checkout
+    patches: Sequence[CarriedPatch]
+    before: Version
+    """The series on the base that it was written for."""
+    base: Version
+    """The new base. It has the overlay only if that was written for it, as when adding patches."""
+    after: Version
+    changed: list[FileDelta]
+    """From `base` to `after`."""
+
+    def new_faults(self, *, with_own: bool) -> tuple[list[Fault], list[Fault]]:
+        """Return the new faults, and with `with_own` those that the patches were written with."""
+        checked, probed = self._scope
+        faults = [
+            fault
+            for found in self.checkout.check(self.after, checked, probed).values()
+            if all(each.rule != SYNTAX for each in found)
+            for fault in found
+            if self._counts(fault)
+        ]
+        paths = {fault.path for fault in faults}
+        was = self._keys(self.before, {path: self._old_paths(path) for path in paths})
+        if with_own:  # The overlay is not among what is added.
+            was |= {path: set() for path in paths if path.startswith(IN_OVERLAY)}
+        faults = [fault for fault in faults if with_own or fault.key not in was[fault.path]]
+        renamed = {file.path: file.old_path for file in self.changed}
+        base = self._keys(self.base, {f.path: {renamed.get(f.path, f.path)} for f in faults})
+        faults = [fault for fault in faults if _is_new(fault, was[fault.path], base[fault.path])]
+        faults = _without_consequences(faults)
+        return (
+            [fault for fault in faults if fault.key not in was[fault.path]],
+            [fault for fault in faults if fault.key in was[fault.path] and fault.rule != OVERRIDES],
+        )
+
+    def is_in(self, fault: Fault, tree: str) -> bool:
+        """Return whether a fault is there part of the way through the series."""
+        version = Version(tree, self.after.overlay)
+        return fault.key in self._keys(version, {fault.path: {fault.path}})[fault.path]
+
+    @cached_property
+    def _scope(self) -> tuple[set[str], set[str]]:
+        """The files to check, and those of them in which overrides matter."""
+        ours = {file.path for file in self.changed if file.is_python}
+        ours |= {path for path, _ in self.after.overlay}
+        changes = interfaces.compare(self.changed)
+        using, overriding = interfaces.users(changes, self.checkout.files(self.after))
+        return ours | using, ours | overriding
+
+    def _keys(self, version: Version, sources: Mapping[str, set[str]]) -> dict[str, set[Key]]:
+        """For each path, the keys of the faults in the files that stand for it in a version."""
+        probed = {each for path in self._scope[1] for each in sources.get(path, ())}
+        found = self.checkout.check(version, set().union(*sources.values()), probed)
+        keys = {path: {fault.key for fault in faults} for path, faults in found.items()}
+        return {path: set().union(*map(keys.__getitem__, each)) for path, each in sources.items()}
+
+    def _old_paths(self, path: str) -> set[str]:
+        """A patch's code may have come from any file that the patch had."""
+        touching = (p for p in self.patches if any(file.path == path for file in p.new))
+        return {path, *(file.path for patch in touching for file in patch.old if file.is_python)}
+
+    def _counts(self, fault: Fault) -> bool:
+        if fault.rule == "import-not-found":  # Other projects and compiled modules never resolve.
+            wanted = f".{fault.quoted[0].lstrip('.')}."
+            return any(wanted in name for name in self._lost_modules)
+        return self._unmerged_names.isdisjoint(fault.names)
+
+    @cached_property
+    def _lost_modules(self) -> list[str]:
+        once, now = (self.checkout.files(version) for version in (self.before, self.after))
+        lost = {*once, *(file.old_path for file in self.changed if file.old)} - now.keys()
+        return [f".{modules.name_of_file(path)}." for path in lost]
+
+    @cached_property
+    def _unmerged_names(self) -> set[str]:
+        """What the files in conflict would have brought. It can be judged once they are merged."""
+        files = [f for patch in self.patches for f in patch.old if f.old_path in patch.unmerged]
+        names = interfaces.compare(files).names
+        for file in files:
+            names |= _words(file.after) - _words(file.before)
+        return names
+
+
+def _is_new(fault: Fault, was: set[Key], base: set[Key]) -> bool:
+    if fault.key in base:
+        return False
+    if fault.rule in _OPPOSITE:
+        opposite = (_OPPOSITE[fault.rule], *fault.key[1:])
+        return opposite in base or (opposite in was and fault.key not in was)
+    return True
+
+
+def _without_consequences(faults: list[Fault]) -> list[Fault]:
+    """Nothing overrides a base that cannot be imported, and that is one fault and not many."""
+
+    def unit(fault: Fault) -> str:
+        return IN_OVERLAY if fault.path.startswith(IN_OVERLAY) else fault.path
+
+    broken = {unit(fault) for fault in faults if KINDS[fault.rule] == "import"}
+    return [f for f in faults if f.rule != OVERRIDES_NOTHING or unit(f) not in broken]
+
+
+def _words(text: bytes) -> set[str]:
+    return {word.decode() for word in re.findall(rb"\w+", text)}

@@ -1,0 +1,93 @@
+"""Lines to append to a copy of a file, so that ty answers what it does not check by itself.
+
+ty says which methods override something, but not which class attributes do: a probe declares each
+as a method of a class with the same bases. ty does not read `__all__` either: a probe uses each of
+its names.
+"""
+
+import ast
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from vllm_fork.pysource.parsing import parse
+
+
+@dataclass(frozen=True)
+class Member:
+    """A method or attribute that a class statement defines."""
+
+    owner: str
+    name: str
+    line: int
+    is_method: bool
+    says_override: bool = False
+
+
+@dataclass
+class Probes:
+    """What to append to one file, and how to read ty's answers."""
+
+    text: str = ""
+    members: dict[int, Member] = field(default_factory=dict)
+    """By the line at which ty says whether it overrides anything."""
+    exports: dict[int, int] = field(default_factory=dict)
+    """For the probe of each name in `__all__`, the line that lists the name."""
+
+
+def for_file(path: str, text: bytes) -> Probes:
+    """Return the probes for a file that ends in a newline."""
+    probes, module = Probes(), parse(text)
+    if module is None:
+        return probes
+    added: list[str] = []
+    length = len(text.splitlines())
+
+    def append(line: str) -> int:
+        added.append(f"{line}\n")
+        return length + len(added)
+
+    for node in _classes(module.body):
+        members = list(_members(node))
+        probes.members |= {member.line: member for member in members if member.is_method}
+        attributes = [member for member in members if not member.is_method]
+        if attributes and node.bases and node in module.body:
+            append(f"class _Probe{node.lineno}({', '.join(map(ast.unparse, node.bases))}):")
+            for member in attributes:
+                probes.members[append(f"    def {member.name}(self): ...")] = member
+    # A package's `__all__` may list submodules, and `__getattr__` may provide any name.
+    if not path.endswith("__init__.py") and b"\ndef __getattr__(" not in text:
+        for name, line in _exports(module):
+            probes.exports[append(name)] = line
+    probes.text = "".join(added)
+    return probes
+
+
+def _classes(block: list[ast.stmt]) -> Iterator[ast.ClassDef]:
+    for statement in block:
+        if isinstance(statement, ast.ClassDef):
+            yield statement
+        for part in ("body", "orelse"):
+            yield from _classes(getattr(statement, part, []))
+
+
+def _members(node: ast.ClassDef) -> Iterator[Member]:
+    for statement in node.body:
+        match statement:
+            case ast.FunctionDef(name=name) | ast.AsyncFunctionDef(name=name):
+                marks = [ast.unparse(mark).rpartition(".")[2] for mark in statement.decorator_list]
+                yield Member(node.name, name, statement.lineno, True, "override" in marks)
+            case ast.Assign(targets=[ast.Name(id=name)]) | ast.AnnAssign(target=ast.Name(id=name)):
+                yield Member(node.name, name, statement.lineno, False)
+
+
+def _exports(module: ast.Module) -> Iterator[tuple[str, int]]:
+    for statement in module.body:
+        match statement:
+            case (
+                ast.Assign(targets=[ast.Name(id="__all__")], value=listing)
+                | ast.AnnAssign(target=ast.Name(id="__all__"), value=listing)
+                | ast.AugAssign(target=ast.Name(id="__all__"), value=listing)
+            ):
+                for element in getattr(listing, "elts", []):
+                    if isinstance(element, ast.Constant) and str(element.value).isidentifier():
+                        yield str(element.value), element.lineno

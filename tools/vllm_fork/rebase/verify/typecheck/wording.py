@@ -1,0 +1,95 @@
+"""A new fault as a line of the report, and whether it is sure enough to stop a rebase."""
+
+import ast
+import re
+from collections.abc import Mapping
+
+from vllm_fork.pysource import walking
+from vllm_fork.pysource.nodes import name_of
+from vllm_fork.rebase.finding import Finding
+from vllm_fork.rebase.verify.typecheck.faults import KINDS, OVERRIDES, Fault
+
+_BUILT_IN = {"None", "bool", "bytes", "dict", "float", "int", "list", "set", "str", "tuple"}
+_NUMBERS = {"bool", "float", "int"}
+_MAY_WORK = (
+    "missing-union-attribute",
+    "no-matching-overload",
+    "incompatible-property-override",
+    "unsupported-operator",
+)
+
+
+def finding(faults: list[Fault], text: bytes, note: str) -> Finding | None:
+    """Return one finding for a fault on one or more lines of a file, unless another implies it."""
+    fault, kind = faults[0], KINDS[faults[0].rule]
+    around = walking.definitions_at(text, fault.lines[0])
+    where = ".".join(str(name_of(node)) for node in around)
+    lines = f"(line {', '.join(map(str, sorted({each.lines[0] for each in faults})))})"
+    # The first two are worded as they always were: see conflict_key.py.
+    if kind == "undefined":
+        return Finding(kind, fault.path, "", f"`{fault.quoted[0]}` is undefined {lines}")
+    if kind == "field" and "default value" in fault.message:
+        fields = _positional_fields(around[-1], fault.lines[0]) if around else []
+        if len(fields) > 1:
+            first, second = map(name_of, fields[-2:])
+            detail = f"the required field `{second}` follows `{first}`, which has a default"
+            return Finding(kind, fault.path, where, detail) if fields[-2].value else None
+    message = ": ".join(filter(None, [fault.message.removesuffix("."), note]))
+    return Finding(kind, fault.path, where, f"{message[0].lower()}{message[1:]} {lines}")
+
+
+def is_certain(
+    fault: Fault, note: str, old_files: Mapping[str, bytes], files: Mapping[str, bytes]
+) -> bool:
+    """Return whether the code fails or is skipped when run, and not just its annotations differ."""
+    if fault.rule == "invalid-argument-type":
+        return _are_unrelated(*fault.quoted[-2:]) if "Expected `" in fault.message else False
+    if fault.rule == "incompatible-method-override":
+        return "Coroutine" in note or not re.search("incompatible (return )?type", note)
+    if fault.rule == "invalid-assignment":
+        return "values to unpack" in fault.message
+    if fault.rule == "missing-attribute":
+        name = fault.quoted[0 if fault.message.startswith("Unresolved") else -1]
+        return _registrations(name, files) <= _registrations(name, old_files)
+    if fault.rule == OVERRIDES:
+        return fault.code.startswith("def ")
+    if fault.rule in ("not-callable", "not-iterable", "not-subscriptable", "invalid-await"):
+        return not re.search(r"\bmay\b|\||`(None|object)`", fault.message)
+    return fault.rule not in _MAY_WORK
+
+
+def _positional_fields(owner: ast.stmt, last_line: int) -> list[ast.AnnAssign]:
+    return [
+        each
+        for each in getattr(owner, "body", [])
+        if isinstance(each, ast.AnnAssign) and each.lineno <= last_line
+        if not re.search("ClassVar|init=False|kw_only=True", ast.unparse(each))
+    ]
+
+
+def _registrations(name: str, files: Mapping[str, bytes]) -> int:
+    """How many calls set an attribute of that name in a way that ty cannot see."""
+    calls = r"(register_(buffer|parameter|module)|add_module|setattr)\(\s*([\w.]+,\s*)?"
+    word, pattern = name.encode(), re.compile(f"""{calls}["']{re.escape(name)}["']""".encode())
+    return sum(len(pattern.findall(text)) for text in files.values() if word in text)
+
+
+def _are_unrelated(expected: str, found: str) -> bool:
+    """Whether no value has both types. That is known only where one side is all built in."""
+    wanted, given = _classes(expected), _classes(found)
+    if wanted & _NUMBERS:
+        wanted |= _NUMBERS
+    is_known = wanted <= _BUILT_IN or given <= _BUILT_IN
+    return is_known and not wanted & given and not {"", "Any", "Unknown", "object"} & given
+
+
+def _classes(type_text: str) -> set[str]:
+    """The outermost classes of a type as ty prints it, with "" for what is no plain class."""
+    text = re.sub(r'Literal\[".*?"\]|LiteralString', "str", type_text)
+    text = re.sub(r"Literal\[(-?\d|True|False).*?\]", "int", text)
+    while (shorter := re.sub(r"\[[^\[\]]*\]", "", text)) != text:
+        text = shorter
+    parts = {part if part.isidentifier() else "" for part in text.split(" | ")}
+    if parts & {"Sequence", "Iterable", "Collection", "MutableSequence"}:
+        parts |= {"list", "tuple", "set"}
+    return parts | {"dict"} if parts & {"Mapping", "MutableMapping"} else parts
