@@ -87,13 +87,13 @@ class Checkout:
         return {path: self._faults.get(slot, []) for path, slot in slots.items()}
 
     def explain(self, version: Version, wanted: list[Fault]) -> dict[Fault, str]:
-        """Return ty's note on each of some faults of one rule, if it has one."""
+        """Return ty's note on each of some faults, if it has one."""
         if not wanted:
             return {}
         files, paths = self.files(version), {fault.path for fault in wanted}
         self._write(files | {path: _readable(files[path]) for path in paths})
-        notes = self._project.explain(wanted[0].rule, map(self._place, sorted(paths)))
-        return {f: notes.get((self._place(f.path), f.lines[0]), "") for f in wanted}
+        notes = self._project.explain(map(self._place, sorted(paths)))
+        return {f: notes.get((f.rule, self._place(f.path), f.lines[0]), "") for f in wanted}
 
     def _place(self, path: str) -> str:
         if self._vendor and path.startswith(f"{self._vendor.package}/"):
@@ -113,6 +113,8 @@ class Checkout:
         for name in {place.rpartition("/")[0] for place in changed}:
             (source / name).mkdir(parents=True, exist_ok=True)
         for place, text in changed.items():
+            if place in self._written:  # Some file systems flush a file that is overwritten.
+                (source / place).unlink()
             (source / place).write_bytes(text)
         self._written = wanted
 

@@ -1,11 +1,14 @@
 """The faults of a carried series that neither the old series nor the new base alone has."""
 
+import ast
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from vllm_fork.pysource import modules
+from vllm_fork.pysource import modules, walking
+from vllm_fork.pysource.nodes import bound
 from vllm_fork.rebase.verify.typecheck import interfaces
 from vllm_fork.rebase.verify.typecheck.blame import CarriedPatch
 from vllm_fork.rebase.verify.typecheck.checkout import IN_OVERLAY, Checkout, Version
@@ -17,6 +20,7 @@ from vllm_fork.rebase.verify.typecheck.faults import (
     Fault,
     Key,
 )
+from vllm_fork.rebase.verify.typecheck.scope import Scope
 from vllm_fork.series.delta import FileDelta
 
 _OPPOSITE = {OVERRIDES: OVERRIDES_NOTHING, OVERRIDES_NOTHING: OVERRIDES}
@@ -38,13 +42,13 @@ class Comparison:
 
     def new_faults(self, *, with_own: bool) -> tuple[list[Fault], list[Fault]]:
         """Return the new faults, and with `with_own` those that the patches were written with."""
-        checked, probed = self._scope
+        scope = self._scope
         faults = [
             fault
-            for found in self.checkout.check(self.after, checked, probed).values()
+            for found in self.checkout.check(self.after, scope.checked, scope.probed).values()
             if all(each.rule != SYNTAX for each in found)
             for fault in found
-            if self._counts(fault)
+            if self._counts(fault) and scope.covers(fault)
         ]
         paths = {fault.path for fault in faults}
         was = self._keys(self.before, {path: self._old_paths(path) for path in paths})
@@ -54,7 +58,7 @@ class Comparison:
         renamed = {file.path: file.old_path for file in self.changed}
         base = self._keys(self.base, {f.path: {renamed.get(f.path, f.path)} for f in faults})
         faults = [fault for fault in faults if _is_new(fault, was[fault.path], base[fault.path])]
-        faults = _without_consequences(faults)
+        faults = _without_consequences(faults, self.checkout.files(self.after))
         return (
             [fault for fault in faults if fault.key not in was[fault.path]],
             [fault for fault in faults if fault.key in was[fault.path] and fault.rule != OVERRIDES],
@@ -66,17 +70,12 @@ class Comparison:
         return fault.key in self._keys(version, {fault.path: {fault.path}})[fault.path]
 
     @cached_property
-    def _scope(self) -> tuple[set[str], set[str]]:
-        """The files to check, and those of them in which overrides matter."""
-        ours = {file.path for file in self.changed if file.is_python}
-        ours |= {path for path, _ in self.after.overlay}
-        changes = interfaces.compare(self.changed)
-        using, overriding = interfaces.users(changes, self.checkout.files(self.after))
-        return ours | using, ours | overriding
+    def _scope(self) -> Scope:
+        return Scope(self.changed, self.checkout.files(self.after))
 
     def _keys(self, version: Version, sources: Mapping[str, set[str]]) -> dict[str, set[Key]]:
         """For each path, the keys of the faults in the files that stand for it in a version."""
-        probed = {each for path in self._scope[1] for each in sources.get(path, ())}
+        probed = {each for path in self._scope.probed for each in sources.get(path, ())}
         found = self.checkout.check(version, set().union(*sources.values()), probed)
         keys = {path: {fault.key for fault in faults} for path, faults in found.items()}
         return {path: set().union(*map(keys.__getitem__, each)) for path, each in sources.items()}
@@ -117,14 +116,20 @@ def _is_new(fault: Fault, was: set[Key], base: set[Key]) -> bool:
     return True
 
 
-def _without_consequences(faults: list[Fault]) -> list[Fault]:
+def _without_consequences(faults: list[Fault], files: Mapping[str, bytes]) -> list[Fault]:
     """Nothing overrides a base that cannot be imported, and that is one fault and not many."""
+    unresolved = defaultdict[str, set[str]](set)
+    for fault in faults:
+        if KINDS[fault.rule] == "import":
+            for *_, node in walking.walk(files[fault.path], fault.lines):
+                if isinstance(node, ast.Import | ast.ImportFrom):
+                    unresolved[fault.path] |= {name.partition(".")[0] for name in bound(node)}
 
-    def unit(fault: Fault) -> str:
-        return IN_OVERLAY if fault.path.startswith(IN_OVERLAY) else fault.path
+    def follows(fault: Fault) -> bool:
+        headings = re.findall(rb"class %b\b[^:]*" % fault.key[1].encode(), files[fault.path])
+        return not unresolved[fault.path].isdisjoint(_words(b" ".join(headings)))
 
-    broken = {unit(fault) for fault in faults if KINDS[fault.rule] == "import"}
-    return [f for f in faults if f.rule != OVERRIDES_NOTHING or unit(f) not in broken]
+    return [fault for fault in faults if fault.rule != OVERRIDES_NOTHING or not follows(fault)]
 
 
 def _words(text: bytes) -> set[str]:

@@ -1,9 +1,9 @@
-"""What a change does to the names that other files can use, and which files may use them."""
+"""What a change does to the names that other files can use."""
 
 import ast
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 
 from vllm_fork.pysource import modules
 from vllm_fork.pysource.nodes import bound
@@ -20,11 +20,11 @@ class _Signature:
     parameters: tuple[str, ...] = ()
     required: int = 0
     rest: str = ""
-    """The decorators, and the return type or the bases and abstract methods."""
+    """The decorators, and the return type or the abstract methods."""
+    bases: str = ""
 
     def accepts_calls_of(self, old: "_Signature") -> bool:
-        is_extension = self.parameters[: len(old.parameters)] == old.parameters
-        return is_extension and (self.required, self.rest) == (old.required, old.rest)
+        return replace(self, parameters=self.parameters[: len(old.parameters)]) == old
 
 
 @dataclass
@@ -37,6 +37,8 @@ class InterfaceChanges:
     """Methods and attributes that a class lost."""
     functions: set[str] = field(default_factory=set)
     classes: set[str] = field(default_factory=set)
+    rebased: set[str] = field(default_factory=set)
+    """Those classes that have other bases now."""
     overridden: set[str] = field(default_factory=set)
     """Methods that only gained optional parameters, which callers do not notice."""
 
@@ -57,46 +59,18 @@ def compare(files: Iterable[FileDelta]) -> InterfaceChanges:
             changes.imported.add((module, module))
             continue
         before, after = (dict(_offered(text)) for text in (file.before, file.after))
-        for (owner, name), was in before.items():
-            now = after.get((owner, name))
-            if now != was:
-                _note(changes, module, owner, name, was, now)
+        for (owner, name), (node, source) in before.items():
+            new_node, new_source = after.get((owner, name), (None, None))
+            if new_source != source:
+                was, now = _signature(node), new_node and _signature(new_node)
+                if now != was:
+                    _note(changes, module, owner, name, was, now)
         for owner, name in after.keys() - before.keys():
             if name in _CONSTRUCTORS and ("class", owner) in before:
                 changes.classes.add(owner)
         was_set, is_set = (set(_SELF_ATTRIBUTE.findall(text)) for text in (file.before, file.after))
         changes.members |= {name.decode() for name in was_set - is_set}
     return changes
-
-
-def users(changes: InterfaceChanges, files: Mapping[str, bytes]) -> tuple[set[str], set[str]]:
-    """Return the files that may use a changed name, and those that may override a lost member."""
-
-    def having(name: str, pattern: str = r"\b{0}\b") -> set[str]:
-        word, exact = name.encode(), re.compile(pattern.format(re.escape(name)).encode())
-        return {path for path, text in files.items() if word in text and exact.search(text)}
-
-    found, overriding = set(), set()
-    for module, name in changes.imported:
-        found |= {path for path in having(name) if module.encode() in files[path]}
-    for name in changes.functions:
-        found |= having(name)
-    for name in changes.overridden:
-        found |= having(name, r"def {0}\b")
-    for name in changes.members:
-        found |= having(name)
-        overriding |= having(name, r"(?m)^ +((async )?def {0}\b|{0} *[:=])")
-    pending, seen = list(changes.classes), set(changes.classes)
-    while pending:
-        name = pending.pop()
-        deriving = rf"class (\w+)(?:\[.*\])?\([^)]*\b{re.escape(name)}\b"
-        found |= having(name, r"\b{0}(\(|\[.*\]\(| as )")
-        for path in having(name, deriving):
-            overriding.add(path)
-            subclasses = {each.decode() for each in re.findall(deriving.encode(), files[path])}
-            pending += subclasses - seen
-            seen |= subclasses
-    return found | overriding, overriding
 
 
 def _note(
@@ -113,23 +87,38 @@ def _note(
             changes.overridden.add(name)
     elif is_member and name.startswith("__") and name.endswith("__"):
         changes.classes.add(owner)
+    elif now and owner == "class":
+        changes.classes.add(name)
+        if now.bases != was.bases:
+            changes.rebased.add(name)
     elif now:
-        (changes.classes if owner == "class" else changes.functions).add(name)
+        changes.functions.add(name)
     elif is_member:
         changes.members.add(name)
     else:
         changes.imported.add((module, name))
 
 
-def _offered(text: bytes) -> Iterator[tuple[tuple[str, str], _Signature]]:
-    """Each name, after its class. A class comes after "class", and any other global after ""."""
+def _offered(text: bytes) -> Iterator[tuple[tuple[str, str], tuple[ast.stmt, list[bytes]]]]:
+    """Each name after its class, with its statement and that statement's lines.
+
+    A class comes after "class", and any other global after "".
+    """
+    lines = text.splitlines()
+
+    def with_source(node: ast.stmt) -> tuple[ast.stmt, list[bytes]]:
+        first = min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
+        return node, lines[first - 1 : node.end_lineno]
+
     for statement, _ in modules.top_level(text):
         if isinstance(statement, ast.ClassDef):
-            yield ("class", statement.name), _of_class(statement)
+            yield ("class", statement.name), with_source(statement)
             for member in statement.body:
-                yield from (((statement.name, name), _of(member)) for name in _bound(member))
+                for name in _bound(member):
+                    yield (statement.name, name), with_source(member)
         else:
-            yield from ((("", name), _of(statement)) for name in _bound(statement))
+            for name in _bound(statement):
+                yield ("", name), with_source(statement)
 
 
 def _bound(statement: ast.stmt) -> list[str]:
@@ -142,7 +131,9 @@ def _bound(statement: ast.stmt) -> list[str]:
     return [name for name in bound(statement) if name.isidentifier()]
 
 
-def _of(statement: ast.stmt) -> _Signature:
+def _signature(statement: ast.stmt) -> _Signature:
+    if isinstance(statement, ast.ClassDef):
+        return _class_signature(statement)
     if isinstance(statement, ast.AnnAssign):
         return _Signature(rest=ast.unparse(statement.annotation))
     if not isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef):
@@ -156,7 +147,7 @@ def _of(statement: ast.stmt) -> _Signature:
     return _Signature(tuple(parameters), required, " ".join(words))
 
 
-def _of_class(node: ast.ClassDef) -> _Signature:
+def _class_signature(node: ast.ClassDef) -> _Signature:
     fields = [each for each in node.body if isinstance(each, ast.AnnAssign)]
     abstract = [
         each.name
@@ -164,9 +155,10 @@ def _of_class(node: ast.ClassDef) -> _Signature:
         if isinstance(each, ast.FunctionDef | ast.AsyncFunctionDef)
         and any("abstract" in ast.unparse(mark) for mark in each.decorator_list)
     ]
-    heading = map(ast.unparse, [*node.decorator_list, *node.bases, *node.keywords])
+    heading = map(ast.unparse, [*node.decorator_list, *node.keywords])
     return _Signature(
         tuple(ast.unparse(each.target) for each in fields),
         sum(each.value is None for each in fields),
         " ".join([*heading, *abstract]),
+        " ".join(map(ast.unparse, node.bases)),
     )

@@ -6,6 +6,7 @@ its names.
 """
 
 import ast
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -46,7 +47,10 @@ def for_file(path: str, text: bytes) -> Probes:
         added.append(f"{line}\n")
         return length + len(added)
 
-    for node in _classes(module.body):
+    has_inner_class = re.search(rb"\n[ \t]+class ", text)
+    for node in _statements(module.body) if has_inner_class else module.body:
+        if not isinstance(node, ast.ClassDef):
+            continue
         members = list(_members(node))
         probes.members |= {member.line: member for member in members if member.is_method}
         attributes = [member for member in members if not member.is_method]
@@ -62,12 +66,11 @@ def for_file(path: str, text: bytes) -> Probes:
     return probes
 
 
-def _classes(block: list[ast.stmt]) -> Iterator[ast.ClassDef]:
-    for statement in block:
-        if isinstance(statement, ast.ClassDef):
-            yield statement
-        for part in ("body", "orelse"):
-            yield from _classes(getattr(statement, part, []))
+def _statements(block: list[ast.stmt]) -> Iterator[ast.stmt]:
+    pending = list(block)
+    while pending:
+        yield (statement := pending.pop())
+        pending += [*getattr(statement, "body", ()), *getattr(statement, "orelse", ())]
 
 
 def _members(node: ast.ClassDef) -> Iterator[Member]:

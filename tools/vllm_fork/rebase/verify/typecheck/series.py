@@ -92,8 +92,7 @@ def _findings(
         if number is None or not patches[number].unmerged:
             groups[number, fault.path, fault.key, fault.message].append(fault)
     firsts = [faults[0] for faults in groups.values()]
-    overrides = [fault for fault in firsts if fault.rule == "incompatible-method-override"]
-    notes = checkout.explain(comparison.after, overrides)
+    notes = checkout.explain(comparison.after, [f for f in firsts if f.rule in wording.NEED_NOTES])
     for (number, path, *_), faults in groups.items():
         old_files, files = checkout.files(comparison.before), checkout.files(comparison.after)
         fault, note = faults[0], notes.get(faults[0], "")

@@ -69,17 +69,17 @@ class Project:
             )
         return found
 
-    def explain(self, rule: str, paths: Iterable[str]) -> dict[tuple[str, int], str]:
-        """Return the first note on each diagnostic of a rule, by path and line.
+    def explain(self, paths: Iterable[str]) -> dict[tuple[str, str, int], str]:
+        """Return the first note on each error, by its rule, path and line.
 
         Only ty's format for people has the notes.
         """
         notes = {}
         for block in re.split(r"(?m)^(?=(?:error|warning)\[)", self._run("full", paths)):
-            place = re.search(r"(?m)^ *--> (.+):(\d+):\d+$", block)
+            heading = re.match(r"error\[(.+?)\].*\n *--> (.+):(\d+):\d+\n", block)
             note = re.search(r"(?m)^info: (?!This violates)(.+)$", block)
-            if block.startswith(f"error[{rule}]") and place and note:
-                notes[place[1], int(place[2])] = note[1]
+            if heading and note:
+                notes[heading[1], heading[2], int(heading[3])] = note[1]
         return notes
 
     def _run(self, output_format: str, paths: Iterable[str]) -> str:

@@ -9,6 +9,9 @@ from vllm_fork.pysource.nodes import name_of
 from vllm_fork.rebase.finding import Finding
 from vllm_fork.rebase.verify.typecheck.faults import KINDS, OVERRIDES, Fault
 
+NEED_NOTES = ("incompatible-method-override", "lost-keyword-for-regular-parameter")
+"""The rules whose messages do not say what is wrong."""
+
 _BUILT_IN = {"None", "bool", "bytes", "dict", "float", "int", "list", "set", "str", "tuple"}
 _NUMBERS = {"bool", "float", "int"}
 _MAY_WORK = (
@@ -46,6 +49,8 @@ def is_certain(
         return _are_unrelated(*fault.quoted[-2:]) if "Expected `" in fault.message else False
     if fault.rule == "incompatible-method-override":
         return "Coroutine" in note or not re.search("incompatible (return )?type", note)
+    if fault.rule == "lost-keyword-for-regular-parameter":
+        return _is_called_with(fault.quoted[0], set(re.findall("`(.+?)`", note)), files)
     if fault.rule == "invalid-assignment":
         return "values to unpack" in fault.message
     if fault.rule == "missing-attribute":
@@ -72,6 +77,19 @@ def _registrations(name: str, files: Mapping[str, bytes]) -> int:
     calls = r"(register_(buffer|parameter|module)|add_module|setattr)\(\s*([\w.]+,\s*)?"
     word, pattern = name.encode(), re.compile(f"""{calls}["']{re.escape(name)}["']""".encode())
     return sum(len(pattern.findall(text)) for text in files.values() if word in text)
+
+
+def _is_called_with(method: str, keywords: set[str], files: Mapping[str, bytes]) -> bool:
+    """Whether some call of a method of that name may pass one of the keywords."""
+    call = f".{method}(".encode()
+    for text in (text for text in files.values() if call in text):
+        lines = [n for n, line in enumerate(text.splitlines(), 1) if call in line]
+        for *_, node in walking.walk(text, lines):
+            match node:
+                case ast.Call(func=ast.Attribute(attr=name), keywords=given) if name == method:
+                    if any(each.arg is None or each.arg in keywords for each in given):
+                        return True
+    return False
 
 
 def _are_unrelated(expected: str, found: str) -> bool:
