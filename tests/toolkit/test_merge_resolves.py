@@ -114,13 +114,20 @@ BOTH_ADD = {
         o|NAMES = ["ü"]
         r|NAMES = ["é", "ü"]
     """,
-    "the start of a list, under its comment": """
-        *|NAMES = [
-        *|    # In order of preference.
+    "the start of a list whose order means nothing, under its comment": """
+        *|is_known = "a" in [
+        *|    # The newest first.
         U|    "b",
         O|    "c",
         *|    "a",
         *|]
+    """,
+    "the start of a dict, where ours stays first": """
+        *|RANKS = {
+        O|    "ours": 1,
+        U|    "new": 2,
+        *|    "old": 3,
+        *|}
     """,
     "a set": """
         b|NAMES = {1, (2)}
@@ -335,6 +342,15 @@ NEIGHBOURS = {
         U|    "b2",
         *|]
     """,
+    "the import above our optional one was removed": """
+        *|import os
+        bo|import re
+        O|try:
+        O|    import fork
+        O|except ImportError:
+        O|    fork = None
+        *|import sys
+    """,
     "a neighbouring entry was removed": """
         *|table = {
         *|    "a": 1,
@@ -381,6 +397,95 @@ NEIGHBOURS = {
     """,
 }
 
+IMPORTS = {
+    "the same statement": """
+        *|import os
+        U|import re
+        uor|from abc import ABC
+        O|from fork import hook
+    """,
+    "the same name, among others": """
+        b|from typing import Any
+        u|from typing import Any, Literal, TypeAlias
+        o|from typing import Any, Literal, Self
+        r|from typing import Any, Literal, TypeAlias, Self
+    """,
+    "the same name, on a line of its own": """
+        *|from typing import (
+        *|    Any,
+        uor|    Literal,
+        U|    Never,
+        O|    Self,
+        *|)
+    """,
+    "the same name, for type checkers": """
+        *|from typing import TYPE_CHECKING
+        *|if TYPE_CHECKING:
+        *|    import os
+        U|    from a import B, C
+        o|    from a import B
+        O|    import fork
+    """,
+    "a name in a statement that upstream removed": """
+        *|import os
+        b|from typing import Optional
+        o|from typing import Optional, Self
+        r|from typing import Self
+    """,
+}
+
+COMMENTS = {
+    "above a statement": """
+        *|def f(a):
+        b|    # Start.
+        U|    # Start it.
+        O|    # Start, with our hook.
+        bu|    a.start()
+        O|    a.start(hook=True)
+    """,
+    "at the end of a line": """
+        b|x = dict(a=1)  # a
+        u|x = dict(a=1)  # noqa
+        o|x = dict(a=2)  # ours
+        r|x = dict(a=2)  # noqa  # ours
+    """,
+    "on a statement that the patch removes": """
+        *|def f(a):
+        b|    a.warn()  # Once.
+        u|    a.warn()  # Twice.
+        *|    return a
+    """,
+    "and nothing else": """
+        b|# Old.
+        U|# Theirs.
+        O|# Ours.
+        *|x = 1
+    """,
+}
+
+DOCSTRINGS = {
+    "both add a line": '''
+        *|backend = "auto"
+        *|"""One of:
+        b|- auto"""
+        uor|- auto
+        u|- theirs"""
+        r|- theirs
+        O|- ours"""
+    ''',
+    "both reword a line": '''
+        *|def f(a):
+        b|    """Start.
+        u|    """Start it.
+        O|    """Start, with our hook.
+        *|
+        bo|    Returns nothing.
+        U|    Returns None.
+        *|    """
+        O|    a.hook()
+    ''',
+}
+
 LONG = "".join(f"\n OWNER|setting_{n} = {n}" for n in range(12))
 BUILD = """
     HAS|def build(app):
@@ -394,6 +499,10 @@ def build(has, hooked):
     return BUILD.replace("HAS", has).replace("HOOKED", hooked)
 
 
+def caller(name):
+    return f"\n == pkg/user.py\n bo|from pkg.module import {name}\n U|from pkg.other import {name}"
+
+
 MOVES = {
     "within the file": "*|def hook(app): ..."
     + build("bo", "o")
@@ -403,7 +512,8 @@ MOVES = {
     + LONG.replace("OWNER", "*")
     + build("bo", "o")
     + "\n == pkg/other.py\n *|import re\n r|from fork import hook\n *|"
-    + build("U", "r"),
+    + build("U", "r")
+    + caller("build"),
     "leaving a wrapper behind": "*|from fork import hook"
     + LONG.replace("OWNER", "*")
     + build("bo", "o")
@@ -414,6 +524,29 @@ MOVES = {
     + LONG.replace("OWNER", "bo")
     + build("bo", "o")
     + "\n == pkg/other.py\n *|from fork import hook"
+    + build("U", "r")
+    + caller("build"),
+    "past a copy, to where a caller's attribute leads": "*|from fork import hook"
+    + LONG.replace("OWNER", "*")
+    + build("bo", "o")
+    + "\n == pkg/copy.py\n U|from fork import hook"
+    + build("U", "")
+    + "\n == pkg/other.py\n U|from fork import hook"
+    + build("U", "r")
+    + "\n == pkg/user.py\n bo|from . import module\n bo|module.build(1)"
+    + "\n U|from . import other\n U|other.build(1)",
+    "with its only caller": "*|from fork import hook"
+    + LONG.replace("OWNER", "*")
+    + build("bo", "o")
+    + "\n bo|def main(): build(1)\n == pkg/other.py\n U|from fork import hook"
+    + build("U", "r")
+    + "\n U|def main(): build(1)"
+    + caller("main"),
+    "into a package that passes it on": "bo|from fork import hook"
+    + LONG.replace("OWNER", "bo")
+    + build("bo", "o")
+    + "\n == pkg/module/__init__.py\n U|from .apps import *"
+    + "\n == pkg/module/apps.py\n U|from fork import hook"
     + build("U", "r"),
     "cut down, and imported back": "*|from fork import hook\n U|from .other import build"
     + LONG.replace("OWNER", "*")
@@ -433,9 +566,12 @@ MOVES = {
         U|    beta: int = 2
         U|    gamma: int = 2
         r|    ours: int = 3
-    """,
-    "a method, to a class that is nested": '''
-        *|class Server:
+    """
+    + caller("Config"),
+    "a method, to a base class that is nested": '''
+        U|from pkg.other import Outer
+        bo|class Server:
+        U|class Server(Outer.Mixin):
         *|    port = 1
         bo|    def run(self, job):
         bo|        text = """a
@@ -452,7 +588,14 @@ MOVES = {
         U|            return job.finish(text)
     ''',
 }
-KINDS = {"both-added": BOTH_ADD, "neighbour": NEIGHBOURS, "moved": MOVES}
+KINDS = {
+    "both-added": BOTH_ADD,
+    "neighbour": NEIGHBOURS,
+    "import": IMPORTS,
+    "comment": COMMENTS,
+    "docstring": DOCSTRINGS,
+    "moved": MOVES,
+}
 
 
 @pytest.mark.parametrize(
@@ -507,8 +650,30 @@ def test_the_report_says_whose_additions_go_first(bench):
         '*|NAMES = [\n *|    "a",\n u|    "b",\n uo|    "ours",\n u|    "c",\n *|]',
         "*|def f(a):\n bo|    a.run(1)\n u|    a.run(2)\n uo|    a.hook()",
         "*|def f(a):\n b|    x = 1\n uo|    x = 2\n bo|    return x\n u|    return -x",
+        "b|# Old.\n u|# Theirs.\n o|# Ours.\n b|x = 1\n uo|x = 2",
+        '*|def f(a):\n b|  """Old."""\n u|  """New."""\n o|  """Ours."""\n b|  a()\n uo|  a(1)',
+        "*|import os\n u|from a import b, c\n o|from a import c",
     ],
 )
 def test_a_patch_that_upstream_has_merged_is_dropped(bench, text):
     step = bench.carry(*versions(text)[:3])
     assert (step.outcome, step.tree) == ("merged", step.parent)
+
+
+def test_a_docstring_that_only_the_patch_changed_outlives_the_code_that_upstream_took(bench):
+    base, upstream, ours, right = versions('''
+        b|# Old.
+        U|# Theirs.
+        O|# Ours.
+        b|x = 1
+        uor|x = 2
+        bu|"""Help."""
+        O|"""Our help."""
+    ''')
+    assert bench.files(bench.carry(base, upstream, ours).tree) == right
+
+
+def test_an_import_that_both_sides_removed_is_gone(bench):
+    text = "*|import os\n b|import re\n U|import sys\n O|import fork"
+    base, upstream, ours, right = versions(text)
+    assert bench.files(bench.carry(base, upstream, ours).tree) == right

@@ -9,6 +9,8 @@ MODULE = "*|import os\n u|{}\n o|{}"
 FIELDS = "*|class A:\n *|    a = 1\n u|    {}\n o|    {}"
 PREPARED = "x = b['x']\n u|    x['default'] = 1\n u|    a.add_argument('--x', **x)"
 ORDER = "order could matter"
+DEEP = "\n b|z = {0}\n u|z = {0} + 3\n o|z = {0} + 2".format("+".join("1" * 1200))
+CALLER = "\n == pkg/user.py\n bo|from pkg.module import build\n u|from pkg.a import build"
 FILLER = "".join(f"\n *|setting_{n} = {n}" for n in range(9))
 BUILD = """
  {0}|def build(app):
@@ -29,7 +31,10 @@ DOUBTS = [
     ("both sides changed `a`", line("f(a=1)", "f(a=2)", "f(a=3)")),
     ("both sides changed `'k'`", line("t = {'k': 1}", "t = {'k': 2}", "t = {'k': 3}")),
     ("both sides removed or rewrote", line("x = [a, b]", "x = [a, c]", "x = [a, d]")),
-    ("same comment", line("x = 1  # a", "x = 1  # b", "x = 1  # c")),
+    ("a tool obeys it", line("#!/bin/a", "#!/bin/b", "#!/bin/c") + "\n *|x = 1"),
+    ("same quotes", line('"""A."""', 'r"""B."""', '"""C."""')),
+    ("both sides changed `x`", line('x = """A."""', 'x = """B."""', 'x = """C."""')),
+    ("nested too deeply", MODULE.format("import re", "import fork") + DEEP),
     ("something else", line("x = [a]", "x = {a}", "x = [a, b]")),
     ("both sides added `'k'`", line("t = {0: 0}", "t = {0: 0, 'k': 1}", 't = {0: 0, "k": 2}')),
     ("both sides added `'k'`", line("t = {0: 0}", "t = {'k': 1, 0: 0}", "t = {0: 0, 'k': 1}")),
@@ -67,6 +72,9 @@ DOUBTS = [
     (ORDER, FIELDS.format("B = 2", "OURS = 2")),
     (ORDER, FIELDS.format("b: int = 2", "ours: int")),
     (ORDER, line("t = {0: 0}", "t = {0: 0, **more}", "t = {0: 0, 1: 1}")),
+    (ORDER, line("x = [a, b]", "x = [c, a, b]", "x = [d, a, b]")),
+    (ORDER, line("x = [a, b]", "x = [a, c, b]", "x = [a, d, b]")),
+    (ORDER, line("x = [a, b]", "x = [c, a, b]", "x = [d, b]")),
     (ORDER, "u|@theirs\n o|@ours\n *|def f(): ..."),
     (
         "both sides changed `if a:`",
@@ -109,7 +117,51 @@ DOUBTS = [
         FILLER
         + BUILD.format("bo", "o")
         + "\n == pkg/a.py"
-        + BUILD.format("u", "u").replace("hook", "lock"),
+        + BUILD.format("u", "u").replace("hook", "lock")
+        + CALLER,
+    ),
+    (
+        "no import or caller leads there",
+        FILLER + BUILD.format("bo", "o") + "\n == pkg/a.py" + BUILD.format("u", ""),
+    ),
+    (
+        "removed or rewrote",  # The old one is still there, so the one in a.py is a copy.
+        FILLER
+        + BUILD.format("bo", "o")
+        + "\n u|def build(*, settings=None):\n u|    raise Unsupported(settings, 1, 2, 3)"
+        + "\n == pkg/a.py"
+        + BUILD.format("u", "")
+        + CALLER,
+    ),
+    (
+        "may have moved to pkg/a.py and to pkg/b.py",
+        FILLER
+        + BUILD.format("bo", "o")
+        + "".join(f"\n == pkg/{name}.py" + BUILD.format("u", "") for name in "ab")
+        + CALLER
+        + CALLER.replace("user", "second").replace("pkg.a", "pkg.b"),
+    ),
+    (
+        "gave way to `pkg.a.build`, which was there before",
+        FILLER + BUILD.format("bo", "o") + "\n == pkg/a.py" + BUILD.format("*", "") + CALLER,
+    ),
+    (
+        "where `pkg.twin.build` would change with it",
+        FILLER
+        + BUILD.format("bo", "o")
+        + "\n == pkg/a.py"
+        + BUILD.format("u", "")
+        + "\n == pkg/twin.py\n u|from pkg.a import build"
+        + BUILD.format("bo", "")
+        + CALLER,
+    ),
+    (
+        "where `pkg.other.Qwen` would change with it",
+        "u|from pkg.base import Base\n bo|class Llama:\n u|class Llama(Base):\n *|  size = 1"
+        + BUILD.format("bo", "o").replace("|", "|  ")
+        + "\n == pkg/base.py\n u|class Base:"
+        + BUILD.format("u", "").replace("|", "|  ")
+        + "\n == pkg/other.py\n u|from pkg.base import Base\n u|class Qwen(Base): ...",
     ),
     ("CONFLICT (add/add)", "*|a = 1\n == pkg/new.py\n u|import a\n o|import b"),
     ("CONFLICT (content)", "== notes.txt\n *|import a\n u|import b\n o|import c"),

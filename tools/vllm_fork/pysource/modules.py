@@ -3,11 +3,12 @@
 import ast
 import enum
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from vllm_fork.git import Repository
 from vllm_fork.pysource.nodes import bound
 from vllm_fork.pysource.parsing import parse
+from vllm_fork.text import decode, encode
 
 
 class Availability(enum.IntEnum):
@@ -23,17 +24,29 @@ class Modules:
 
     def __init__(self, repository: Repository, tree: str) -> None:
         self.repository, self.tree = repository, tree
+        self._found: dict[str, tuple[str | None, bytes | None]] = {}
 
     def has_file(self, path: str) -> bool:
         return self.repository.find(f"{self.tree}:{path}") is not None
 
     def source(self, module: str) -> bytes | None:
         """Return a module's text: empty for a bare folder, and None if it is absent."""
-        stem = module.replace(".", "/")
-        for path in (f"{stem}/__init__.py", f"{stem}.py"):
-            if (text := self.repository.read(self.tree, path)) is not None:
-                return text
-        return b"" if self.has_file(f"{stem}/") else None
+        return self._find(module)[1]
+
+    def path(self, module: str) -> str | None:
+        """Return the path of a module's file, if it has one."""
+        return self._find(module)[0]
+
+    def _find(self, module: str) -> tuple[str | None, bytes | None]:
+        if module not in self._found:
+            stem = module.replace(".", "/")
+            for path in (f"{stem}/__init__.py", f"{stem}.py"):
+                if (text := self.repository.read(self.tree, path)) is not None:
+                    self._found[module] = path, text
+                    break
+            else:
+                self._found[module] = None, b"" if self.has_file(f"{stem}/") else None
+        return self._found[module]
 
     def availability(
         self, module: str, name: str | None, seen: tuple[str, ...] = ()
@@ -103,10 +116,31 @@ def name_of_file(path: str) -> str:
     return path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
 
 
-def definers(repository: Repository, tree: str, name: str, nested: bool = True) -> list[str]:
+def package_of(path: str) -> str:
+    """Return the dotted name of the package from which a file's relative imports start."""
+    return path.rpartition("/")[0].replace("/", ".")
+
+
+def definers(
+    repository: Repository, tree: str, name: str, nested: bool = True, under: str = "."
+) -> list[str]:
     """Return the Python files that seem to define a name."""
-    indent = "[ \t]*" if nested else ""
-    pattern = f"^{indent}((async +)?def|class) +{name}\\b|^{name} *(:|=[^=])"
-    output, _ = repository.query("grep", "-l", "-z", "-I", "-E", "-e", pattern, tree)
+    word, indent = re.escape(encode(name)), rb"[ \t]*" if nested else b""
+    pattern = re.compile(
+        rb"\n(?:%b(?:async +def|def|class) +%b\b|%b *(?::|=[^=]))" % (indent, word, word)
+    )
+    found = mentioners(repository, tree, [name], under)
+    return [path for path in found if pattern.search(b"\n" + (repository.read(tree, path) or b""))]
+
+
+def mentioners(repository: Repository, tree: str, words: Iterable[str], under: str) -> list[str]:
+    """Return the Python files in a folder that have any of the words in their text."""
+    patterns = (part for word in words for part in ("-e", word))
+    output, _ = repository.query("grep", "-lzIFw", *patterns, tree, "--", under)
     paths = (hit.partition(b":")[2] for hit in output.split(b"\0"))
-    return [path.decode(errors="surrogateescape") for path in paths if path.endswith(b".py")]
+    return [decode(path) for path in paths if path.endswith(b".py")]
+
+
+def top_folder(path: str) -> str:
+    """Return the folder of the top-level package that a file is in."""
+    return path.partition("/")[0] if "/" in path else "."

@@ -3,7 +3,19 @@
 import ast
 from collections.abc import Iterator
 
-Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+Definition = Function | ast.ClassDef
+Name = tuple[str, ...]
+"""A dotted name: a definition's comes after those of the classes around it."""
+
+
+def dotted(node: ast.AST) -> Name:
+    """Return the parts of `a.b.c`, or nothing for any other expression."""
+    parts = []
+    while isinstance(node, ast.Attribute):
+        parts.append(node.attr)
+        node = node.value
+    return (node.id, *reversed(parts)) if isinstance(node, ast.Name) else ()
 
 
 def name_of(node: ast.AST) -> str | None:
@@ -58,8 +70,22 @@ def mentioned(statement: ast.AST) -> Iterator[str]:
 
 def evaluated(node: ast.AST) -> Iterator[ast.AST]:
     """Yield the nodes of a statement that run in its own scope when it does."""
-    yield node
-    later = node.body if isinstance(node, Definition) else []
-    for child in ast.iter_child_nodes(node):
-        if child not in later and not isinstance(node, ast.Lambda):
-            yield from evaluated(child)
+    pending = [node]
+    while pending:
+        node = pending.pop()
+        yield node
+        if not isinstance(node, ast.Lambda):
+            later = set(node.body) if isinstance(node, Definition) else set()
+            pending += reversed([c for c in ast.iter_child_nodes(node) if c not in later])
+
+
+def is_unordered(parent: ast.AST | None) -> bool:
+    """Return whether the order of a list or tuple means nothing directly under this node."""
+    match parent:
+        case ast.Assign(targets=[ast.Name(id=name)]) | ast.AnnAssign(target=ast.Name(id=name)):
+            return name in ("__all__", "__slots__")
+        case ast.Call(func=ast.Name(id=name)):
+            return name in ("frozenset", "isinstance", "issubclass", "set")
+        case ast.Compare(ops=[ast.In() | ast.NotIn()]) | ast.keyword(arg="choices"):
+            return True
+    return False

@@ -5,7 +5,7 @@ import warnings
 from functools import lru_cache
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=24)
 def parse(text: bytes) -> ast.Module | None:
     """Return the syntax tree, or None for anything but valid Python.
 

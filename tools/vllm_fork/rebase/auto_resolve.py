@@ -8,8 +8,8 @@ from vllm_fork.rebase import git_merge
 from vllm_fork.rebase.finding import Finding
 from vllm_fork.rebase.git_merge import UnmergedPath
 from vllm_fork.rebase.moves import Move, MoveFollower
-from vllm_fork.rebase.syntax import merge
-from vllm_fork.rebase.syntax.source import AmbiguousMerge
+from vllm_fork.rebase.syntax import merge, prose
+from vllm_fork.rebase.syntax.source import TOO_DEEP, AmbiguousMerge
 from vllm_fork.series import delta
 from vllm_fork.series.stack import Index
 
@@ -60,7 +60,9 @@ def resolve(index: Index, base: str, onto: str, ours: str, auto: bool) -> MergeR
             files[conflict.unmerged.path] = conflict.unmerged.upstream
     result.tree = index.put(tree, files)
     if auto and result.conflicts and _is_absorbed(index, onto, tree, unmerged_paths):
-        return MergeResult(onto)
+        return MergeResult(onto, signature=result.signature)
+    if not result.conflicts and _leaves_only_prose(repository, base, ours, onto, result.tree):
+        return MergeResult(onto, signature=result.signature)
     return result
 
 
@@ -93,6 +95,8 @@ def _by_syntax(
             )
         except AmbiguousMerge as ambiguity:
             conflict.reasons.append(str(ambiguity))
+        except RecursionError:
+            conflict.reasons.append(TOO_DEEP)
 
     settled: dict[str, bytes | None] = {p: t for p, t in follower.texts.items() if p not in texts}
     findings = list(follower.findings)
@@ -157,5 +161,28 @@ def _is_absorbed(index: Index, onto: str, merged: str, unmerged_paths: list[Unme
             old, upstream, ours, partial(git_merge.merge_lines, repository), absorb=True
         )
         if found.ambiguities or found.text != upstream:
+            return False
+    return True
+
+
+def _leaves_only_prose(
+    repository: Repository, base: str, ours: str, onto: str, merged: str
+) -> bool:
+    """Whether upstream has all of the patch's code, and only words it differently.
+
+    A docstring that the patch alone changed or added is worth keeping the patch for.
+    """
+    left = delta.between(repository, onto, merged)
+    if not all(f.is_python and f.old and f.new and f.old.mode == f.new.mode for f in left):
+        return False
+    if not all(f.path == f.old_path and prose.is_same_code(f.before, f.after) for f in left):
+        return False
+    original = delta.between(repository, base, ours)
+    if all(prose.is_same_code(file.before, file.after) for file in original):
+        return False
+    untouched = {text for file in original for text in prose.docstrings(file.before)}
+    for file in left:
+        theirs, result = prose.docstrings(file.before), prose.docstrings(file.after)
+        if len(result) > len(theirs) or untouched & ({*theirs} - {*result}):
             return False
     return True

@@ -8,10 +8,12 @@ from pathlib import Path
 from vllm_fork import git
 from vllm_fork.git import Entry, Repository
 from vllm_fork.patchset.patch import Description
+from vllm_fork.rebase.syntax.source import Keep
 from vllm_fork.series import stack
 from vllm_fork.text import decode
 
 UPSTREAM, PATCH = "upstream", "the patch"
+_KEEP = {None: (), "both": ("--union",), "the patch": ("--theirs",)}
 _SCRATCH = Description(git.NAME, git.EMAIL, git.DATE, "Scratch", "")
 
 
@@ -82,7 +84,7 @@ def merge_trees(
 
 
 def merge_lines(
-    repository: Repository, base: bytes, upstream: bytes, ours: bytes
+    repository: Repository, base: bytes, upstream: bytes, ours: bytes, keep: Keep | None = None
 ) -> tuple[bytes, bool]:
     """Merge three texts. Return the result, and whether it is free of markers."""
     with tempfile.TemporaryDirectory(prefix="vllm-fork-") as folder:
@@ -90,4 +92,4 @@ def merge_lines(
         for file, text in zip(files, (upstream, base, ours), strict=True):
             file.write_bytes(text)
         labels = ("-L", UPSTREAM, "-L", "base", "-L", PATCH)
-        return repository.query("merge-file", "--stdout", *labels, *map(str, files))
+        return repository.query("merge-file", "--stdout", *_KEEP[keep], *labels, *map(str, files))

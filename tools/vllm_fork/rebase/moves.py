@@ -1,4 +1,4 @@
-"""Follow a function, class or table that upstream moved to another scope or file."""
+"""Make a patch's change to a function, class or table in the place to which upstream moved it."""
 
 import ast
 import posixpath
@@ -9,20 +9,19 @@ from functools import partial
 
 from vllm_fork.git import Repository
 from vllm_fork.pysource import modules
-from vllm_fork.pysource.nodes import Definition, name_of
-from vllm_fork.pysource.parsing import parse
+from vllm_fork.pysource.nodes import Definition, Name, name_of
+from vllm_fork.pysource.symbols import Symbol
 from vllm_fork.rebase import git_merge
 from vllm_fork.rebase.finding import Finding
 from vllm_fork.rebase.syntax import encoding, identity, merge, outline
 from vllm_fork.rebase.syntax.matching import ALIKE, similarity
 from vllm_fork.rebase.syntax.outline import Container, Item
 from vllm_fork.rebase.syntax.source import AmbiguousMerge, Source, reindent, tokens
-
-Name = tuple[str, ...]
-"""A definition's name, after those of the classes around it."""
+from vllm_fork.rebase.whereabouts import Whereabouts
 
 _ASSIGNMENT = ast.Assign | ast.AnnAssign
-_ALIKE_IF_IMPORTED = 0.2
+_LEAST_LEFT = 0.2
+"""The share of its words that a definition must keep for a merge with it to mean anything."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,8 @@ class MoveFollower:
     """Makes the patch's changes to moved definitions in the places where they now are."""
 
     def __init__(self, repository: Repository, base: str, onto: str, merged: str) -> None:
-        self.repository, self.base, self.onto, self.merged = repository, base, onto, merged
+        self.repository, self.onto, self.merged = repository, onto, merged
+        self.whereabouts = Whereabouts(repository, base, onto)
         self.by_line = partial(git_merge.merge_lines, repository)
         self.texts: dict[str, bytes] = {}
         """The files that differ from what `merged` holds."""
@@ -61,7 +61,7 @@ class MoveFollower:
                 continue
             if name in there and similarity(old.tokens, there[name].tokens) >= ALIKE:
                 continue
-            if move := self._destination(old_path, name, old, upstream):
+            if move := self._destination(old_path, name, old):
                 received.append((move, self._apply(move, old, new)))
                 undone.append((name, new, old))
         text = encoding.plain(ours)
@@ -77,23 +77,29 @@ class MoveFollower:
     def _read(self, tree: str, path: str) -> bytes:
         return self.repository.read(tree, path) or b""
 
-    def _destination(self, old_path: str, name: Name, old: Item, upstream: bytes) -> Move | None:
-        """The one new definition of that name that is much like the old, or is imported for it."""
-        found, homes = [], _imported_from(old_path, upstream, name[0])
-        for path in modules.definers(self.repository, self.onto, name[-1]):
-            earlier, now = (_definitions(self._read(tree, path)) for tree in (self.base, self.onto))
-            for new_name, new in now.items():
-                is_same_sort = new_name[-1] == name[-1] and (len(new_name) > 1) == (len(name) > 1)
-                was = earlier.get(new_name)
-                is_new = not was or similarity(was.tokens, new.tokens) < ALIKE
-                is_imported = new_name == name and modules.name_of_file(path) in homes
-                least = _ALIKE_IF_IMPORTED if is_imported else ALIKE
-                if is_same_sort and is_new and similarity(old.tokens, new.tokens) >= least:
-                    found.append(Move(old_path, name, path, new_name))
-        if len(found) > 1:
-            places = " and to ".join(map(str, found))
-            raise AmbiguousMerge(f"`{'.'.join(name)}` may have moved to {places}")
-        return found[0] if found else None
+    def _destination(self, old_path: str, name: Name, old: Item) -> Move | None:
+        """The new definition to which the old one's users are now led, if it took over no other."""
+        where, symbol = self.whereabouts, Symbol(modules.name_of_file(old_path), name)
+        title, places = f"`{'.'.join(name)}`", sorted(where.of(symbol))
+        if not places and len(name) == 1 and (paths := where.namesakes(name[0])):
+            raise AmbiguousMerge(
+                f"{title} may have moved to {' and to '.join(paths[:3])}, "
+                "but no import or caller leads there"
+            )
+        moves = [Move(old_path, name, where.new.path(p.module) or str(p), p.name) for p in places]
+        if len(moves) > 1:
+            raise AmbiguousMerge(f"{title} may have moved to {' and to '.join(map(str, moves))}")
+        if not moves or (moves[0].path, moves[0].new) == (old_path, name):
+            return None
+        (move,), (place,) = moves, places
+        new = _definitions(self._read(self.onto, move.path)).get(move.new)
+        if not new or similarity(old.tokens, new.tokens) < _LEAST_LEFT:
+            return None
+        if place != symbol and where.was_there(symbol, place):
+            raise AmbiguousMerge(f"{title} gave way to `{place}`, which was there before")
+        if other := where.other_user(symbol, place):
+            raise AmbiguousMerge(f"{title} moved to {move}, where `{other}` would change with it")
+        return move
 
     def _apply(self, move: Move, old: Item, new: Item) -> set[bytes]:
         """Merge at the new place. Returns the words that the patch brings there."""
@@ -170,7 +176,7 @@ class MoveFollower:
                     return
                 raise AmbiguousMerge(f"`{name}` means something else in {move.path}")
         above = 0
-        while _is_import(items[above]) or identity.is_docstring(items[above]):
+        while identity.is_import(items[above]) or identity.is_docstring(items[above]):
             above += 1
         last = items[above - 1] if above else None
         place = last.end + len(last.tail) if last else items[0].start
@@ -205,22 +211,8 @@ def _definitions(text: bytes) -> dict[Name, Item]:
         return {}
 
 
-def _imported_from(path: str, text: bytes, name: str) -> set[str]:
-    """The modules from which a file takes a name."""
-    module, package = parse(text), posixpath.dirname(path).replace("/", ".")
-    return {
-        modules.absolute(node, package)
-        for node in (module.body if module else [])
-        if isinstance(node, ast.ImportFrom) and name in (alias.name for alias in node.names)
-    }
-
-
-def _is_import(item: Item) -> bool:
-    return len(item.nodes) == 1 and isinstance(item.node, ast.Import | ast.ImportFrom)
-
-
 def _imports(text: bytes) -> list[Item]:
-    return list(filter(_is_import, outline.module_container(Source(text)).items))
+    return list(filter(identity.is_import, outline.module_container(Source(text)).items))
 
 
 def _without(text: bytes, item: Item, base: bytes) -> bytes:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from vllm_fork.pysource.parsing import parse
-from vllm_fork.rebase.syntax import identity, placement
+from vllm_fork.rebase.syntax import identity, placement, prose
 from vllm_fork.rebase.syntax.matching import Matching
 from vllm_fork.rebase.syntax.outline import Kind
 from vllm_fork.rebase.syntax.placement import Insertion
@@ -44,11 +44,14 @@ def check_absorbed(insertion: Insertion, theirs: Matching) -> None:
         raise AmbiguousMerge("upstream lacks what the patch adds")
 
 
-def check_token_counts(result: bytes, base: bytes, upstream: bytes, ours: bytes) -> None:
-    """Raise unless the result parses, and has each token as often as the two sides say."""
+def check_token_counts(result: bytes, *versions: bytes, with_prose: bool) -> None:
+    """Raise unless the result parses, and has each token as often as the two sides say.
+
+    The versions are the base, upstream's and the patch's.
+    """
     if parse(result) is None:
         raise AmbiguousMerge("both sides' changes together are not valid Python")
-    had, theirs, mine, found = (Counter(_words(t)) for t in (base, upstream, ours, result))
+    had, theirs, mine, found = (Counter(_words(t, with_prose)) for t in (*versions, result))
     for token in had | theirs | mine | found:
         a, b = theirs[token] - had[token], mine[token] - had[token]
         shared = min(a, b, key=abs) if a * b > 0 else 0  # Both may have made the same change.
@@ -57,6 +60,7 @@ def check_token_counts(result: bytes, base: bytes, upstream: bytes, ours: bytes)
             raise AmbiguousMerge(f"both sides changed the text around `{decode(token)[:50]}`")
 
 
-def _words(text: bytes) -> Iterator[bytes]:
+def _words(text: bytes, with_prose: bool) -> Iterator[bytes]:
     """A long string counts line by line, since both sides may have edited one docstring."""
-    return (line.strip() for token in tokens(text) for line in token.split(b"\n"))
+    counted = (token for token in tokens(text) if with_prose or not prose.is_prose(token))
+    return (line.strip() for token in counted for line in token.split(b"\n"))

@@ -47,6 +47,10 @@ def is_docstring(item: Item) -> bool:
     return False
 
 
+def is_import(item: Item) -> bool:
+    return len(item.nodes) == 1 and isinstance(item.node, ast.Import | ast.ImportFrom)
+
+
 def is_positional(item: Item, container: list[Item]) -> bool:
     if item.kind is Kind.PARAMETERS:
         earlier = container[: container.index(item)]

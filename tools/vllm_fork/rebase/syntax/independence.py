@@ -48,7 +48,7 @@ def rank(item: Item) -> int:
     """Return an item's place in the customary order: imports, values, definitions, other code."""
     if not item.kind.is_block:
         return int(item.core.startswith(b"**"))
-    if isinstance(item.node, ast.Import | ast.ImportFrom):
+    if isinstance(item.node, ast.Import | ast.ImportFrom) or _effect(item) is SideEffect.IMPORTS:
         return 0
     if isinstance(item.node, Definition):
         return 2
@@ -127,6 +127,8 @@ def _effect(item: Item) -> SideEffect:
             return SideEffect.DECORATES if _decorators(node) else SideEffect.NOTHING
         case [ast.If(test=ast.Name(id="TYPE_CHECKING"), orelse=[])]:
             return SideEffect.NOTHING
+        case [ast.Try() as node] if _is_optional_import(node):
+            return SideEffect.IMPORTS
         case [
             ast.Assign(targets=[target], value=value) | ast.AnnAssign(target=target, value=value)
         ]:
@@ -134,6 +136,21 @@ def _effect(item: Item) -> SideEffect:
         case [node] if options(node):
             return SideEffect.OPTION
     return SideEffect.ANYTHING
+
+
+def _is_optional_import(node: ast.Try) -> bool:
+    """Whether it only imports, and sets names to constants to say how that went."""
+
+    def is_plain(statement: ast.stmt) -> bool:
+        match statement:
+            case ast.Import(names=names) | ast.ImportFrom(names=names):
+                return names[0].name != "*"
+            case ast.Pass() | ast.Assign(targets=[ast.Name()], value=ast.Constant()):
+                return True
+        return False
+
+    handled = [statement for handler in node.handlers for statement in handler.body]
+    return all(map(is_plain, [*node.body, *handled, *node.orelse, *node.finalbody]))
 
 
 def _assignment(scope: Kind, target: ast.expr, value: ast.expr | None) -> SideEffect:

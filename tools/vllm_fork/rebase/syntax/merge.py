@@ -1,6 +1,5 @@
 """Replay a patch's changes on upstream's text, container by container."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from vllm_fork.rebase.finding import Finding
@@ -8,19 +7,25 @@ from vllm_fork.rebase.syntax import (
     encoding,
     guards,
     identity,
-    independence,
+    imports,
     layout,
     outline,
     placement,
+    prose,
 )
 from vllm_fork.rebase.syntax.layout import Piece
 from vllm_fork.rebase.syntax.matching import Matching
 from vllm_fork.rebase.syntax.outline import Container, Item, Kind
 from vllm_fork.rebase.syntax.placement import Insertion
-from vllm_fork.rebase.syntax.source import AmbiguousMerge, Source, reindent, tokens
-
-LineMerge = Callable[[bytes, bytes, bytes], tuple[bytes, bool]]
-"""Git's merge of the base, upstream's text and ours; and whether it is free of markers."""
+from vllm_fork.rebase.syntax.source import (
+    TOO_DEEP,
+    AmbiguousMerge,
+    LineMerge,
+    Source,
+    comments,
+    reindent,
+    tokens,
+)
 
 
 @dataclass
@@ -43,12 +48,16 @@ def merge(
         texts = [encoding.plain(text) for text in (base, upstream, ours)]
         if len({encoding.convention(text) for text in (base, ours)}) > 1:
             raise AmbiguousMerge("the patch changes the file's line ends or its byte-order mark")
+        texts[0] = imports.without_those_both_removed(*texts)
+        texts[2], merger.merged.resolutions = imports.reconcile(*texts)
         roots = [outline.module_container(Source(text)) for text in texts]
         result = merger.container(roots[0], roots[1], roots[2], ())
         if not merger.merged.ambiguities:
-            guards.check_token_counts(result, *texts)
+            guards.check_token_counts(result, *texts, with_prose=not merger.has_merged_prose)
     except AmbiguousMerge as ambiguity:
         return Merged(ambiguities=[Finding("doubt", "", "", str(ambiguity))])
+    except RecursionError:
+        return Merged(ambiguities=[Finding("doubt", "", "", TOO_DEEP)])
     merger.merged.text = upstream if result == texts[1] else encoding.saved_like(upstream, result)
     return merger.merged
 
@@ -58,6 +67,7 @@ class _Merger:
         self.by_line = by_line
         self.absorb = absorb
         self.merged = Merged()
+        self.has_merged_prose = False
 
     def container(
         self, base: Container, upstream: Container, ours: Container, where: tuple[str, ...]
@@ -74,8 +84,8 @@ class _Merger:
 
         leads, insertions = _leads_and_insertions(base, ours, mine)
         pieces = self._merge_existing(theirs, mine, leads, where)
-        footer = self._trivia(base.parts.footer, upstream.parts.footer, leads[-1])
-        header = self._trivia(*(each.parts.header for each in (base, upstream, ours)))
+        footer = self._trivia(base.parts.footer, upstream.parts.footer, leads[-1], where)
+        header = self._line_end(base.parts.header, upstream.parts.header, ours.parts.header, where)
 
         # One slot for each of upstream's items, and a last one that holds the footer.
         ending = Piece(Item(base.source, base.kind, (), 0, 0), footer, b"", b"")
@@ -111,13 +121,15 @@ class _Merger:
             kept, lead = (upstream, upstream.lead) if upstream else (ours, our_lead)
             if kept is None and not self.absorb:
                 raise AmbiguousMerge(f"both sides removed or rewrote {identity.title(base)}")
-            if kept and not (
-                kept.means(base) and tokens(lead + kept.tail) == tokens(base.lead + base.tail)
-            ):
+            if kept and not kept.has_code_of(base):
                 one, other = ("the patch", "upstream") if upstream else ("upstream", "the patch")
                 raise AmbiguousMerge(
                     f"{one} removed or rewrote {identity.title(base)}, and {other} changed it"
                 )
+            if kept and comments(lead + kept.core + kept.tail) != comments(
+                base.lead + base.core + base.tail
+            ):
+                self._report_prose(where, "comment", f"it went with {identity.title(base)}")
             if upstream:
                 self._report_neighbours(i - 1, i + 1, theirs, where)
             return None
@@ -126,17 +138,16 @@ class _Merger:
 
         name = identity.key(base)
         inner = (*where, name) if name else where
-        lead = self._trivia(base.lead, upstream.lead, our_lead)
+        lead = self._trivia(base.lead, upstream.lead, our_lead, inner)
         resolutions = len(self.merged.resolutions)
         try:
             core = self._core(base, upstream, ours, inner)
-            tail = self._trivia(base.tail, upstream.tail, ours.tail)
+            tail = self._line_end(base.tail, upstream.tail, ours.tail, inner)
         except AmbiguousMerge as ambiguity:
             if base.kind.has_commas:
                 raise
-            marked, clean = self.by_line(
-                *(each.core + each.tail for each in (base, upstream, ours))
-            )
+            texts = [each.core + each.tail for each in (base, upstream, ours)]
+            marked, clean = self.by_line(texts[0], texts[1], texts[2])
             if clean:
                 raise
             del self.merged.resolutions[resolutions:]
@@ -160,6 +171,9 @@ class _Merger:
                 return text[:-1]
         if upstream.means(ours):
             return upstream.core
+        if all(map(identity.is_docstring, (base, upstream, ours))):
+            self._report_prose(where, "docstring", "the patch's wording wins on a shared line")
+            return prose.merge_docstrings(*cores, self.by_line)
         try:
             core = self._inside(base, upstream, ours, where)
         except AmbiguousMerge:
@@ -189,18 +203,26 @@ class _Merger:
                 )
         return b"".join(a + b for a, b in zip(host.frame, [*texts.values(), b""], strict=True))
 
-    def _trivia(self, base: bytes, upstream: bytes, ours: bytes) -> bytes:
-        """Comments and blank lines."""
-        if (settled := _one_sided(base, upstream, ours)) is not None:
+    def _trivia(self, base: bytes, upstream: bytes, ours: bytes, where: tuple[str, ...]) -> bytes:
+        """Comment lines and blank lines."""
+        if (settled := _one_sided_comment(base, upstream, ours)) is not None:
             return settled
-        if tokens(ours) in (tokens(base), tokens(upstream)):
-            return upstream
-        if tokens(upstream) == tokens(base):
-            return ours
         text, clean = self.by_line(base, upstream, ours)
-        if not clean:
-            raise AmbiguousMerge("both sides changed the same comment")
-        return text
+        if clean:
+            return text
+        self._report_prose(where, "comment", "both wordings are kept")
+        return prose.merge_comments(base, upstream, ours, self.by_line)
+
+    def _line_end(self, base: bytes, upstream: bytes, ours: bytes, where: tuple[str, ...]) -> bytes:
+        """What follows the code on a line."""
+        if (settled := _one_sided_comment(base, upstream, ours)) is not None:
+            return settled
+        self._report_prose(where, "comment", "both wordings are kept")
+        return prose.merge_line_ends(upstream, ours)
+
+    def _report_prose(self, where: tuple[str, ...], kind: str, result: str) -> None:
+        self.has_merged_prose = True
+        self._report(kind, where, f"both sides changed a {kind}; {result}")
 
     def _report_insertion(
         self, insertion: Insertion, theirs: Matching, newcomers: list[Item], where: tuple[str, ...]
@@ -208,12 +230,8 @@ class _Merger:
         if newcomers:
             first, second = (_titles(items) for items in (newcomers, insertion.items))
             detail = f"upstream added {first} where the patch adds {second}; both are kept"
-            ranks = (independence.rank(items[0]) for items in (newcomers, insertion.items))
-            order = (
-                ", upstream's first"
-                if next(ranks) <= next(ranks) and not insertion.replaces
-                else ""
-            )
+            is_second = not insertion.replaces and placement.follows(insertion, newcomers[0])
+            order = ", upstream's first" if is_second else ""
             self._report("both-added", where, detail + order)
         else:
             self._report_neighbours(insertion.after, insertion.before, theirs, where)
@@ -279,6 +297,15 @@ def _one_sided(base: bytes, upstream: bytes, ours: bytes) -> bytes | None:
     if upstream == base:
         return ours
     return None
+
+
+def _one_sided_comment(base: bytes, upstream: bytes, ours: bytes) -> bytes | None:
+    """Return the result if at most one side changed more than the spacing, and else None."""
+    if (settled := _one_sided(base, upstream, ours)) is not None:
+        return settled
+    if tokens(ours) in (tokens(base), tokens(upstream)):
+        return upstream
+    return ours if tokens(upstream) == tokens(base) else None
 
 
 def _titles(items: list[Item]) -> str:

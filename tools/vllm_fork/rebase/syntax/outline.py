@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from vllm_fork.pysource.nodes import Definition
+from vllm_fork.pysource.nodes import Definition, is_unordered
 from vllm_fork.rebase.syntax.source import AmbiguousMerge, Source, comments, tokens
 
 Nodes = tuple[ast.AST, ...]
@@ -79,9 +79,12 @@ class Item:
 
     def means(self, other: "Item") -> bool:
         """Return whether the two differ in layout at most."""
+        return self.has_code_of(other) and comments(self.core) == comments(other.core)
+
+    def has_code_of(self, other: "Item") -> bool:
+        """Return whether the two differ in layout and comments at most."""
         return self.core == other.core or (
             [*map(ast.dump, self.nodes)] == [*map(ast.dump, other.nodes)]
-            and comments(self.core) == comments(other.core)
         )
 
     @cached_property
@@ -299,7 +302,7 @@ def _bracketed(
             kind = Kind.DICT
             members = [n for pair in zip(node.keys, node.values, strict=True) for n in pair if n]
         case ast.List() | ast.Set() | ast.Tuple() if not _is_bare(source, node):
-            kind = Kind.CHOICES if _is_unordered(parent) else Kind(type(node).__name__.lower())
+            kind = Kind.CHOICES if is_unordered(parent) else Kind(type(node).__name__.lower())
             members = list(node.elts)
         case ast.ImportFrom():
             head = re.compile(rb"(?s).*?\bimport\b\s*").match(source.text, source.start(node))
@@ -324,12 +327,3 @@ def _is_bare(source: Source, node: ast.AST) -> bool:
     opened = _uncommented(source.text[start : source.start(first)]).count(b"(")
     rest = _uncommented(source.text[source.end(first) : source.end(node)])
     return opened <= rest.partition(b",")[0].count(b")")
-
-
-def _is_unordered(parent: ast.AST | None) -> bool:
-    match parent:
-        case ast.Assign(targets=[ast.Name(id=name)]) | ast.AnnAssign(target=ast.Name(id=name)):
-            return name in ("__all__", "__slots__")
-        case ast.Compare(ops=[ast.In() | ast.NotIn()]):
-            return True
-    return False

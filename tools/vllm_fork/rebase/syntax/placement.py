@@ -18,6 +18,7 @@ class Insertion:
     items: list[Item]
     after: int
     before: int
+    is_last: bool
 
     @property
     def replaces(self) -> range:
@@ -39,7 +40,7 @@ def insertions(ours: Matching) -> Iterator[Insertion]:
     last = (-1, -1)
     for pair in [*sorted(ours.pairs.items()), (len(ours.base), len(ours.side))]:
         if items := ours.side[last[1] + 1 : pair[1]]:
-            yield Insertion(items, last[0], pair[0])
+            yield Insertion(items, last[0], pair[0], pair[0] == len(ours.base))
         last = pair
 
 
@@ -73,7 +74,7 @@ def position(insertion: Insertion, upstream: Matching) -> tuple[int, list[Item]]
     first, items, where = insertion.items[0], upstream.side, spot(insertion, upstream)
     newcomers = [items[j] for j in where.newcomers]
     lost_before = insertion.after >= 0 and insertion.after not in upstream.anchors
-    lost_after = insertion.before < len(upstream.base) and insertion.before not in upstream.anchors
+    lost_after = not insertion.is_last and insertion.before not in upstream.anchors
     if _needs_its_place(insertion, upstream) and (
         (lost_before or lost_after) if first.kind.is_block else (lost_after and newcomers)
     ):
@@ -83,7 +84,10 @@ def position(insertion: Insertion, upstream: Matching) -> tuple[int, list[Item]]
             f"beside which the patch adds {identity.title(first)}"
         )
     existing = {name for item in upstream.base for name in identity.claims(item)}
-    if pair := independence.order_dependent_pair(newcomers, insertion.items, existing):
+    pair = independence.order_dependent_pair(newcomers, insertion.items, existing)
+    if newcomers and first.kind is Kind.LIST and not insertion.is_last:
+        pair = newcomers[0], first  # Both claim one rank. Only "after all the rest" can be shared.
+    if pair:
         raise AmbiguousMerge(
             f"upstream added {identity.title(pair[0])} where the patch adds "
             f"{identity.title(pair[1])}, and their order could matter"
@@ -98,11 +102,18 @@ def position(insertion: Insertion, upstream: Matching) -> tuple[int, list[Item]]
                 f"upstream moved {identity.title(items[place])}, which the patch replaces"
             )
         return place, newcomers
-    ahead = [j for j in where.newcomers if independence.rank(items[j]) <= independence.rank(first)]
+    ahead = [j for j in where.newcomers if follows(insertion, items[j])]
     place = ahead[-1] + 1 if ahead else where.start
     if place < len(items) and identity.is_docstring(items[place]):
         place += 1
     return place, newcomers
+
+
+def follows(insertion: Insertion, newcomer: Item) -> bool:
+    """Return whether an insertion goes after an item that upstream added at the same spot."""
+    first = insertion.items[0]
+    heads_a_dict = first.kind is Kind.DICT and insertion.after < 0 and not insertion.is_last
+    return not heads_a_dict and independence.rank(newcomer) <= independence.rank(first)
 
 
 def _beside_same_kind(insertion: Insertion, upstream: Matching, start: int) -> int | None:

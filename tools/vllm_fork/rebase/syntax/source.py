@@ -3,6 +3,7 @@
 import ast
 import re
 from functools import cached_property
+from typing import Literal, Protocol
 
 from vllm_fork.pysource.parsing import parse
 
@@ -12,9 +13,22 @@ _STRING = b"(?s:%b)" % b"|".join(
 )
 _TOKEN = re.compile(rb"#.*|%b|[\w\x80-\xff]+|[^\s,()\\]" % _STRING)
 
+TOO_DEEP = "the file has an expression or a block that is nested too deeply to merge by syntax"
+
 
 class AmbiguousMerge(Exception):
     """A merge has no single right answer. The text says why."""
+
+
+Keep = Literal["both", "the patch"]
+"""Whose lines to take in a conflict, in place of markers."""
+
+
+class LineMerge(Protocol):
+    def __call__(
+        self, base: bytes, upstream: bytes, ours: bytes, keep: Keep | None = None
+    ) -> tuple[bytes, bool]:
+        """Return git's merge of three texts, and whether it is free of markers."""
 
 
 class Source:

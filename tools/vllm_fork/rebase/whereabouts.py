@@ -1,0 +1,187 @@
+"""Where a definition of the old release is in the new one.
+
+Only an import, a re-export, a caller or a base class counts as evidence. Upstream copies whole
+files to start new ones, so a definition of the same name and shape proves nothing.
+"""
+
+import ast
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+from vllm_fork.git import Change, Entry, Repository
+from vllm_fork.pysource import modules, symbols
+from vllm_fork.pysource.modules import Modules
+from vllm_fork.pysource.nodes import Definition, dotted
+from vllm_fork.pysource.parsing import parse
+from vllm_fork.pysource.symbols import Symbol
+from vllm_fork.text import decode, encode
+
+_DEFINED = re.compile(rb"\n(?:(?:class|def|async def) +(\w+)|(\w+) *[:=])")
+_IMPORT = re.compile(rb"import (?:\([^)]*|.*)|from [\w.]+(?= import )")
+
+
+@dataclass(frozen=True)
+class _Digest:
+    """What a file seems to define and import, which is enough to choose the few to parse."""
+
+    defined: frozenset[str]
+    imported: frozenset[str]
+
+
+class Whereabouts:
+    """Answers for one pair of trees."""
+
+    def __init__(self, repository: Repository, old: str, new: str) -> None:
+        self.repository = repository
+        self.old, self.new = Modules(repository, old), Modules(repository, new)
+        self._known: dict[Symbol, set[Symbol]] = {}
+
+    def of(self, symbol: Symbol) -> set[Symbol]:
+        """Return where the users of an old definition are now led, which may be nowhere."""
+        if symbol not in self._known:
+            self._known[symbol] = set()  # Two functions may each be the other's only caller.
+            find = self._of_member if len(symbol.name) > 1 else self._of_top_level
+            self._known[symbol] = find(symbol)
+        return self._known[symbol]
+
+    def namesakes(self, name: str) -> list[str]:
+        """Return the files that have gained a top-level definition of this name. It is a hint."""
+        return [
+            change.path
+            for change in self._changes
+            if name in self._digest(change.new).defined
+            and name not in self._digest(change.old).defined
+        ]
+
+    def was_there(self, symbol: Symbol, place: Symbol) -> bool:
+        """Return whether `place` stood beside the definition before, or was what it overrode."""
+        if symbols.definition(self.old, place):
+            return True
+        owner = Symbol(symbol.module, symbol.name[:-1])
+        if not owner.name or Symbol(place.module, place.name[:-1]) in self.of(owner):
+            return False
+        ancestors = symbols.lineage(self.old, owner)[1:]
+        return symbols.member(self.old, ancestors, symbol.name[-1]) is not None
+
+    def other_user(self, symbol: Symbol, place: Symbol) -> Symbol | None:
+        """Return another definition that `place` stands for too, now that upstream shares it."""
+        if len(symbol.name) > 1:
+            owners = self.of(Symbol(symbol.module, symbol.name[:-1]))
+            return self._other_heir(owners, Symbol(place.module, place.name[:-1]))
+        for change in self._changes:
+            twin = Symbol(modules.name_of_file(change.path), symbol.name)
+            is_twin = twin != symbol and symbol.name[0] in self._digest(change.old).defined
+            if is_twin and symbols.definition(self.old, twin) and place in self.of(twin):
+                return twin
+        return None
+
+    def importers(self, module: str) -> Iterator[Change]:
+        """Yield the files that seem to have imported from a module, and that upstream changed."""
+        leaf = module.rpartition(".")[2]
+        for change in self._changes:
+            is_inside = change.path.startswith(f"{module.replace('.', '/')}/")
+            if (
+                change.new
+                and change.old
+                and (is_inside or leaf in self._digest(change.old).imported)
+            ):
+                yield change
+
+    def _of_top_level(self, symbol: Symbol) -> set[Symbol]:
+        now = symbols.resolve(self.new, symbol)
+        if now == symbol:
+            return {self._wrapped(symbol) or symbol}
+        if now:
+            return {now}
+        return {*self._by_importers(symbol), *self._by_neighbours(symbol)}
+
+    def _of_member(self, symbol: Symbol) -> set[Symbol]:
+        owners = self.of(Symbol(symbol.module, symbol.name[:-1]))
+        lineages = (symbols.lineage(self.new, owner) for owner in owners)
+        return {m for each in lineages if (m := symbols.member(self.new, each, symbol.name[-1]))}
+
+    def _wrapped(self, symbol: Symbol) -> Symbol | None:
+        """The namesake that a function now does nothing but call."""
+        node = symbols.definition(self.new, symbol)
+        if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            return None
+        *opening, last = node.body
+        value = getattr(last, "value", None)
+        call = value.value if isinstance(value, ast.Await) else value
+        if not isinstance(call, ast.Call) or not dotted(call.func):
+            return None
+        if not all(isinstance(each, ast.Import | ast.ImportFrom | ast.Expr) for each in opening):
+            return None
+        path = self.new.path(symbol.module) or ""
+        called = symbols.resolve_within(self.new, path, node, dotted(call.func))
+        return called if called and called.name == symbol.name else None
+
+    def _by_importers(self, symbol: Symbol) -> Iterator[Symbol]:
+        """What the name leads to now, in the files where it led to the old definition."""
+        (name,) = symbol.name
+        for change in self.importers(symbol.module):
+            if encode(name) in self.repository.content(change.old):
+                before = self._meanings(self.old, change.path, name)
+                if symbol in before:
+                    yield from self._meanings(self.new, change.path, name) - before
+
+    def _meanings(self, tree: Modules, path: str, name: str) -> set[Symbol]:
+        text = self.repository.read(tree.tree, path) or b""
+        uses = symbols.foreign_uses(text, modules.package_of(path))
+        named = [use for use in uses if use.name[-1:] == (name,)]
+        named.append(Symbol(modules.name_of_file(path), (name,)))
+        return {found for use in named if (found := symbols.resolve(tree, use))}
+
+    def _by_neighbours(self, symbol: Symbol) -> Iterator[Symbol]:
+        """What the name leads to now in its callers from the same file, wherever those went."""
+        module = parse(self.old.source(symbol.module) or b"")
+        for caller in module.body if module else []:
+            if not isinstance(caller, Definition) or (caller.name,) == symbol.name:
+                continue
+            if symbol.name not in map(dotted, ast.walk(caller)):
+                continue
+            for place in self.of(Symbol(symbol.module, (caller.name,))):
+                node, path = symbols.definition(self.new, place), self.new.path(place.module)
+                if node and path:
+                    used = {n for n in map(dotted, ast.walk(node)) if n[-1:] == symbol.name}
+                    found = (symbols.resolve_within(self.new, path, node, n) for n in used)
+                    yield from (each for each in found if each and each.name == symbol.name)
+
+    def _other_heir(self, owners: set[Symbol], base: Symbol) -> Symbol | None:
+        """A class that inherits from `base`, or from a class between it and the owner."""
+        for owner in owners - {base}:
+            line = symbols.lineage(self.new, owner)
+            for ancestor in line[1:]:
+                if ancestor.name and base in symbols.lineage(self.new, ancestor):
+                    for heir in self._heirs(ancestor):
+                        if heir not in line:
+                            return heir
+        return None
+
+    def _heirs(self, base: Symbol) -> Iterator[Symbol]:
+        folder = modules.top_folder(self.new.path(base.module) or "")
+        for path in modules.mentioners(self.repository, self.new.tree, base.name[-1:], folder):
+            for node, _ in modules.top_level(self.repository.read(self.new.tree, path) or b""):
+                if isinstance(node, ast.ClassDef):
+                    heir = Symbol(modules.name_of_file(path), (node.name,))
+                    if base in symbols.bases(self.new, heir):
+                        yield heir
+
+    @cached_property
+    def _changes(self) -> list[Change]:
+        changes = self.repository.changes(self.old.tree, self.new.tree)
+        return [change for change in changes if change.path.endswith(".py")]
+
+    def _digest(self, entry: Entry | None) -> _Digest:
+        return _digest(self.repository, entry)
+
+
+@lru_cache(maxsize=16384)
+def _digest(repository: Repository, entry: Entry | None) -> _Digest:
+    """Cached, since every patch of a series asks about the same files."""
+    text = b"\n" + repository.content(entry)
+    defined = (decode(function or variable) for function, variable in _DEFINED.findall(text))
+    imported = re.findall(r"\w+", decode(b" ".join(_IMPORT.findall(text))))
+    return _Digest(frozenset(defined), frozenset(imported))
