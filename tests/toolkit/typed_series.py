@@ -17,7 +17,7 @@ GAP = "".join(f"# {number}\n" for number in range(8))
 
 
 def edited(files, edits):
-    """Each edit is (path, old, new). With no `old` it writes the file, and with no `new` deletes it."""
+    """An edit is (name, old, new). With no `old` it writes the file, and with neither deletes it."""
     files = dict(files)
     for name, old, new in edits:
         assert old is None or files[name].count(old) == 1, (name, old)
@@ -26,7 +26,7 @@ def edited(files, edits):
 
 
 def carry(bench, files, upstream, *patches, overlay=None):
-    """Return the steps and the overlay's findings. Names are those of files in `pkg`, less `.py`."""
+    """Return the steps and the overlay's findings. A file is named by its module in `pkg`."""
 
     def tree(files):
         return bench.tree({f"pkg/{name}.py": text for name, text in files.items()})

@@ -89,7 +89,7 @@ class Comparison:
         if fault.rule == "import-not-found":  # Other projects and compiled modules never resolve.
             wanted = f".{fault.quoted[0].lstrip('.')}."
             return any(wanted in name for name in self._lost_modules)
-        return self._unmerged_names.isdisjoint(fault.names)
+        return all(self._held_back[path].isdisjoint(fault.names) for path in ("", fault.path))
 
     @cached_property
     def _lost_modules(self) -> list[str]:
@@ -98,12 +98,16 @@ class Comparison:
         return [f".{modules.name_of_file(path)}." for path in lost]
 
     @cached_property
-    def _unmerged_names(self) -> set[str]:
-        """What the files in conflict would have brought. It can be judged once they are merged."""
+    def _held_back(self) -> dict[str, set[str]]:
+        """The names that files in conflict would have brought to each file, and with "" to all.
+
+        What uses them can be judged only once those are merged.
+        """
         files = [f for patch in self.patches for f in patch.old if f.old_path in patch.unmerged]
-        names = interfaces.compare(files).names
+        changes = interfaces.compare(files)
+        names = defaultdict(set, {"": changes.names | changes.added})
         for file in files:
-            names |= _words(file.after) - _words(file.before)
+            names[file.path] |= _words(file.after) - _words(file.before)
         return names
 
 

@@ -33,19 +33,23 @@ class InterfaceChanges:
 
     imported: set[tuple[str, str]] = field(default_factory=set)
     """Names that a module lost, each after the last part of that module's name."""
-    members: set[str] = field(default_factory=set)
-    """Methods and attributes that a class lost."""
     functions: set[str] = field(default_factory=set)
+    """A module's functions and variables whose signature or annotation has changed."""
+    members: set[str] = field(default_factory=set)
+    """Methods and attributes that a class lost, or whose signature or annotation has changed."""
+    inherited: set[tuple[str, str]] = field(default_factory=set)
+    """Each class and member that matter to an override. An optional parameter more does too."""
     classes: set[str] = field(default_factory=set)
+    """Classes that are constructed differently."""
     rebased: set[str] = field(default_factory=set)
-    """Those classes that have other bases now."""
-    overridden: set[str] = field(default_factory=set)
-    """Methods that only gained optional parameters, which callers do not notice."""
+    """Those of them that have other bases now."""
+    added: set[str] = field(default_factory=set)
+    """New names, which break nothing."""
 
     @property
     def names(self) -> set[str]:
-        lost = {name for _, name in self.imported}
-        return lost | self.members | self.functions | self.classes | self.overridden
+        qualified = {name for _, name in self.imported | self.inherited}
+        return qualified | self.functions | self.members | self.classes
 
 
 def compare(files: Iterable[FileDelta]) -> InterfaceChanges:
@@ -66,10 +70,12 @@ def compare(files: Iterable[FileDelta]) -> InterfaceChanges:
                 if now != was:
                     _note(changes, module, owner, name, was, now)
         for owner, name in after.keys() - before.keys():
+            changes.added.add(name)
             if name in _CONSTRUCTORS and ("class", owner) in before:
                 changes.classes.add(owner)
         was_set, is_set = (set(_SELF_ATTRIBUTE.findall(text)) for text in (file.before, file.after))
         changes.members |= {name.decode() for name in was_set - is_set}
+        changes.added |= {name.decode() for name in is_set - was_set}
     return changes
 
 
@@ -81,22 +87,23 @@ def _note(
     was: _Signature,
     now: _Signature | None,
 ) -> None:
-    is_member = owner not in ("", "class")
+    is_member, is_special = owner not in ("", "class"), name.startswith("__") and name[-2:] == "__"
+    if is_member and not is_special:
+        changes.inherited.add((owner, name))
     if now and now.accepts_calls_of(was):
-        if is_member and name not in _CONSTRUCTORS:
-            changes.overridden.add(name)
-    elif is_member and name.startswith("__") and name.endswith("__"):
+        return
+    if is_member and is_special:
         changes.classes.add(owner)
-    elif now and owner == "class":
+    elif is_member:
+        changes.members.add(name)
+    elif now is None:
+        changes.imported.add((module, name))
+    elif owner == "class":
         changes.classes.add(name)
         if now.bases != was.bases:
             changes.rebased.add(name)
-    elif now:
-        changes.functions.add(name)
-    elif is_member:
-        changes.members.add(name)
     else:
-        changes.imported.add((module, name))
+        changes.functions.add(name)
 
 
 def _offered(text: bytes) -> Iterator[tuple[tuple[str, str], tuple[ast.stmt, list[bytes]]]]:

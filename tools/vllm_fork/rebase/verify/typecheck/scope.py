@@ -28,25 +28,27 @@ class Scope:
         classes, rebased = self._families(changes.classes), self._families(changes.rebased)
         self._rebased = rebased.keys()
         self._names = changes.names | classes.keys() | _found(_ASSIGNED, added.values())
-        self._members = changes.members | _found(_MEMBER, added.values())
+        self._members = {name for _, name in changes.inherited} | _found(_MEMBER, added.values())
 
         self.probed = {path for path in files if path.startswith(IN_OVERLAY)}
         """The files in which an override may have lost or gained its base, or `__all__` a name."""
         for path, file in self._patched.items():
-            if _MEMBER.search(added[path]) or b"__all__" in file.after:
+            removed = b"\n".join(line for hunk in file.hunks for line in hunk.removed)
+            if _MEMBER.search(added[path] + b"\n" + removed) or b"__all__" in file.after:
                 self.probed.add(path)
         for name, paths in rebased.items():
             self.probed |= paths | self._having(name, r"class {0}\b")
-        for name in changes.members:
-            self.probed |= self._having(name, r"(?m)^[ \t]+((async )?def {0}\b|{0} *[:=])")
+        for owner, name in changes.inherited:
+            defining = self._having(name, r"(?m)^[ \t]+((async )?def {0}\b|{0} *[:=])")
+            self.probed |= defining & set().union(*self._families({owner}).values())
 
         self.checked = self.probed.union(self._patched, *classes.values())
         for module, name in changes.imported:
             self.checked |= {path for path in self._having(name) if module.encode() in files[path]}
-        for name in changes.functions | changes.members:
+        for name in changes.functions:
             self.checked |= self._having(name)
-        for name in changes.overridden:
-            self.checked |= self._having(name, r"def {0}\b")
+        for name in changes.members:
+            self.checked |= self._having(name, r"\.{0}\b|\b{0}=")
         for name in classes:
             self.checked |= self._having(name, r"\b{0}(\(|\[.*\]\(| as )")
 
@@ -78,11 +80,11 @@ class Scope:
         pending = set(classes)
         while pending:
             name = pending.pop()
-            deriving = rf"class (\w+)(?:\[.*\])?\([^)]*\b{re.escape(name)}\b"
+            word = re.escape(name)
+            deriving = rf"class (\w+)(?:\[.*\])?\([^)]*\b{word}\b|\b{word} as (\w+)"
             found[name] = self._having(name, deriving)
-            for path in found[name]:
-                subclasses = re.findall(deriving.encode(), self._files[path])
-                pending |= {each.decode() for each in subclasses} - found.keys()
+            texts = (self._files[path] for path in found[name])
+            pending |= _found(re.compile(deriving.encode()), texts) - found.keys()
         return found
 
     def _having(self, name: str, pattern: str = r"\b{0}\b") -> set[str]:
