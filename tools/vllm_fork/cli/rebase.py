@@ -16,6 +16,12 @@ from vllm_fork.cli import conclusion, forks, parameters
 @click.option("--check", is_flag=True, help="Change nothing, and report on every patch.")
 @parameters.merge_options
 @click.option("--fix-imports", is_flag=True, help="Rewrite overlay imports that only moved.")
+@click.option(
+    "--keep-resolutions",
+    "keep",
+    is_flag=True,
+    help="Write resolutions made by hand to patchset/resolutions/, for other clones to replay.",
+)
 @parameters.report_options
 @click.option("--continue", "resume", is_flag=True, help="Go on with what is staged in work/.")
 @click.option("--skip", is_flag=True, help="Drop the patch that stopped, and go on.")
@@ -31,6 +37,7 @@ def rebase(
     no_auto: bool,
     no_verify: bool,
     fix_imports: bool,
+    keep: bool,
     as_json: bool,
     markdown: str | None,
     resume: bool,
@@ -50,11 +57,13 @@ def rebase(
     if forks.recover_interrupted(fork) and (resume or skip or abort):
         return
     if abort:
-        sequencer.abort(fork)
-        console.say("The rebase is given up, and the patchset is as it was.")
-    elif resume or skip:
+        sequencer.abort(fork, keep=keep)
+        console.say(
+            f"The rebase is given up, and the {'series' if keep else 'patchset'} is as it was."
+        )
+        return
+    if resume or skip:
         plan = sequencer.resume(fork, skip=skip, verify=not no_verify, fix_imports=fix_imports)
-        conclusion.conclude(plan, as_json, markdown)
     else:
         from vllm_fork.sync import resolve_pin
 
@@ -70,4 +79,6 @@ def rebase(
                 verify=not no_verify,
                 fix_imports=fix_imports,
             )
-        conclusion.conclude(plan, as_json, markdown)
+    if keep:
+        sequencer.keep_resolutions(fork, plan)
+    conclusion.conclude(plan, as_json, markdown)

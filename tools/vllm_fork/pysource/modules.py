@@ -3,10 +3,10 @@
 import ast
 import enum
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from vllm_fork.git import Repository
-from vllm_fork.pysource.nodes import bound
+from vllm_fork.pysource.nodes import bound, dotted
 from vllm_fork.pysource.parsing import parse
 from vllm_fork.text import decode, encode
 
@@ -20,10 +20,12 @@ class Availability(enum.IntEnum):
 
 
 class Modules:
-    """The Python modules of one git tree."""
+    """The Python modules of one git tree, and of any files that are installed beside it."""
 
-    def __init__(self, repository: Repository, tree: str) -> None:
-        self.repository, self.tree = repository, tree
+    def __init__(
+        self, repository: Repository, tree: str, beside: Mapping[str, bytes] | None = None
+    ) -> None:
+        self.repository, self.tree, self.beside = repository, tree, beside or {}
         self._found: dict[str, tuple[str | None, bytes | None]] = {}
 
     def has_file(self, path: str) -> bool:
@@ -41,7 +43,8 @@ class Modules:
         if module not in self._found:
             stem = module.replace(".", "/")
             for path in (f"{stem}/__init__.py", f"{stem}.py"):
-                if (text := self.repository.read(self.tree, path)) is not None:
+                text = self.repository.read(self.tree, path)
+                if (text := self.beside.get(path, text)) is not None:
                     self._found[module] = path, text
                     break
             else:
@@ -101,7 +104,7 @@ def top_level(text: bytes) -> Iterator[tuple[ast.stmt, Availability]]:
 
 def is_for_typing(node: ast.AST) -> bool:
     """Return whether a node is an `if TYPE_CHECKING`."""
-    return isinstance(node, ast.If) and ast.unparse(node.test).endswith("TYPE_CHECKING")
+    return isinstance(node, ast.If) and dotted(node.test)[-1:] == ("TYPE_CHECKING",)
 
 
 def absolute(statement: ast.ImportFrom, package: str) -> str:
@@ -121,14 +124,10 @@ def package_of(path: str) -> str:
     return path.rpartition("/")[0].replace("/", ".")
 
 
-def definers(
-    repository: Repository, tree: str, name: str, nested: bool = True, under: str = "."
-) -> list[str]:
-    """Return the Python files that seem to define a name."""
-    word, indent = re.escape(encode(name)), rb"[ \t]*" if nested else b""
-    pattern = re.compile(
-        rb"\n(?:%b(?:async +def|def|class) +%b\b|%b *(?::|=[^=]))" % (indent, word, word)
-    )
+def definers(repository: Repository, tree: str, name: str, under: str) -> list[str]:
+    """Return the Python files in a folder that seem to define a name at their top level."""
+    word = re.escape(encode(name))
+    pattern = re.compile(rb"\n(?:(?:async +def|def|class) +%b\b|%b *(?::|=[^=]))" % (word, word))
     found = mentioners(repository, tree, [name], under)
     return [path for path in found if pattern.search(b"\n" + (repository.read(tree, path) or b""))]
 
@@ -141,6 +140,6 @@ def mentioners(repository: Repository, tree: str, words: Iterable[str], under: s
     return [decode(path) for path in paths if path.endswith(b".py")]
 
 
-def top_folder(path: str) -> str:
+def top_folder(path: str | None) -> str:
     """Return the folder of the top-level package that a file is in."""
-    return path.partition("/")[0] if "/" in path else "."
+    return path.partition("/")[0] if path and "/" in path else "."

@@ -10,6 +10,7 @@ from vllm_fork.rebase import auto_resolve, conflict_key, interdiff, upstreamed
 from vllm_fork.rebase.auto_resolve import Conflict
 from vllm_fork.rebase.finding import Finding
 from vllm_fork.rebase.interdiff import Interdiff
+from vllm_fork.rebase.meaning import checks as meaning
 from vllm_fork.rebase.moves import Move
 from vllm_fork.rebase.rerere import RecordedResolutions
 from vllm_fork.rebase.verify import checks
@@ -73,6 +74,8 @@ class Step:
     files: list[FileDelta] = field(default_factory=list)
     is_settled: bool = False
     """Whether a person's decision, or one that is remembered, has been looked for."""
+    conflict_key: object = None
+    """If it was resolved by hand, now or earlier: what it had stopped for."""
 
     @property
     def patch(self) -> Patch:
@@ -145,13 +148,15 @@ class Carrier:
         decision = self.decisions.get(original.patch.name)
         if decision and decision.parent == onto:
             tree = self.index.apply(onto, decision.diff)
-            step = Step(original, onto, tree, Outcome.MANUAL, is_settled=True)
+            step = Step(original, onto, tree, Outcome.MANUAL, is_settled=True, conflict_key=key)
             self._judge(step, None)
             if not step.outcome.stops:
                 self.rerere.record(key, onto, step.tree)
             return step
         if self.auto and (replayed := self.rerere.replay(key, onto)):
-            step = Step(original, onto, replayed, Outcome.REMEMBERED, is_settled=True)
+            step = Step(
+                original, onto, replayed, Outcome.REMEMBERED, is_settled=True, conflict_key=key
+            )
             step.resolutions.append(Finding("remembered", "", "", "resolved by hand once before"))
             self._judge(step, None)
             if not (step.outcome.stops or step.outcome.drops):
@@ -165,7 +170,10 @@ class Carrier:
         repository, original = self.index.repository, step.original
         old, step.files = original.files, delta.between(repository, step.parent, step.tree)
         trees = Modules(repository, original.commit), Modules(repository, step.tree)
-        self._take(step, *checks.check(old, step.files, trees, moves, self.is_addition))
+        problems, warnings = checks.check(old, step.files, trees, moves, self.is_addition)
+        four = original.base, original.commit, step.parent, step.tree
+        changed = meaning.check(repository, four, old, step.files, moves)
+        self._take(step, problems + changed.problems, warnings + changed.warnings)
         step.effect = interdiff.compare(old, step.files)
         step.warnings += upstreamed.seems_merged(repository, old, original.base, step.parent)
 

@@ -51,6 +51,11 @@ def reset(opened: Workspace, applied: Stack) -> None:
     opened.load(applied, force=True)
 
 
+def is_unresolved(opened: Workspace) -> bool:
+    """Return whether a file is still in conflict, or a resolution of it is not staged."""
+    return bool(_names(opened.repository, "ls-files", "--unmerged"))
+
+
 def read_resolution(opened: Workspace, stop: Stop, store: Repository) -> Decision:
     """Return what is staged in the workspace, committed or not, as the stopped patch."""
     repository = opened.repository

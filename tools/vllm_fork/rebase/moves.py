@@ -81,7 +81,7 @@ class MoveFollower:
         """The new definition to which the old one's users are now led, if it took over no other."""
         where, symbol = self.whereabouts, Symbol(modules.name_of_file(old_path), name)
         title, places = f"`{'.'.join(name)}`", sorted(where.of(symbol))
-        if not places and len(name) == 1 and (paths := where.namesakes(name[0])):
+        if not places and (paths := where.namesakes(symbol)):
             raise AmbiguousMerge(
                 f"{title} may have moved to {' and to '.join(paths[:3])}, "
                 "but no import or caller leads there"

@@ -9,11 +9,14 @@ from vllm_fork.git import Repository
 from vllm_fork.patchset import config
 from vllm_fork.patchset.fork import Fork
 from vllm_fork.patchset.series import Series
+from vllm_fork.pysource import parsing
 from vllm_fork.pysource.modules import Modules
-from vllm_fork.rebase import overlay_imports, upstream_changes
+from vllm_fork.rebase import diagnosis, kept, overlay_imports, upstream_changes
 from vllm_fork.rebase.carry import Carrier, Step
+from vllm_fork.rebase.diagnosis import Diagnosis
 from vllm_fork.rebase.finding import Finding, Findings
 from vllm_fork.rebase.job import RebaseJob
+from vllm_fork.rebase.meaning import checks as meaning
 from vllm_fork.rebase.rerere import RecordedResolutions
 from vllm_fork.rebase.upstream_changes import UpstreamChanges
 from vllm_fork.rebase.verified_carry import VerifiedCarrier
@@ -39,6 +42,8 @@ class Plan:
     """The patches after the one at which it stopped."""
     upstream_side: dict[tuple[str, str], UpstreamChanges] = field(default_factory=dict)
     """For each conflict, by patch and path."""
+    diagnoses: dict[str, Diagnosis] = field(default_factory=dict)
+    """For each patch that stopped."""
     overlay_problems: list[Finding] = field(default_factory=list)
     overlay_warnings: list[Finding] = field(default_factory=list)
     overlay_fixes: list[Finding] = field(default_factory=list)
@@ -62,6 +67,7 @@ def make(fork: Fork, job: RebaseJob, *, trial: bool) -> Plan:
         plan.repository.open_reader() as repository,
         stack.scratch_index(repository) as index,
         tempfile.TemporaryDirectory(prefix="vllm-fork-") as scratch,
+        parsing.seldom_collecting(),
     ):
         if job.incoming:
             plan.start = stack.apply(repository, job.target, plan.current).commits
@@ -71,7 +77,7 @@ def make(fork: Fork, job: RebaseJob, *, trial: bool) -> Plan:
             )
         else:
             old = stack.apply(repository, job.source, plan.current)
-        rerere = RecordedResolutions(fork.state / "resolutions", index)
+        rerere = RecordedResolutions(fork.state / "resolutions", index, fork.patchset / kept.FOLDER)
         onto, is_addition = repository.tree_of(plan.start[-1]), bool(job.incoming)
         carrier = VerifiedCarrier(
             Carrier(index, rerere, job.decisions, job.auto, job.verify, is_addition),
@@ -80,10 +86,7 @@ def make(fork: Fork, job: RebaseJob, *, trial: bool) -> Plan:
         )
         plan.steps, in_overlay = carrier.carry()
         plan.waiting = [patch.name for patch in old.series.patches[len(plan.steps) :]]
-        for step in plan.steps:
-            for conflict in step.conflicts:
-                changes = upstream_changes.explain(repository, conflict, job.source, job.target)
-                plan.upstream_side[step.patch.name, conflict.unmerged.path] = changes
+        _explain_stops(plan, repository)
         if trial or not plan.stopped_step:
             before = plan.start[-1] if job.incoming else old.tip
             after = plan.steps[-1].tree if plan.steps else plan.start[-1]
@@ -92,7 +95,21 @@ def make(fork: Fork, job: RebaseJob, *, trial: bool) -> Plan:
                 in_overlay = carrier.check(plan.steps, fixed).overlay
             combined = checks.combine(Findings(plan.overlay_problems), in_overlay)
             plan.overlay_problems, plan.overlay_warnings = combined
+            shifted = meaning.check_overlay(repository, before, after, overlay | fixed)
+            plan.overlay_problems += shifted.problems
+            plan.overlay_warnings += shifted.warnings
     return plan
+
+
+def _explain_stops(plan: Plan, repository: Repository) -> None:
+    job, stopped = plan.job, [step for step in plan.steps if step.outcome.stops]
+    other_side = "The series" if job.source == job.target else "Upstream"
+    for position, step in enumerate(stopped):
+        found = diagnosis.of(repository, step, stopped[:position], other_side)
+        plan.diagnoses[step.patch.name] = found
+        for conflict in step.conflicts:
+            changes = upstream_changes.explain(repository, conflict, job.source, job.target)
+            plan.upstream_side[step.patch.name, conflict.unmerged.path] = changes
 
 
 def _check_overlay_imports(

@@ -1,12 +1,16 @@
 """The report of a rebase as a document, which is also its JSON, and the sentences that tell it."""
 
-from collections import Counter
+import shlex
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from vllm_fork import console
+from vllm_fork.patchset.config import VLLM
+from vllm_fork.rebase import diagnosis
 from vllm_fork.rebase.carry import Step
+from vllm_fork.rebase.diagnosis import Cause, Diagnosis, Fate
 from vllm_fork.rebase.plan import Plan
 
 FORMAT = 1
@@ -38,7 +42,7 @@ class ReportLine:
 def of(plan: Plan) -> Report:
     """Return a plan's report, in the form of its JSON."""
     job = plan.job
-    waiting: Report = {"outcome": "waiting", "effect": None} | {
+    waiting: Report = {"outcome": "waiting", "effect": None, "stop": None} | {
         key: [] for key in ("resolutions", "conflicts", "problems", "warnings")
     }
     subjects = {p.name: p.description.subject for p in job.incoming or plan.current.patches}
@@ -67,27 +71,50 @@ def _state(plan: Plan) -> str:
 
 
 def _patch(plan: Plan, step: Step) -> dict[str, object]:
-    conflicts = []
+    conflicts, found = [], plan.diagnoses.get(step.patch.name)
     for conflict in step.conflicts:
         changes = plan.upstream_side[step.patch.name, conflict.unmerged.path]
+        fates = found.fates.get(conflict.unmerged.path, []) if found else []
         conflicts.append(
             {
                 "path": conflict.unmerged.path,
                 "reasons": conflict.reasons,
                 "upstream_diff": changes.diff,
                 "upstream_commits": [{"id": i, "subject": s} for i, s in changes.commits],
+                "names": [asdict(fate) for fate in fates],
             }
         )
     return {
         "name": step.patch.name,
         "subject": step.patch.description.subject,
         "outcome": step.outcome.value,
+        "stop": found and _stop(plan, step, found),
         "effect": step.effect and {"same": step.effect.is_same, **asdict(step.effect)},
         "resolutions": [asdict(finding) for finding in step.resolutions],
         "conflicts": conflicts,
         "problems": [asdict(finding) for finding in step.problems],
         "warnings": [asdict(finding) for finding in step.warnings],
     }
+
+
+def _stop(plan: Plan, step: Step, found: Diagnosis) -> dict[str, str]:
+    job = plan.job
+    series = "" if job.series == VLLM else f" --series {job.series}"
+    fix = f"fix it in work/{job.series}, `git add` it, and run `vllm-fork rebase --continue`"
+    drop = "`vllm-fork rebase --skip`"
+    if plan.is_trial:
+        target = job.target.rev or job.target.version or job.target.commit
+        remote = f" --git {job.target.git}" if job.target.git not in (None, job.source.git) else ""
+        archive = " --archive" if job.source.git and not job.target.git else ""
+        fix = (
+            f"run `vllm-fork rebase{series}{remote}{archive} --to {target}`, and fix it at the stop"
+        )
+        drop = f"`vllm-fork drop{series} {shlex.quote(step.patch.name)}`"
+    advice = {
+        Cause.ADOPTED: f"compare the two; {drop} drops the patch, or else {fix}",
+        Cause.DELETED: f"{fix}; or {drop}, if it is obsolete",
+    }
+    return {"cause": found.cause, "detail": found.sentence, "next": advice.get(found.cause, fix)}
 
 
 def title(report: Report) -> str:
@@ -125,9 +152,13 @@ def summary(report: Report) -> str:
 
 
 def patch_lines(patch: dict[str, Any]) -> Iterator[ReportLine]:
+    if stop := patch["stop"]:
+        yield ReportLine("why", f"{stop['detail']} Next: {stop['next']}.")
     for conflict in patch["conflicts"]:
         for reason in conflict["reasons"]:
             yield ReportLine("conflict", f"{conflict['path']}: {reason}")
+        if conflict["names"]:
+            yield ReportLine("names", _fates([Fate(**each) for each in conflict["names"]]))
         if conflict["upstream_diff"]:
             yield ReportLine(
                 "upstream", f"its change to {conflict['path']}:", conflict["upstream_diff"]
@@ -150,6 +181,14 @@ def patch_lines(patch: dict[str, Any]) -> Iterator[ReportLine]:
             yield ReportLine(
                 "review", f"upstream also changed {', '.join(changed['changed_around'])}"
             )
+
+
+def _fates(fates: list[Fate]) -> str:
+    """Names that went to the same place share a clause."""
+    groups = defaultdict(list)
+    for fate in fates:
+        groups[fate.sure, tuple(fate.paths)].append(fate)
+    return "; ".join(map(diagnosis.in_words, groups.values()))
 
 
 def overlay_lines(report: Report) -> Iterator[ReportLine]:

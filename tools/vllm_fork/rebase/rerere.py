@@ -7,7 +7,7 @@ from typing import Literal
 from vllm_fork import console, records, storage
 from vllm_fork.filetree import is_inside_tree
 from vllm_fork.git import Entry
-from vllm_fork.rebase import auto_resolve, git_merge
+from vllm_fork.rebase import auto_resolve, git_merge, kept
 from vllm_fork.series.stack import Index
 
 _File = tuple[str, bytes]
@@ -29,6 +29,8 @@ class RecordedResolutions:
 
     folder: Path
     index: Index
+    shared: Path | None = None
+    """The patchset's folder of resolutions. They come first, so that every clone agrees."""
 
     def record(self, conflict_key: object, before: str, after: str) -> None:
         """Record that a person turned the tree `before` into `after`.
@@ -45,6 +47,8 @@ class RecordedResolutions:
 
     def replay(self, conflict_key: object, onto: str) -> str | None:
         """Merge this conflict's resolution onto a tree. Return None if none fits."""
+        if self.shared and (tree := kept.replay(self.index, self.shared, conflict_key, onto)):
+            return tree
         file, repository = self._file(conflict_key), self.index.repository
         if not file.exists():
             return None

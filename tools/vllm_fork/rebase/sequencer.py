@@ -5,13 +5,15 @@ it, and the job's record stays until they have, so that the next command can fin
 one left.
 """
 
+from dataclasses import replace
+
 from vllm_fork import console, process, storage
-from vllm_fork.errors import ForkError
+from vllm_fork.errors import CheckFailed, ForkError, itemize
 from vllm_fork.patchset import transaction
 from vllm_fork.patchset.config import VLLM, Pin
 from vllm_fork.patchset.fork import CONFIG, Fork
-from vllm_fork.rebase import conflict_workspace, job, plan, report, terminal
-from vllm_fork.rebase.carry import Decision
+from vllm_fork.rebase import conflict_workspace, job, kept, plan, report, terminal
+from vllm_fork.rebase.carry import Decision, Outcome
 from vllm_fork.rebase.job import RebaseJob
 from vllm_fork.rebase.plan import Plan
 from vllm_fork.series import patch_files, stack, workspace
@@ -80,10 +82,35 @@ def resume(fork: Fork, *, skip: bool, verify: bool, fix_imports: bool) -> Plan:
         return advance(fork, current)
 
 
-def abort(fork: Fork) -> None:
-    """Give up the job that is under way, and put the workspace back."""
+def keep_resolutions(fork: Fork, made: Plan) -> None:
+    """Write the resolutions by hand that a plan has used to the patchset."""
+    changes: FileUpdates = {}
+    for step in made.steps:
+        if step.outcome in (Outcome.MANUAL, Outcome.REMEMBERED):
+            trees, target = (step.parent, step.tree), str(made.job.target)
+            name, content = kept.render(
+                made.repository, step.conflict_key, step.patch.name, target, *trees
+            )
+            changes[f"{kept.FOLDER}/{name}"] = content
+    if not changes:
+        console.warn("no patch was resolved by hand, so there is no resolution to keep.")
+        return
+    with fork.locked():
+        (fork.patchset / kept.FOLDER).mkdir(exist_ok=True)
+        transaction.commit(fork.patchset, changes)
+    paths = [f"patchset/{path}" for path in changes]
+    console.say(f"Commit these, and other clones replay them:{itemize(paths)}")
+
+
+def abort(fork: Fork, *, keep: bool = False) -> None:
+    """Give up the job that is under way, and put the workspace back.
+
+    With `keep`, its resolutions go to the patchset first, the one that is staged included.
+    """
     with fork.locked():
         current = _require_job(fork)
+        if keep:
+            keep_resolutions(fork, _plan_with_what_is_staged(fork, current))
         current.stop, current.decisions = None, {}
         job.save(fork, current)
         _close(fork, current)
@@ -157,6 +184,23 @@ def advance(fork: Fork, current: RebaseJob) -> Plan:
         storage.write(conflict_workspace.notes_file(fork, current.series), encode(text + "\n"))
         current.stop = stop
         job.save(fork, current)
+    return made
+
+
+def _plan_with_what_is_staged(fork: Fork, current: RebaseJob) -> Plan:
+    """Raise if work that is half done or broken would be lost. An untouched stop is left out."""
+    stop, opened = current.stop, Workspace.find(fork, current.series)
+    if not (stop and stop.patch and opened) or conflict_workspace.is_unresolved(opened):
+        return plan.make(fork, current, trial=False)
+    decision = conflict_workspace.read_resolution(opened, stop, store.ensure(current.target))
+    decisions = current.decisions | {stop.patch: decision}
+    made = plan.make(fork, replace(current, decisions=decisions), trial=False)
+    if made.stopped_step and made.stopped_step.patch.name == stop.patch:
+        problems = [f"{each.path}: {each.detail}" for each in made.stopped_step.problems]
+        raise CheckFailed(
+            f"What is staged for {stop.patch} does not pass:{itemize(problems)}",
+            "Fix it, or leave out --keep-resolutions.",
+        )
     return made
 
 

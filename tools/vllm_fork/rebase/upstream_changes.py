@@ -26,18 +26,12 @@ class UpstreamChanges:
 
 def explain(repository: Repository, conflict: Conflict, old: Pin, new: Pin) -> UpstreamChanges:
     """Return upstream's hunks beside a conflict. For a git pin, fetch their commits too."""
-    base, upstream, ours = conflict.unmerged.stages
+    base, upstream, _ = conflict.unmerged.stages
     changes, telling = UpstreamChanges(), None
-    if base and upstream and ours and conflict.unmerged.marked:
-        mine = [hunk.old_range for hunk in delta.of_blobs(repository, base, ours)]
-        touching = []
-        for hunk in delta.of_blobs(repository, base, upstream):
-            start, stop = hunk.old_range
-            if any(our_start <= stop and start <= our_stop for our_start, our_stop in mine):
-                touching.append(hunk)
+    if hunks := touching(repository, conflict):
         lines = repository.content(base).split(b"\n")
-        changes.diff = "".join(_with_context(hunk, lines) for hunk in touching)
-        changed = {line for hunk in touching for line in (*hunk.removed, *hunk.added)}
+        changes.diff = "".join(_with_context(hunk, lines) for hunk in hunks)
+        changed = {line for hunk in hunks for line in (*hunk.removed, *hunk.added)}
         both = lines + repository.content(upstream).split(b"\n")
         telling = {line for line in changed if both.count(line) <= 2} or changed
     if old.git and new.git and old.commit != new.commit:
@@ -46,6 +40,19 @@ def explain(repository: Repository, conflict: Conflict, old: Pin, new: Pin) -> U
         except CommandFailed as failure:
             console.warn(redact(f"cannot read upstream's history:{failure.tail}"))
     return changes
+
+
+def touching(repository: Repository, conflict: Conflict) -> list[Hunk]:
+    """Return upstream's hunks that overlap or adjoin the patch's, in a file with markers."""
+    base, upstream, ours = conflict.unmerged.stages
+    if not (base and upstream and ours and conflict.unmerged.marked):
+        return []
+    mine = [hunk.old_range for hunk in delta.of_blobs(repository, base, ours)]
+    return [
+        hunk
+        for hunk in delta.of_blobs(repository, base, upstream)
+        if any(start <= hunk.old_range[1] and hunk.old_range[0] <= stop for start, stop in mine)
+    ]
 
 
 def _with_context(hunk: Hunk, lines: list[bytes]) -> str:

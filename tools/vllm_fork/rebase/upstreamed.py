@@ -10,6 +10,8 @@ from vllm_fork.rebase.finding import Finding
 from vllm_fork.series.delta import FileDelta
 from vllm_fork.text import decode
 
+_OPENING = "upstream seems to have merged this in another form: "
+_ADVICE = ". Drop the patch if that is so"
 _SHARE = 0.5
 _WORD = re.compile(rb"[A-Za-z_][\w-]{3,}")
 _PROSE = re.compile(rb'"""|\w+ \w+ \w+ \w+')
@@ -44,12 +46,14 @@ def seems_merged(
         shared = [decode(text)[:60] for text, is_there in found.items() if is_there]
         if shared and len(shared) >= _SHARE * len(found):
             examples = ", ".join(f"`{text}`" for text in shared[:3])
-            detail = (
-                f"upstream seems to have merged this in another form: it now has {examples}. "
-                "Drop the patch if that is so"
-            )
+            detail = f"{_OPENING}it now has {examples}{_ADVICE}"
             return [Finding("seems-merged", "", "", detail)]
     return []
+
+
+def evidence_in(detail: str) -> str:
+    """Return the part of the warning that says what upstream has."""
+    return detail.removeprefix(_OPENING).removesuffix(_ADVICE)
 
 
 def _flattened(text: bytes) -> bytes:

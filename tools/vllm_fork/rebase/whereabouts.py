@@ -30,6 +30,20 @@ class _Digest:
     imported: frozenset[str]
 
 
+@dataclass(frozen=True)
+class _Changed:
+    repository: Repository
+    change: Change
+
+    @cached_property
+    def old(self) -> _Digest:
+        return _digest(self.repository, self.change.old)
+
+    @cached_property
+    def new(self) -> _Digest:
+        return _digest(self.repository, self.change.new)
+
+
 class Whereabouts:
     """Answers for one pair of trees."""
 
@@ -37,6 +51,7 @@ class Whereabouts:
         self.repository = repository
         self.old, self.new = Modules(repository, old), Modules(repository, new)
         self._known: dict[Symbol, set[Symbol]] = {}
+        self._changed: dict[str, list[_Changed]] = {}
 
     def of(self, symbol: Symbol) -> set[Symbol]:
         """Return where the users of an old definition are now led, which may be nowhere."""
@@ -46,14 +61,11 @@ class Whereabouts:
             self._known[symbol] = find(symbol)
         return self._known[symbol]
 
-    def namesakes(self, name: str) -> list[str]:
-        """Return the files that have gained a top-level definition of this name. It is a hint."""
-        return [
-            change.path
-            for change in self._changes
-            if name in self._digest(change.new).defined
-            and name not in self._digest(change.old).defined
-        ]
+    def namesakes(self, symbol: Symbol) -> list[str]:
+        """Return the files that have gained a definition of this top-level name. It is a hint."""
+        name, *inner = symbol.name
+        files = [] if inner else self._changed_near(symbol.module)
+        return [f.change.path for f in files if name in f.new.defined and name not in f.old.defined]
 
     def was_there(self, symbol: Symbol, place: Symbol) -> bool:
         """Return whether `place` stood beside the definition before, or was what it overrode."""
@@ -70,22 +82,22 @@ class Whereabouts:
         if len(symbol.name) > 1:
             owners = self.of(Symbol(symbol.module, symbol.name[:-1]))
             return self._other_heir(owners, Symbol(place.module, place.name[:-1]))
-        for change in self._changes:
-            twin = Symbol(modules.name_of_file(change.path), symbol.name)
-            is_twin = twin != symbol and symbol.name[0] in self._digest(change.old).defined
+        for file in self._changed_near(symbol.module):
+            twin = Symbol(modules.name_of_file(file.change.path), symbol.name)
+            is_twin = twin != symbol and symbol.name[0] in file.old.defined
             if is_twin and symbols.definition(self.old, twin) and place in self.of(twin):
                 return twin
         return None
 
     def importers(self, module: str) -> Iterator[Change]:
         """Yield the files that seem to have imported from a module, and that upstream changed."""
-        leaf = module.rpartition(".")[2]
-        for change in self._changes:
-            is_inside = change.path.startswith(f"{module.replace('.', '/')}/")
+        leaf, inside = module.rpartition(".")[2], f"{module.replace('.', '/')}/"
+        for file in self._changed_near(module):
+            change = file.change
             if (
-                change.new
-                and change.old
-                and (is_inside or leaf in self._digest(change.old).imported)
+                change.old
+                and change.new
+                and (leaf in file.old.imported or change.path.startswith(inside))
             ):
                 yield change
 
@@ -161,7 +173,7 @@ class Whereabouts:
         return None
 
     def _heirs(self, base: Symbol) -> Iterator[Symbol]:
-        folder = modules.top_folder(self.new.path(base.module) or "")
+        folder = modules.top_folder(self.new.path(base.module))
         for path in modules.mentioners(self.repository, self.new.tree, base.name[-1:], folder):
             for node, _ in modules.top_level(self.repository.read(self.new.tree, path) or b""):
                 if isinstance(node, ast.ClassDef):
@@ -169,13 +181,16 @@ class Whereabouts:
                     if base in symbols.bases(self.new, heir):
                         yield heir
 
-    @cached_property
-    def _changes(self) -> list[Change]:
-        changes = self.repository.changes(self.old.tree, self.new.tree)
-        return [change for change in changes if change.path.endswith(".py")]
-
-    def _digest(self, entry: Entry | None) -> _Digest:
-        return _digest(self.repository, entry)
+    def _changed_near(self, module: str) -> list[_Changed]:
+        """The changed files of a module's top-level package."""
+        folder = modules.top_folder(self.old.path(module))
+        if folder not in self._changed:
+            self._changed[folder] = [
+                _Changed(self.repository, change)
+                for change in self.repository.changes(self.old.tree, self.new.tree)
+                if change.path.endswith(".py") and folder in (".", modules.top_folder(change.path))
+            ]
+        return self._changed[folder]
 
 
 @lru_cache(maxsize=16384)

@@ -113,7 +113,9 @@ def _find_new_home(
         was_defined_in, homes = (
             [
                 modules.name_of_file(p)
-                for p in modules.definers(repository, tree, name, nested=False)
+                for p in modules.definers(
+                    repository, tree, name, modules.top_folder(old.path(module))
+                )
             ]
             for tree in (old.tree, new.tree)
         )

@@ -1,0 +1,232 @@
+"""Whether each name on the patch's lines still refers to the same thing."""
+
+import ast
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+from vllm_fork.pysource import modules, symbols, walking
+from vllm_fork.pysource.modules import Availability, Modules
+from vllm_fork.pysource.nodes import Definition, Function, bound, evaluated
+from vllm_fork.pysource.symbols import Symbol
+from vllm_fork.rebase.finding import Finding
+from vllm_fork.rebase.meaning import renames
+from vllm_fork.rebase.meaning.versions import Versions
+from vllm_fork.rebase.moves import Move
+from vllm_fork.series.delta import FileDelta
+
+_CONSTANT = (
+    ast.Constant | ast.Tuple | ast.UnaryOp | ast.BinOp | ast.operator | ast.unaryop | ast.Load
+)
+_OF_THE_FILE = ("__file__", "__name__", "__package__", "globals")
+_OF_THE_CLASS = ("__class__", "super")
+
+
+@dataclass(frozen=True)
+class _Use:
+    """One name on a line that the patch adds."""
+
+    file: FileDelta
+    name: str
+    line: int
+    around: tuple[ast.AST, ...]
+
+    @cached_property
+    def place(self) -> tuple[str, ...]:
+        return tuple(node.name for node in self.around if isinstance(node, Definition))
+
+    @cached_property
+    def function(self) -> Function | None:
+        """The function of which it is a variable, if any."""
+        functions = (node for node in reversed(self.around) if isinstance(node, Function))
+        return next((each for each in functions if self.name in _variables(each)), None)
+
+    @property
+    def is_set_by_upstream(self) -> bool:
+        lines = _variables(self.function)[self.name] if self.function else []
+        return not {*lines} <= {*self.file.added_lines}
+
+    def origin(self, tree: Modules) -> Symbol | None:
+        scope = next((n for n in self.around if isinstance(n, Function)), ast.Pass())
+        return symbols.resolve_within(tree, self.file.path, scope, (self.name,))
+
+    def availability(self, tree: Modules) -> Availability:
+        return tree.availability(modules.name_of_file(self.file.path), self.name)
+
+
+def rebound(versions: Versions, moves: Sequence[Move]) -> list[Finding]:
+    """Return a problem for each name that something else has taken over where the hunk now is."""
+    settled = {(file.path, file.new) for file in versions.old}
+    changed = [file for file in versions.new if (file.path, file.new) not in settled]
+    renamed = {old.path: new.path for old, new in renames.followed(versions, moves)}
+    earlier: dict[tuple[str, tuple[str, ...], str], list[_Use]] = defaultdict(list)
+    for file in versions.old if changed else []:
+        for use in _uses(file):
+            path, place = renamed.get(file.path, file.path), use.place
+            for move in moves:
+                if (move.old_path, move.old) == (file.path, use.place[: len(move.old)]):
+                    path, place = move.path, move.new + use.place[len(move.old) :]
+                elif (move.old_path, move.old) == (file.path, _table(use)):
+                    path = move.path
+            earlier[path, place, use.name].append(use)
+    findings = []
+    for file in changed:
+        for now in _uses(file):
+            for was in earlier.pop((file.path, now.place, now.name), [])[:1]:
+                if change := _change(versions, was, now, was.file.path in renamed):
+                    detail = f"`{now.name}` {change} (line {now.line})"
+                    findings.append(Finding("rebound", file.path, ".".join(now.place), detail))
+    return findings
+
+
+def left_behind(versions: Versions) -> list[Finding]:
+    """Return a problem for each user of a patched name that has moved to where it is unpatched."""
+    findings: list[Finding] = []
+    for file in versions.old:
+        module = modules.name_of_file(file.path)
+        if versions.merged.source(module) in (None, file.after):
+            continue
+        statements = [statement for statement, _ in modules.top_level(file.after)]
+        gone = [
+            node
+            for node in statements
+            if isinstance(node, Definition)
+            and not symbols.definition(versions.merged, Symbol(module, (node.name,)))
+        ]
+        patched = {name for node in statements for name in _bound_on(node, file.added_lines)}
+        for user in gone:
+            for name in sorted(patched & _read_by(user) - {user.name}):
+                findings += _unpatched_uses(versions, Symbol(module, (user.name,)), name)
+    return findings
+
+
+def _unpatched_uses(versions: Versions, user: Symbol, name: str) -> Iterator[Finding]:
+    patched = symbols.resolve(versions.merged, Symbol(user.module, (name,)))
+    for place in sorted(versions.whereabouts.of(user)) if patched else []:
+        node, path = symbols.definition(versions.merged, place), versions.merged.path(place.module)
+        if node and path and name in _read_by(node):
+            found = symbols.resolve_within(versions.merged, path, node, (name,))
+            if found and found != patched:
+                detail = (
+                    f"it moved here, where `{name}` is `{found}` and not the patch's `{patched}`"
+                )
+                yield Finding("rebound", path, ".".join(place.name), detail)
+
+
+def _change(versions: Versions, was: _Use, now: _Use, is_renamed: bool) -> str | None:
+    """How the name's meaning has changed, in words that follow it."""
+    if now.function and now.is_set_by_upstream and not was.is_set_by_upstream:
+        if not was.function:
+            return f"is now a variable of upstream's in `{now.function.name}`"
+        if _is_interleaved(now):
+            return f"is now set by upstream too, in `{now.function.name}`"
+    if now.function:
+        return None
+    after = now.origin(versions.merged)
+    if was.function:
+        return f"was a variable, and is now `{after}`" if after else None
+    before = was.origin(versions.ours)
+    has_moved = was.file.path != now.file.path and not is_renamed
+    if (has_moved and now.name in _OF_THE_FILE) or (
+        was.place[:-1] != now.place[:-1] and now.name in _OF_THE_CLASS
+    ):
+        return "depends on where the code is, and upstream moved it"
+    if after and not before:
+        return f"is now `{after}`"
+    if _is_left_for_typing(versions, was, now):
+        return "is now imported only for type checkers"
+    if not before or before == after or was.file.path == now.file.path:
+        return None
+    if is_renamed and not _is_relative(was):
+        return None  # It is the same file, and its names change as they do in any other.
+    if after and _is_same_thing(versions, before, after):
+        return None
+    return f"was `{before}`, and here it is {f'`{after}`' if after else 'undefined'}"
+
+
+def _is_same_thing(versions: Versions, before: Symbol, after: Symbol) -> bool:
+    """Whether the one moved to the other, or they are copies that nothing can tell apart."""
+    if not before.name:
+        return False
+    places = versions.whereabouts.of(before)
+    if after in places:
+        return True
+    old, new = symbols.definition(versions.ours, before), symbols.definition(versions.merged, after)
+    if not old or not new or ast.dump(old) != ast.dump(new):
+        return False
+    match old:
+        case ast.Assign(value=value) | ast.AnnAssign(value=value) if value:
+            is_constant = all(isinstance(n, _CONSTANT) for n in ast.walk(value))
+            if is_constant or before.name == ("logger",):
+                return True
+    return not places and not symbols.definition(versions.ours, after)
+
+
+def _is_left_for_typing(versions: Versions, was: _Use, now: _Use) -> bool:
+    if b"TYPE_CHECKING" not in now.file.after or any(map(modules.is_for_typing, now.around)):
+        return False
+    if now.availability(versions.merged) is not Availability.FOR_TYPING:
+        return False
+    functions = (node for node in now.around if isinstance(node, Function))
+    if any(now.name in symbols.imports_in(each, "") for each in functions):
+        return False
+    return was.availability(versions.ours) is Availability.AT_RUN_TIME
+
+
+def _is_relative(use: _Use) -> bool:
+    """Whether the patch itself brings the name in by a relative import."""
+    paths = walking.walk(use.file.after, use.file.added_lines)
+    imports = (path[-1] for path in paths if isinstance(path[-1], ast.ImportFrom))
+    return any(node.level and use.name in bound(node) for node in imports)
+
+
+def _is_interleaved(use: _Use) -> bool:
+    """Whether one side uses the variable between two uses by the other."""
+    assert use.function
+    ours = {*use.file.added_lines}
+    names = (node for node in ast.walk(use.function) if isinstance(node, ast.Name))
+    lines = [node.lineno for node in names if node.id == use.name]
+    sides = [line in ours for line in sorted(lines + _variables(use.function)[use.name])]
+    return sides not in (sorted(sides), sorted(sides, reverse=True))
+
+
+def _uses(file: FileDelta) -> Iterator[_Use]:
+    """Annotations are left out: they are seldom evaluated, and the type checker reads them."""
+    for *around, node in walking.walk(file.after, file.added_lines):
+        if isinstance(node, ast.Name):
+            annotations = (getattr(n, f, None) for n in around for f in ("annotation", "returns"))
+            if not {*annotations} & {*around, node}:
+                yield _Use(file, node.id, node.lineno, tuple(around))
+
+
+def _table(use: _Use) -> tuple[str, ...]:
+    """The name that the top-level assignment around a use binds."""
+    statement = use.around[1]
+    return tuple(bound(statement))[:1] if isinstance(statement, ast.Assign | ast.AnnAssign) else ()
+
+
+@lru_cache(maxsize=64)
+def _variables(function: Function) -> dict[str, list[int]]:
+    """The parameters and variables of a function, with the lines that set each."""
+    nodes = [node for statement in function.body for node in evaluated(statement)]
+    outer = {n for node in nodes if isinstance(node, ast.Global | ast.Nonlocal) for n in node.names}
+    loops = (node.target for node in nodes if isinstance(node, ast.comprehension))
+    hidden = {name for target in loops for name in ast.walk(target)}
+    found = defaultdict(list)
+    for node in (*ast.iter_child_nodes(function.args), *nodes):
+        match node:
+            case ast.Name(id=name, ctx=ast.Store()) | ast.arg(arg=name) if node not in hidden:
+                found[name].append(node.lineno)
+            case ast.FunctionDef(name=name) | ast.ExceptHandler(name=str(name)):
+                found[name].append(node.lineno)
+    return {name: lines for name, lines in found.items() if name not in outer}
+
+
+def _bound_on(statement: ast.stmt, lines: list[int]) -> Iterator[str]:
+    parts = statement.names if isinstance(statement, ast.Import | ast.ImportFrom) else [statement]
+    return (name for part in parts if walking.is_on(part, lines) for name in bound(part))
+
+
+def _read_by(node: ast.AST) -> set[str]:
+    return {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}

@@ -1,0 +1,211 @@
+"""Whether what is passed or read by position still meets the same parameter, field or element."""
+
+import ast
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from vllm_fork.pysource import modules, signatures, walking
+from vllm_fork.pysource.inference import Context
+from vllm_fork.pysource.modules import Modules
+from vllm_fork.pysource.nodes import Definition, dotted
+from vllm_fork.pysource.symbols import Symbol
+from vllm_fork.rebase.finding import Finding
+from vllm_fork.rebase.meaning.versions import Versions
+from vllm_fork.series.delta import FileDelta
+from vllm_fork.text import encode
+
+_Key = tuple[str, str, int]
+"""What is called or read, the text that stands for a position in it, and which such text."""
+
+
+@dataclass(frozen=True)
+class _Slot:
+    """One use of a position, with the names of all the positions."""
+
+    key: _Key
+    names: list[str]
+    index: int
+    path: str
+    line: int
+
+    @property
+    def name(self) -> str:
+        return self.names[self.index]
+
+
+def shifted(versions: Versions) -> list[Finding]:
+    """Return a problem for each position that one side uses and the other has shifted."""
+    return [*_in_the_patch(versions), *_in_upstream(versions)]
+
+
+def shifted_in_file(path: str, old: Modules, new: Modules) -> list[Finding]:
+    """Return a problem for each position that a file uses and that differs between two trees."""
+    slots = list(_slots(old, path, None))
+    before, lines = _grouped(slots), sorted({slot.line for slot in slots})
+    found = (_problem(before[slot.key], slot) for slot in _slots(new, path, lines))
+    return list(dict.fromkeys(filter(None, found)))
+
+
+def _in_the_patch(versions: Versions) -> Iterator[Finding]:
+    tuples = [(file.path, name) for file in versions.old for name in _named_tuples(file.after)]
+    ours = _grouped(
+        slot
+        for file in versions.old
+        for slot in _slots(versions.ours, file.path, file.added_lines, tuples)
+    )
+    for file in versions.new if ours else []:
+        for slot in _slots(versions.merged, file.path, file.added_lines, tuples):
+            problem = _problem(ours[slot.key], slot)
+            # In a call that both sides changed, this may be one of upstream's own arguments.
+            if slot.line not in file.added_lines and (problem or not ours[slot.key]):
+                hunks = [hunk.old_start for hunk in file.hunks]
+                theirs = _grouped(_slots(versions.upstream, file.path, hunks))
+                problem = _problem(ours[slot.key] + theirs[slot.key], slot)
+            if problem:
+                yield problem
+
+
+def _in_upstream(versions: Versions) -> Iterator[Finding]:
+    """Upstream's calls to what the patch has shifted, unless the patch's author had them too."""
+    patched = {file.path: file.added_lines for file in versions.new}
+    shifts = {name: file for file in versions.new for name in _shifted_by(file, versions)}
+    merged, names = versions.merged, b"|".join(re.escape(encode(name)) for name in shifts)
+    # A name, and a bracket that neither closes at once nor opens with a keyword argument.
+    call = re.compile(rb"\b(?:%b)(?:\[|\(\s*+(?!\)|\*\*|\w+ *=[^=]))" % names)
+    for folder in sorted({modules.top_folder(file.path) for file in shifts.values()}):
+        for path in modules.mentioners(merged.repository, merged.tree, shifts, folder):
+            now = [s for s in _calls(merged, path, call) if s.line not in patched.get(path, [])]
+            if now:
+                trees = versions.ours, versions.upstream
+                intended = _grouped(slot for tree in trees for slot in _calls(tree, path, call))
+                yield from filter(None, (_problem(intended[slot.key], slot) for slot in now))
+
+
+def _shifted_by(file: FileDelta, versions: Versions) -> Iterator[str]:
+    """The names by which callers know what the patch has given other positions."""
+    module = modules.name_of_file(file.path)
+    touched = {
+        tuple(node.name for node in around if isinstance(node, Definition))
+        for hunk in file.hunks
+        if file.old and (around := walking.definitions_at(file.after, hunk.new_start))
+    }
+    classes = (n for n, _ in modules.top_level(file.after) if isinstance(n, ast.ClassDef))
+    heirs = {(node.name,) for node in classes if touched & {*map(dotted, node.bases)}}
+    for name in filter(None, touched | heirs):
+        symbol = Symbol(module, name[:-1] if name[-1] == "__init__" else name)
+        before, after = (
+            signatures.positional(tree, symbol, is_bound=False)
+            for tree in (versions.upstream, versions.merged)
+        )
+        if symbol.name and before != after[: len(before)]:
+            yield symbol.name[-1]
+
+
+def _calls(tree: Modules, path: str, call: re.Pattern[bytes]) -> Iterator[_Slot]:
+    """The uses of a position on the lines where the pattern matches, definitions aside."""
+    text = tree.source(modules.name_of_file(path)) or b""
+    starts = (found.start() for found in call.finditer(text))
+    lines = [
+        text.count(b"\n", 0, at) + 1
+        for at in starts
+        if not text.endswith((b"def ", b"class "), 0, at)
+    ]
+    return _slots(tree, path, lines) if lines else iter(())
+
+
+def _problem(earlier: list[_Slot], now: _Slot) -> Finding | None:
+    """A position that only has another name is the same position."""
+    if not earlier or any(was.name == now.name for was in earlier):
+        return None
+    was, (owner, text, _) = earlier[0], now.key
+    if was.name not in now.names and now.name not in was.names:
+        return None
+    detail = f"`{text[:50]}` stood for `{was.name}` by its position, and now for `{now.name}`"
+    return Finding("position", now.path, owner, f"{detail} (line {now.line})")
+
+
+def _slots(
+    tree: Modules,
+    path: str,
+    lines: Sequence[int] | None,
+    tuples: Sequence[tuple[str, str]] = (),
+) -> Iterator[_Slot]:
+    """The uses of a position on some lines, or with None on all.
+
+    An object of unknown type is taken for each of the named `tuples` in turn.
+    """
+    module = modules.name_of_file(path)
+    for nodes in walking.walk(tree.source(module) or b"", lines):
+        node, context = nodes[-1], Context(tree, path, nodes)
+        match node:
+            case ast.Call(args=[_, *_]):
+                yield from _arguments(context, node)
+            case ast.Subscript(value=value, slice=index):
+                if (number := _integer(index)) is not None:
+                    yield from _reads(context, value, {ast.unparse(node): number}, tuples)
+            case ast.Assign(targets=[ast.Tuple(elts=targets)], value=value):
+                if not any(isinstance(each, ast.Starred) for each in targets):
+                    reads = {ast.unparse(target): n for n, target in enumerate(targets)}
+                    yield from _reads(context, value, reads, tuples)
+
+
+def _arguments(context: Context, call: ast.Call) -> Iterator[_Slot]:
+    callee = context.value_of(call.func)
+    if callee is None:
+        return
+    names = signatures.positional(context.tree, callee.symbol, callee.is_bound)
+    seen: Counter[str] = Counter()
+    for index, argument in enumerate(call.args[: len(names)]):
+        text, is_spread = ast.unparse(argument), isinstance(argument, ast.Starred)
+        if is_spread and names != signatures.fields(context.tree, callee.symbol):
+            return  # A wrapper's `*args` follows whatever signature it is given.
+        for position in range(index, len(names) if is_spread else index + 1):
+            seen[text] += 1
+            key = _callee(call), text, seen[text]
+            yield _Slot(key, names, position, context.path, argument.lineno)
+        if is_spread:
+            return
+
+
+def _reads(
+    context: Context, value: ast.expr, reads: dict[str, int], tuples: Sequence[tuple[str, str]]
+) -> Iterator[_Slot]:
+    known = context.value_of(value)
+    guesses = [Symbol(modules.name_of_file(path), (name,)) for path, name in tuples]
+    if isinstance(value, ast.Tuple) or dotted(value)[-1:] == ("shape",):
+        return
+    for symbol in [known.symbol] if known else guesses:
+        names = signatures.elements(context.tree, symbol)
+        for text, index in reads.items():
+            if -len(names) <= index < len(names):
+                yield _Slot((symbol.name[-1], text, 1), names, index, context.path, value.lineno)
+
+
+def _named_tuples(text: bytes) -> Iterator[str]:
+    for node, _ in modules.top_level(text) if b"NamedTuple" in text else []:
+        if isinstance(node, ast.ClassDef) and signatures.is_named_tuple(node):
+            yield node.name
+
+
+def _callee(call: ast.Call) -> str:
+    """The last name in what is called, also in Triton's `kernel[grid](…)`."""
+    function = call.func.value if isinstance(call.func, ast.Subscript) else call.func
+    return str(getattr(function, "attr", None) or getattr(function, "id", ""))
+
+
+def _integer(node: ast.expr) -> int | None:
+    match node:
+        case ast.Constant(value=int(number)):
+            return number
+        case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int(number))):
+            return -number
+    return None
+
+
+def _grouped(slots: Iterable[_Slot]) -> dict[_Key, list[_Slot]]:
+    groups = defaultdict(list)
+    for slot in slots:
+        groups[slot.key].append(slot)
+    return groups
