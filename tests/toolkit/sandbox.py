@@ -71,6 +71,7 @@ class Sandbox:
             "GIT_CONFIG_NOSYSTEM": "1",
             "PIP_INDEX_URL": index.url,
             "PYTHONPYCACHEPREFIX": str(bytecode),
+            "VLLM_FORK_TRACEBACK": "1",
         }
         (folder / "home").mkdir()
         write(

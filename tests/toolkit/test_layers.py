@@ -7,7 +7,7 @@ import vllm_fork
 
 # The gate comes before the rebase, so that what both need has to stay below them, in `pysource`.
 ORDER = [
-    *("errors", "text", "filetree", "console", "markup", "machine", "bundled"),
+    *("errors", "text", "credentials", "filetree", "console", "markup", "machine", "bundled"),
     *("process", "storage", "records", "git"),
     *("package_index", "pysource", "patchset", "sync", "series", "build", "run", "gate"),
     *("rebase", "intake", "release", "nightly"),

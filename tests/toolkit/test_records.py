@@ -25,7 +25,7 @@ def spoiled(raw):
         {name: value for name, value in record.items() if name != "format"},
         record | {key: 7},
     )
-    return [raw[:-9], b"", b"\xff", *(json.dumps(other).encode() for other in others)]
+    return [raw[:-9], b"", b"\xff", b"[" * 3000, *(json.dumps(other).encode() for other in others)]
 
 
 def check(fork, file, *command):
@@ -66,7 +66,13 @@ def test_a_manifest(old):
 
 def test_a_journal_is_checked_before_any_of_it_is_carried_out(old):
     plan = old.patchset / ".pending/plan.json"
-    for content in ("[[", '{"a": 1}', '[["gate.toml", false], ["../.gitignore", false]]'):
+    for content in (
+        "",
+        "[[",
+        "[" * 3000,
+        '{"a": 1}',
+        '[["gate.toml", false], ["../.gitignore", false]]',
+    ):
         write(plan.parent, {plan.name: content})
         assert old.fails("status").startswith(f"{plan} {COMPLAINT}")
     assert (old.patchset / "gate.toml").exists()
@@ -84,9 +90,16 @@ def test_the_cache_is_made_again(old):
     old.gate()
     old.run("rebase", "--check", status=1)
     for pattern in ("baselines/*.json", "releases/*.json", "environments/*/*/vllm-fork.json"):
-        next(old.cache.glob(pattern)).write_text("[1]")
+        next(old.cache.glob(pattern)).write_text("[]")
     assert old.gate()["passed_on_both"] == VERDICT["passed_on_both"]
     assert "1 failed" in old.run("rebase", "--check", status=1).stdout
+
+
+@pytest.mark.parametrize("content", ["[]", "null", '{"1.1.0": 1}'])
+def test_a_list_of_releases_of_another_shape_is_as_good_as_none(fork, content):
+    fork.release("1.1.0", {})
+    write(fork.cache, {"releases/vllm.json": content})
+    assert fork.report("rebase", "--check", "--to", "1.1.0")["ok"]
 
 
 def test_text_that_is_not_unicode_survives(tmp_path):

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+# After a colon, anything up to an @ may be a password. Unless it starts as a port, so may spaces.
+_CREDENTIALS = re.compile(r"(?<=://)(?:[^/\s:\[]*:(?:(?!\d+\b)(?:[^\s@]+ +)*)?\S*|[^/\s]*)@")
 
 
 def printable(text: str) -> str:
@@ -15,7 +17,7 @@ def printable(text: str) -> str:
 
 def redact(text: str) -> str:
     """Remove the credentials from any URL in `text`."""
-    return re.sub(r"(?<=://)[^/\s]*@", "", text)
+    return _CREDENTIALS.sub(lambda found: "...@" if "/" in found[0] else "", text)
 
 
 def count(number: int, noun: str) -> str:
@@ -27,7 +29,7 @@ def count(number: int, noun: str) -> str:
 
 
 def say(message: str) -> None:
-    print(printable(message), file=sys.stderr, flush=True)
+    print(printable(redact(message)), file=sys.stderr, flush=True)
 
 
 def warn(message: str) -> None:

@@ -22,6 +22,13 @@ def read_folder(folder: Path) -> dict[str, File]:
     return dict(sorted(_walk(folder, ""))) if folder.is_dir() else {}
 
 
+def is_leftover(path: str) -> bool:
+    """Return whether an editor, `patch` or Python left this file behind."""
+    *folders, name = path.split("/")
+    patterns = (*_LITTER, "*.bak", "*.orig", "*.rej")
+    return "__pycache__" in folders or any(fnmatch.fnmatchcase(name, each) for each in patterns)
+
+
 def is_inside_tree(path: str) -> bool:
     """Return whether a relative path stays inside its tree, and out of `.git`."""
     return all(part.lower() not in ("", ".", "..", ".git") for part in path.split("/"))

@@ -44,6 +44,7 @@ _TRANSPORT_VARIABLES = (
 _TRANSPORT_SETTINGS = (
     r"^(credential|http|protocol|safe|ssh|url)\.|^core\.(askpass|gitproxy|sshcommand)$"
 )
+_given_credentials: dict[str, str] = {}
 
 
 @dataclass(frozen=True)
@@ -133,7 +134,8 @@ class Repository:
 
     def run_remote(self, *args: str) -> str:
         """Talk to a remote, with the user's proxy, certificate and credential settings."""
-        settings = _as_variables([*_users_transport_settings(), *_SETTINGS.items()])
+        given = [(f"url.{full}.insteadOf", remote) for remote, full in _given_credentials.items()]
+        settings = _as_variables([*given, *_users_transport_settings(), *_SETTINGS.items()])
         return self.text(*args, env=settings)
 
     def copy_from(self, other: "Repository", refspec: str) -> None:
@@ -231,6 +233,11 @@ class Repository:
         if self.work_tree:
             env["GIT_WORK_TREE"] = str(self.work_tree)
         return env
+
+
+def use_credentials(remote: str, with_credentials: str) -> None:
+    """Reach `remote` at another address until this process ends, without storing that."""
+    _given_credentials[remote] = with_credentials
 
 
 def _as_variables(settings: Iterable[tuple[str, str]]) -> dict[str, str]:

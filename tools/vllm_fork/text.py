@@ -1,6 +1,8 @@
 """Bytes as text and back: those of git and of programs, and files that people edit by hand."""
 
 import codecs
+import tomllib
+from typing import Any
 
 from vllm_fork.errors import ForkError
 
@@ -30,3 +32,17 @@ def as_text(raw: bytes, name: str) -> str:
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise ForkError(f"{name}, line {line}, is not UTF-8.", "Save it as UTF-8.") from None
+
+
+def parse_toml(raw: bytes, name: str) -> dict[str, Any]:
+    """Parse a TOML file that a person saved, or raise an error that gives `name`."""
+    try:
+        document = tomllib.loads(as_text(raw, name))
+        repr(document)  # What the parser lets pass may still be too large to name in a message.
+    except tomllib.TOMLDecodeError as error:
+        raise ForkError(f"{name} is not valid TOML: {error}.") from None
+    except RecursionError:
+        raise ForkError(f"{name} is nested too deeply to be read.") from None
+    except ValueError:
+        raise ForkError(f"{name} has a number with too many digits.") from None
+    return document

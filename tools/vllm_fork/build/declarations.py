@@ -3,11 +3,11 @@
 import ast
 import posixpath
 import re
-import tomllib
 from collections.abc import Callable
 from typing import Any
 
-from vllm_fork.text import decode
+from vllm_fork.errors import ForkError
+from vllm_fork.text import decode, parse_toml
 
 PYPROJECT = "pyproject.toml"
 SETUP = "setup.py"
@@ -101,15 +101,15 @@ def parse_python(source: bytes | None) -> ast.Module:
     """Parse a build script, or raise `Unspliceable`."""
     try:
         return ast.parse(source or b"")
-    except (SyntaxError, ValueError) as error:
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         raise Unspliceable(f"is not valid Python: {error}") from None
 
 
 def _parse_toml(source: bytes) -> dict[str, Any]:
     try:
-        return tomllib.loads(decode(source))
-    except tomllib.TOMLDecodeError as error:
-        raise Unspliceable(f"is not valid TOML: {error}") from None
+        return parse_toml(source, "")
+    except ForkError as error:
+        raise Unspliceable(error.cause.strip(" ,.")) from None
 
 
 def _build_settings(pyproject: bytes) -> dict[str, object]:

@@ -1,22 +1,18 @@
 """The command line. Each command imports its stage when it runs, so that `--help` is instant."""
 
 import gc
-import os
-import signal
-import sys
 from pathlib import Path
-from types import FrameType
 from typing import NoReturn
 
 import click
 
-from vllm_fork import console
 from vllm_fork.cli import (
     add,
     build,
     doctor,
     drop,
     edit,
+    exit_status,
     export,
     gate,
     init,
@@ -27,10 +23,9 @@ from vllm_fork.cli import (
     status,
     sync,
 )
-from vllm_fork.errors import ForkError
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=exit_status.Group, context_settings={"help_option_names": ["-h", "--help"]})
 @click.option(
     "-C",
     "start",
@@ -44,7 +39,7 @@ from vllm_fork.errors import ForkError
 def cli(context: click.Context, start: Path) -> None:
     """Keep a patch series on top of vLLM and build a drop-in wheel from it.
 
-    Exit status: 0 done, 1 the answer is no, 2 bad input or environment.
+    Exit status: 0 done, 1 the answer is no, 2 bad input or environment, 70 a bug.
     """
     context.obj = start
 
@@ -65,33 +60,6 @@ cli.add_command(status.status)
 cli.add_command(sync.sync)
 
 
-class _Interrupted(BaseException):
-    """Unwinds like KeyboardInterrupt, for every signal that asks us to stop."""
-
-    def __init__(self, number: int) -> None:
-        self.number = number
-
-
-def _interrupt(number: int, _frame: FrameType | None) -> NoReturn:
-    raise _Interrupted(number)
-
-
 def main() -> NoReturn:
     gc.set_threshold(100_000)  # Syntax trees are many small objects, with no cycles to find.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
-            signal.signal(number, _interrupt)
-    try:
-        cli.main(prog_name="vllm-fork")
-    except ForkError as error:
-        _exit(error.status, f"error: {error.cause}\n{error.remedy}".strip())
-    except OSError as error:
-        subject = f": {os.fsdecode(error.filename)}" if error.filename else ""
-        _exit(2, f"error: {error.strerror or error}{subject}.")
-    except _Interrupted as stop:
-        _exit(128 + stop.number, "Interrupted. Nothing is left half-written.")
-
-
-def _exit(status: int, message: str) -> NoReturn:
-    console.say(message)
-    sys.exit(status)
+    exit_status.run(lambda: cli.main(prog_name="vllm-fork"))

@@ -2,9 +2,11 @@
 
 import re
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import tomlkit
+from tomlkit.exceptions import TOMLKitError
 
 from vllm_fork import bundled, process, storage
 from vllm_fork.errors import ForkError
@@ -54,6 +56,7 @@ def init(
         }
     else:
         files = template.load().files
+    files[CONFIG] = File(_without_credentials(files[CONFIG].content))
     if (template.patchset / GATE).is_file():
         files[GATE] = File(_for_another_fork((template.patchset / GATE).read_bytes(), empty))
     if label is not None:
@@ -87,14 +90,25 @@ def init(
 
     fork = Fork(folder, folder / "patchset")
     submodule.sync(fork)
-    if wanted == fork.pin(VLLM):
+    if empty or wanted in (current, fork.pin(VLLM)):
         return None
     return sequencer.rebase(fork, wanted, fix_imports=True)
 
 
+def _without_credentials(settings: bytes) -> bytes:
+    """Return fork.toml without any password that the template's holds."""
+    for pin in config.parse(settings, f"patchset/{CONFIG}").pins.values():
+        if pin.git and (public := remotes.withhold_credentials(pin.git)) != pin.git:
+            settings = edit_config.with_pin(settings, replace(pin, git=public))
+    return settings
+
+
 def _for_another_fork(settings: bytes, empty: bool) -> bytes:
     """Return gate.toml without what names this repository's tests, Makefile or patches."""
-    document = tomlkit.parse(as_text(settings, f"patchset/{GATE}"))
+    try:
+        document = tomlkit.parse(as_text(settings, f"patchset/{GATE}"))
+    except (TOMLKitError, ValueError, RecursionError) as error:
+        raise ForkError(f"patchset/{GATE} is not valid TOML: {error}.") from None
     document.pop("own", None)
     document.pop("type_check", None)
     if empty:

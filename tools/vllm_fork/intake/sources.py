@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from urllib.parse import urlsplit
 
-from vllm_fork import console
+from vllm_fork import console, credentials
 from vllm_fork.errors import ForkError
+from vllm_fork.filetree import is_leftover
 from vllm_fork.patchset import patch, series
 from vllm_fork.patchset.patch import Patch
 from vllm_fork.text import decode
@@ -15,7 +16,7 @@ from vllm_fork.text import decode
 _NEXT_MAIL = re.compile(rb"(?m)^(?=From \S+ +\w{3} \w{3} +\d.*\r?\n[\w-]+: )")
 _HAS_DIFF = re.compile(rb"(?m)^(diff --git |--- .*\n\+\+\+ )")
 _COVER_LETTER = re.compile(rb"(?m)^Subject: \[[^]]*\b0+/\d+\]")
-_LITTER = re.compile(rb"__pycache__|.*\.(pyc|orig|rej|bak)|.*~")
+_PAGE = re.compile(r"(/pull/\d+|/commit/[0-9a-f]+)(/files|/commits|/)?(#.*)?$")
 
 
 @dataclass(frozen=True)
@@ -35,10 +36,11 @@ def read(source: str, remote: str | None) -> list[IncomingPatch]:
     if source == "-":
         title, raw = "stdin", sys.stdin.buffer.read(series.MAX_PATCH_BYTES + 1)
     elif re.match("https?://", source):
-        url = re.sub(
-            r"(/pull/\d+|/commit/[0-9a-f]+)(/files|/commits|/)?(#.*)?$", r"\1.patch", source
-        )
-        name = PurePosixPath(urlsplit(url).path)
+        url = _PAGE.sub(r"\1.patch", credentials.escape(source))
+        try:
+            name = PurePosixPath(urlsplit(url).path)
+        except ValueError as error:
+            raise ForkError(f"{title} is not a valid URL: {error}.") from None
         stem = f"pr-{name.stem}" if name.parent.name == "pull" else name.stem
     elif Path(source).exists() or not re.fullmatch(r"#?\d+", source):
         with Path(source).open("rb") as file:
@@ -55,7 +57,7 @@ def read(source: str, remote: str | None) -> list[IncomingPatch]:
     mails = _split(title, patch.as_written(raw))
     series.check_length(title, len(mails))
     for name in re.findall(rb"(?m)^Only in .*: (.*)$", raw):
-        if not _LITTER.fullmatch(name.strip()):
+        if not is_leftover(decode(name.strip())):
             console.warn(
                 f"{title} names {decode(name)} without its content; `diff -N` includes it."
             )

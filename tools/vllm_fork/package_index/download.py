@@ -193,6 +193,8 @@ def _is_final(error: Exception) -> bool:
 def _reason(error: BaseException) -> str:
     if isinstance(error, requests.exceptions.ChunkedEncodingError):
         return "the download was cut off"
+    if isinstance(error, requests.exceptions.InvalidURL):  # Its words may quote half a password.
+        return "that address, or the proxy's, is not a valid URL"
     # Requests wraps the operating system's plain words in several layers of its own.
     while cause := error.__cause__ or error.__context__:
         error = cause

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import TypedDict
 
-from packaging.version import InvalidVersion, Version
+from packaging.version import Version
 
 from vllm_fork.console import redact
 from vllm_fork.patchset import toml_schema
@@ -28,6 +28,11 @@ class Vendoring:
     package: str
     into: str
     exclude: tuple[str, ...] = ()
+
+    def includes(self, path: str) -> bool:
+        """Return whether a file of that project's source goes into the wheel."""
+        left_out = tuple(f"{self.package}/{each}/" for each in self.exclude)
+        return path.startswith(f"{self.package}/") and not f"{path}/".startswith(left_out)
 
 
 class PinSummary(TypedDict):
@@ -98,7 +103,7 @@ def _pin(name: str, pins: toml_schema.Table) -> Pin:
     version = table.text("version", _ARGUMENT, required=from_archive)
     try:
         version = version and str(Version(version))
-    except InvalidVersion:
+    except ValueError:
         table.problems.append(f"`pins.{name}.version` must be a version, not {version!r}")
     misplaced = "rev" if from_archive else "sha256"
     if misplaced in table.values:

@@ -15,7 +15,7 @@ from vllm_fork.text import decode
 
 NO_FILE = "/dev/null"
 
-_HUNK = re.compile(rb"@@ -(\d+)(?:,(\d+))? \+(\d+)(?:,(\d+))? @@")
+_HUNK = re.compile(rb"@@ -(\d{1,18})(?:,(\d{1,18}))? \+(\d{1,18})(?:,(\d{1,18}))? @@")
 _EXTENDED_HEADER = re.compile(
     rb"(old|new|deleted file|new file) mode |(dis)?similarity index |index "
     rb"|(rename|copy) (from|to) "
@@ -94,6 +94,17 @@ class FileDiff:
         return sum(len(hunk.removed) for hunk in self.hunks)
 
     @property
+    def is_added(self) -> bool:
+        """Whether its headers say that the file is new."""
+        has_mode = any(line.startswith(b"new file") for line in self.headers)
+        return has_mode or [name.partition("\t")[0] for name in self.names[:1]] == [NO_FILE]
+
+    @property
+    def is_renamed(self) -> bool:
+        """Whether it is renamed or copied."""
+        return any(line.startswith((b"rename ", b"copy ")) for line in self.headers)
+
+    @property
     def blobs(self) -> tuple[str, str] | None:
         """The ids of the old and the new blob, if an `index` line gives them."""
         for header in self.headers:
@@ -165,7 +176,10 @@ class _Reader:
             raise MalformedDiff(first, f"{decode(self.lines[first][:60])!r} belongs to no hunk")
         if not found.names and not found.paths:  # Both halves of the opening line name one file.
             both = opening.removeprefix(b"diff --git ")
-            found.names = [_unquote(both[: len(both) // 2]), _unquote(both[len(both) // 2 + 1 :])]
+            middle = len(both) // 2
+            if self.foreign and both.count(b" ") == 1:  # Or its copies, in folders of any name.
+                middle = both.index(b" ")
+            found.names = [_unquote(both[:middle]), _unquote(both[middle + 1 :])]
 
         for written, prefix in zip(found.names, ("a/", "b/"), strict=False):
             name = written.partition("\t")[0] if not found.is_git else written

@@ -184,7 +184,7 @@ def _decode_words(value: str) -> str:
 def _git_date(name: str, value: str) -> str:
     try:
         moment = email.utils.parsedate_to_datetime(value)
-    except ValueError:
+    except (ValueError, OverflowError):
         raise ForkError(
             f"{name} has the date {value!r}.", "Write it like `Sat, 1 Jan 2000 00:00:00 +0000`."
         ) from None

@@ -2,22 +2,20 @@
 
 import difflib
 import re
-import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from vllm_fork.errors import ForkError, itemize
-from vllm_fork.text import as_text
+from vllm_fork.text import parse_toml
+
+_MOST = 2**63 - 1  # TOML's own limit.
 
 
 @contextmanager
 def read(raw: bytes, name: str, newest_format: int) -> Iterator["Table"]:
     """Yield the top table of a TOML file, and afterwards raise if any problem was noted."""
-    try:
-        document = tomllib.loads(as_text(raw, name))
-    except tomllib.TOMLDecodeError as error:
-        raise ForkError(f"{name} is not valid TOML: {error}.") from None
+    document = parse_toml(raw, name)
     top = Table(document, "", [])
     if top.number("format") > newest_format:
         raise ForkError(
@@ -51,6 +49,8 @@ class Table:
         value: int | None = self._get(key, int, "a whole number without quotes", default is None)
         if value is not None and value < least:
             self.problems.append(f"`{self.prefix}{key}` must be {least} or more, not {value}")
+        elif value is not None and value > _MOST:
+            self.problems.append(f"`{self.prefix}{key}` must be {_MOST} or less")
         return (default or 0) if value is None else value
 
     def mapping(self, key: str, keys: tuple[str, str], form: tuple[str, str]) -> dict[str, str]:

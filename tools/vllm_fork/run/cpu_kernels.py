@@ -1,8 +1,6 @@
 """Compile upstream's CPU kernels, which the CUDA wheel lacks, into one library for the testbed."""
 
-import os
 import re
-import shlex
 import shutil
 import sys
 import sysconfig
@@ -10,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 from vllm_fork import console, machine, process, storage
+from vllm_fork.build.source import toolchain
 from vllm_fork.errors import ForkError
 from vllm_fork.git import Repository
 from vllm_fork.patchset.config import Pin
@@ -49,7 +48,7 @@ def ensure_library(environment: Environment, pin: Pin) -> Path:
 
 def find_compiler() -> list[str]:
     """Return the C++ compiler's command. Raise if it or Python's headers are missing."""
-    compiler = shlex.split(os.environ.get("CXX") or "g++")
+    compiler = toolchain.cxx_command()
     if not shutil.which(compiler[0]):
         raise ForkError(f"The CPU testbed needs {compiler[0]}.", "Install g++ 12 or newer.")
     if not (_HEADERS / "Python.h").exists():

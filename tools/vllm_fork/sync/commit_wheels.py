@@ -57,7 +57,7 @@ def _locate(pin: Pin, architecture: str) -> str:
         urls = [urljoin(listing, path) for path in paths]
     except ForkError as error:
         raise ForkError(f"No official wheel was found for {pin}. {error.cause}", _REMEDY) from None
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, RecursionError):
         raise ForkError(f"{listing} is not a list of wheels.", _REMEDY) from None
     for url in urls:
         name = unquote(url.rpartition("/")[2])

@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from packaging.version import InvalidVersion, Version
+from packaging.version import Version
 
 from vllm_fork import console, records, storage
 from vllm_fork.errors import ForkError
@@ -25,7 +25,7 @@ def as_version(text: str | None) -> Version | None:
     """Return the version that a name stands for, or None for a branch or a commit id."""
     try:
         return Version(text) if text and ("." in text or text.startswith("v")) else None
-    except InvalidVersion:
+    except ValueError:
         return None
 
 
@@ -101,7 +101,7 @@ def _fetch_listing(project: str) -> "dict[Version, dict[str, DistributionPackage
 
     releases: dict[Version, dict[str, DistributionPackage]] = {}
     for package in download.list_packages(project):
-        with suppress(InvalidVersion):
+        with suppress(ValueError):
             version = Version(package.version or "")
             for kind in (None, *ARCHITECTURES):
                 if Artifact(project, str(version), "", kind).is_named(package.filename):

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from vllm_fork import console, storage
+from vllm_fork import console, credentials, git, storage
 from vllm_fork.console import redact
 from vllm_fork.errors import ForkError
 from vllm_fork.git import Repository
@@ -13,6 +13,7 @@ from vllm_fork.process import CommandFailed
 from vllm_fork.sync import releases, store
 
 _DAY = 86_400
+_ADVICE = "Give them to git through a credential helper or ~/.netrc."
 
 
 def address(given: str) -> str:
@@ -22,8 +23,21 @@ def address(given: str) -> str:
     return str(Path(given).resolve()) if Path(given).exists() else given
 
 
+def withhold_credentials(remote: str) -> str:
+    """Return the address to pin. Any credentials in it serve this command, and are not stored."""
+    public = credentials.remove(remote)
+    if public != remote:
+        git.use_credentials(public, credentials.escape(remote))
+        console.warn(f"the credentials for {public} are used now, but not stored. {_ADVICE}")
+    return public
+
+
 def fetch_pin(current: Pin, remote: str, ref: str | None) -> Pin:
     """Fetch a tag, branch or commit, by default the newest release's tag, and return its pin."""
+    if remote != current.git:
+        remote = withhold_credentials(remote)
+    elif credentials.remove(remote) != remote:
+        console.warn(f"fork.toml holds credentials for {remote}, for any reader to see. {_ADVICE}")
     if ref is None:
         ref = _newest_tag(remote)
         pinned, newest = releases.as_version(current.rev), releases.as_version(ref)

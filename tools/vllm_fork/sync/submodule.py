@@ -4,8 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from vllm_fork import console, git, process, storage
-from vllm_fork.console import redact
+from vllm_fork import console, credentials, git, process, storage
 from vllm_fork.errors import CheckFailed, ForkError, itemize
 from vllm_fork.git import Repository
 from vllm_fork.patchset.config import VLLM, Pin
@@ -172,7 +171,7 @@ def _unset(parent: Repository, pin: Pin) -> dict[str, str]:
     remote = url(parent.work_tree, pin) or GITHUB
     wanted = {
         "path": PATH,
-        "url": redact(remote) if remote.startswith("http") else remote,
+        "url": credentials.remove(remote),
         # Cloning the fork must not fetch upstream, where an archive's commit does not even exist.
         "update": "none",
         "fetchRecurseSubmodules": "false",

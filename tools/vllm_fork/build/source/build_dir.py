@@ -3,19 +3,19 @@
 import os
 import re
 import sys
-import tomllib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_fork import console, process, storage
+from vllm_fork.build.declarations import PYPROJECT
 from vllm_fork.errors import ForkError
 from vllm_fork.git import Repository
 from vllm_fork.package_index import uv
 from vllm_fork.process import Command, CommandFailed
 from vllm_fork.series.stack import Stack
-from vllm_fork.text import decode
+from vllm_fork.text import parse_toml
 
 # These would make upstream's build take binaries from elsewhere, or git look elsewhere.
 _WITHHELD = ("VLLM_USE_PRECOMPILED", "VLLM_PRECOMPILED", "GIT_DIR", "GIT_INDEX", "GIT_WORK")
@@ -43,8 +43,8 @@ class BuildDir:
 
     def install(self, only: tuple[str, ...] = ("",)) -> None:
         """Install the build requirements of `pyproject.toml` that start with any of `only`."""
-        text = decode(self.applied.read("pyproject.toml")[1] or b"")
-        needed = [r for r in tomllib.loads(text)["build-system"]["requires"] if r.startswith(only)]
+        project = parse_toml(self.applied.read(PYPROJECT)[1] or b"", f"The patched {PYPROJECT}")
+        needed = [r for r in project["build-system"]["requires"] if r.startswith(only)]
         with console.progress("Installing the build's tools"):
             tools = str(self.python.parents[1])
             uv.run("venv", "--no-project", "--allow-existing", "-p", sys.executable, tools)

@@ -1,5 +1,6 @@
 """Check the tools before a build starts, and name them, since they decide its bytes."""
 
+import itertools
 import os
 import re
 import shlex
@@ -22,6 +23,26 @@ _CUDA_PROBE = """\
 #include <nvrtc.h>
 __global__ void probe() {}
 """
+# The compilers and CMake read these. Ninja would not notice a change, and CMake remembers them.
+_FLAGS = re.compile(
+    r"(C|CPP|CXX|CUDA|LD|RUST)FLAGS|CC|CUDACXX|NVCC_\w+_FLAGS|NVCC_CCBIN"
+    r"|CMAKE_(ARGS|PREFIX_PATH|TOOLCHAIN_FILE)|CPATH|C(PLUS)?_INCLUDE_PATH|LIBRARY_PATH"
+)
+
+
+def cxx_command() -> list[str]:
+    """Return the C++ compiler that `CXX` names, with any launcher before it and flags after it."""
+    try:
+        words = shlex.split(os.environ.get("CXX", "")) or ["g++"]
+    except ValueError as error:
+        raise ForkError(f"CXX is not a command: {error}.") from None
+    if words[0].startswith("-"):
+        raise ForkError(f"CXX is not a command: it starts with the option {words[0]}.")
+    return words
+
+
+def _inherited_flags() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if value and _FLAGS.fullmatch(name)}
 
 
 @dataclass
@@ -30,7 +51,7 @@ class Toolchain:
 
     versions: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
-    variables: dict[str, str] = field(default_factory=dict)
+    variables: dict[str, str] = field(default_factory=_inherited_flags)
     cuda_major: str | None = None
 
     def check_cxx(self, cmake: bytes, for_cuda: bool) -> None:
@@ -38,7 +59,7 @@ class Toolchain:
 
         `cmake` is upstream's script, in which what follows `return()` is for GPUs.
         """
-        compiler = shlex.split(os.environ.get("CXX") or "g++")
+        compiler = cxx_command()
         if banner := self._version(compiler, "install it, or name a compiler in CXX"):
             script = (cmake if for_cuda else cmake.partition(b"return()")[0]).decode()
             bounds = re.findall(r'CXX_COMPILER_VERSION\s+VERSION_LESS\s+"?([\d.]+)', script)
@@ -69,7 +90,7 @@ class Toolchain:
         for each in architectures:
             if re.sub(r"[af]?(\+PTX)?$", "", each) not in known:
                 self.problems.append(f"nvcc cannot build for {each}; it knows {', '.join(known)}")
-        host = shlex.split(self.variables.get("CXX", "g++"))[-1]
+        *_, host = itertools.takewhile(lambda word: not word.startswith("-"), cxx_command())
         self._compiles([nvcc, "-ccbin", host], "probe.cu", _CUDA_PROBE)
         self.versions.append(" ".join(architectures))
         self.variables |= {
