@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import miniature
-from sandbox import engine_with, snapshot, write
+from sandbox import engine_with, members, snapshot, write
 
 pytestmark = pytest.mark.slow
 
@@ -33,6 +33,17 @@ def plain_diff(fork, old, new):
     return subprocess.run(["diff", "-ruN", old, new], cwd=folder, capture_output=True).stdout
 
 
+def git_diff_of_copies(fork, old, new, inner=""):
+    """What `git diff --no-index old new` prints for two folders with the package in `inner`."""
+    plain_diff(fork, f"{old}/{inner}", f"{new}/{inner}")
+    return fork.git("diff", "--no-index", old, new, cwd=fork.folder, check=False)
+
+
+def git_diff_in(fork, folder):
+    """A git diff from a repository that has the package in `folder`."""
+    return git_diff(fork).replace(" a/", f" a/{folder}/").replace(" b/", f" b/{folder}/")
+
+
 def git_diff(fork, *settings):
     committed(fork)
     return fork.git(*settings, "diff", "HEAD~1", cwd=fork.source())
@@ -56,6 +67,11 @@ FORMS = {
     "absolute": lambda f: plain_diff(
         f, f.folder / "backup/vllm", f.folder / "lib/python3.12/site-packages/vllm"
     ),
+    "git, site-packages": lambda f: git_diff_in(f, "lib/python3.12/site-packages"),
+    "git, a checkout named vllm": lambda f: git_diff_in(f, "vllm"),
+    "git, two copies": lambda f: git_diff_of_copies(f, "old", "newer", "vllm"),
+    "git, two packages": lambda f: git_diff_of_copies(f, "old", "newer"),
+    "git, a backup": lambda f: git_diff_of_copies(f, "vllm.orig", "vllm"),
 }
 
 
@@ -65,6 +81,65 @@ def test_a_patch_as_people_have_it(fork, form):
     assert holds(fork, CHANGE)
     assert fork.git("diff", "--name-only", "pin").split() == list(CHANGE)
     assert "(no Upstream-Status)" in fork.run("status").stdout
+
+
+def new_file(path, text="new = 1"):
+    header = f"diff --git a/{path} b/{path}\nnew file mode 100644\n"
+    return f"{header}--- /dev/null\n+++ b/{path}\n@@ -0,0 +1 @@\n+{text}\n"
+
+
+def test_a_new_file_reaches_the_wheel_or_is_named(fork):
+    places = {
+        "site-packages/vllm/a.py": "vllm/a.py",
+        "new/vllm/sub/b.py": "vllm/sub/b.py",
+        "site-packages/vllm_plugin/c.py": "vllm_plugin/c.py",
+        "tools/vllm/d.py": "tools/vllm/d.py",
+        "plugins/e.py": "plugins/e.py",
+    }
+    added = fork.run("add", saved(fork, "".join(map(new_file, places))))
+    assert set(fork.report("status")["series"]["vllm"][0]["files"]) == set(places.values())
+    built = fork.run("build")
+    assert members(built.stdout.strip()).keys() >= set(list(places.values())[:3])
+    for messages in added.stderr, built.stderr:
+        assert "will not be in the wheel:\n  plugins/e.py\nTo ship" in messages
+
+    excluded = saved(fork, new_file("gemlite/vllm/f.py") + new_file("gemlite/g.py"))
+    messages = fork.run("add", "--series", "gemlite", excluded).stderr
+    assert "will not be in the wheel:\n  gemlite/vllm/f.py\nTo ship" in messages
+
+
+def test_a_rename_and_a_mode_between_two_copies(fork):
+    diff = (
+        "diff --git a/old/vllm/cli.py b/newer/vllm/cli.py\nold mode 100644\nnew mode 100755\n"
+        "diff --git a/old/vllm/hidden.py b/newer/vllm/shown.py\nsimilarity index 100%\n"
+        "rename from old/vllm/hidden.py\nrename to newer/vllm/shown.py\n"
+    )
+    fork.run("add", saved(fork, diff))
+    (patch,) = fork.report("status")["series"]["vllm"]
+    assert patch["files"] == ["vllm/cli.py", "vllm/hidden.py", "vllm/shown.py"]
+
+
+def test_leftovers_stay_out(fork):
+    leftovers = [f"vllm/engine.py.{ending}" for ending in ("bak", "orig", "rej")]
+    mailbox = committed(fork, CHANGE | dict.fromkeys(leftovers, "old\n"))
+    mailbox += committed(fork, {leftovers[0]: "line_1 = 1\n", leftovers[1]: None}, "Only those")
+    renamed = {"vllm/envs.py": None, "vllm/envs.py.bak": miniature.ENVS, "vllm/b.py": "b = 1\n"}
+    mailbox += committed(fork, renamed, "Move it aside")
+
+    messages = fork.run("add", saved(fork, mailbox)).stderr
+
+    listed = messages.partition("these leftovers are left out:")[2]
+    assert all(f"\n  {path}\n" in listed for path in [*leftovers, "vllm/envs.py.bak"])
+    patches = fork.report("status")["series"]["vllm"]
+    assert [patch["files"] for patch in patches] == [list(CHANGE), ["vllm/b.py", "vllm/envs.py"]]
+    assert "nothing to add" in fork.fails("add", saved(fork, new_file("vllm/cli.py.orig")))
+
+
+def test_leftovers_that_were_put_in_by_hand_ship_with_a_warning(fork):
+    fork.add_patch("ours", {"vllm/engine.py.bak": "old\n"})
+    write(fork.patchset, {"overlay/ours/a.py.orig": ""})
+    expected = "look like leftovers:\n  ours/a.py.orig\n  vllm/engine.py.bak\n"
+    assert expected in fork.run("build").stderr
 
 
 def test_a_damaged_first_line_does_not_cost_the_message(fork):
@@ -211,3 +286,22 @@ def test_drop_mends_a_series_with_a_damaged_patch(fork):
     write(fork.patchset, {"vllm/bad.patch": "?", "vllm/series": "bad.patch\ngood.patch\n"})
     fork.run("drop", "patchset/vllm/bad.patch")
     assert holds(fork, engine_with(line_2="good"))
+
+
+def test_another_damaged_patch_does_not_waive_the_check(fork):
+    fork.add_patch("base", {"vllm/new.py": "x = 1\n"})
+    fork.add_patch("needs-base", {"vllm/new.py": "x = 2\n"})
+    fork.add_patch("stale", engine_with(line_30="ours"))
+    fork.add_patch("malformed", {"vllm/other.py": "y = 1\n"})
+    stale = (fork.patchset / "vllm/stale.patch").read_text().replace("line_29 = 29", "line_29 = 0")
+    write(fork.patchset, {"vllm/stale.patch": stale, "vllm/malformed.patch": "?"})
+    before = snapshot(fork.patchset)
+
+    assert "apply only with it:\n  needs-base.patch\n" in fork.fails("drop", "base", status=1)
+    refusal = fork.fails("drop", "needs-base", status=1)
+    assert "do not apply:\n  stale.patch\n  malformed.patch\n" in refusal
+    assert snapshot(fork.patchset) == before
+
+    assert "without it:\n  malformed.patch\n" in fork.run("drop", "stale").stderr
+    assert "without it:\n  needs-base.patch\n" in fork.run("drop", "base", "--no-verify").stderr
+    assert (fork.patchset / "vllm/series").read_text() == "needs-base.patch\nmalformed.patch\n"

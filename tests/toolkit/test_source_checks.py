@@ -89,6 +89,12 @@ def test_the_tag_promises_no_older_glibc_than_a_new_binary_needs(needed, tag):
     assert extensions.tags("cp38-abi3-manylinux_2_28_x86_64", files).endswith(f"{tag}_x86_64")
 
 
+def test_python_that_does_not_compile_is_refused_before_any_compiler_runs(compiled):
+    compiled.add_patch("ours", {"csrc/own.h": "// ours\n", "vllm/cli.py": "def main(:\n"})
+    assert "vllm/cli.py, line 1" in compiled.fails("build", "--from-source")
+    assert not (compiled.cache / "source-builds").exists()
+
+
 def test_a_compiler_that_may_not_be_run_is_listed_with_the_other_problems(compiled, tmp_path):
     (tmp_path / "c++").write_text("")
     compiled.add_patch("ours", {"csrc/plain.cpp": SOURCES["csrc/plain.cpp"] + "// ours\n"})

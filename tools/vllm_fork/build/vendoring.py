@@ -14,11 +14,10 @@ def files(stack: Stack) -> dict[str, File]:
     """Return the package's files by their path in the wheel."""
     vendor = stack.pin.vendor
     assert vendor is not None
-    left_out = tuple(f"{vendor.package}/{path}/" for path in vendor.exclude)
     entries = {
         path: entry
         for path, entry in stack.repository.entries(stack.tip, f"{vendor.package}/").items()
-        if not f"{path}/".startswith(left_out)
+        if vendor.includes(path)
     }
     if not entries:
         raise ForkError(

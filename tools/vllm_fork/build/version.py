@@ -12,7 +12,7 @@ from vllm_fork.text import encode
 FORMAT = 1
 """Raise this whenever the same patchset would build to different bytes."""
 SPLICE = "splice"
-"""The default build's mode. That of another names all of its settings that change the result."""
+"""The default build's mode. That of a build from source names its tools and its output."""
 
 _DIGITS = 10
 

@@ -14,6 +14,7 @@ from vllm_fork.build import (
     record_file,
     splice,
     spliceability,
+    strays,
     vendoring,
     version,
 )
@@ -23,7 +24,7 @@ from vllm_fork.filetree import File
 from vllm_fork.git import Change
 from vllm_fork.patchset.config import VLLM
 from vllm_fork.patchset.fork import Patchset
-from vllm_fork.series import stack
+from vllm_fork.series import compile_check, stack
 from vllm_fork.series.stack import Stack
 from vllm_fork.sync import store
 
@@ -39,6 +40,7 @@ def build(patchset: Patchset, folder: Path, architecture: str) -> Path:
         provenance.verify(base, vllm.repository, vllm.pin)
         if refusals := spliceability.refusals(vllm, vllm.changes, base):
             raise spliceability.refusal(vllm, refusals)
+        check_sources(patchset, stacks)
         return Assembly(patchset, stacks, base).write(folder, version.SPLICE)
 
 
@@ -46,6 +48,21 @@ def apply(patchset: Patchset) -> dict[str, Stack]:
     """Apply each series to its pin, and return the results by name."""
     pins = patchset.config.pins
     return {n: stack.apply(store.ensure(p), p, patchset.series[n]) for n, p in pins.items()}
+
+
+def check_sources(patchset: Patchset, stacks: dict[str, Stack]) -> None:
+    """Refuse Python that does not compile, and warn of new files that will not ship."""
+    sources = compile_check.overlay_sources(patchset.overlay)
+    for each in stacks.values():
+        strays.warn_of_unshipped(each.repository, each.pin, each.changes)
+        sources += compile_check.changed_sources(
+            each.repository, each.pin.commit, each.tip, each.blame
+        )
+    compile_check.require_compiling(
+        sources,
+        patchset.config.pins[VLLM],
+        "No wheel was built. Mend a patch in `vllm-fork edit`, and the overlay in place.",
+    )
 
 
 @dataclass(frozen=True)
@@ -94,6 +111,12 @@ class Assembly:
                 sources[f"the copy of {name}"] = vendoring.files(other)
                 licenses |= vendoring.licenses(other)
         new = _merge(keep, sources)
+        added = (
+            change.path
+            for change in vllm.changes
+            if spliceability.is_shipped(change.path) and not change.old
+        )
+        strays.warn_of_leftovers(sorted({*added, *(new.keys() - base.members.keys())}))
 
         info = f"{VLLM}-{ours}.dist-info"
         metadata = dist_info.rewrite(base, vllm, changed, ours, licenses, new)

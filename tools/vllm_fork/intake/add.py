@@ -3,14 +3,16 @@
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
-from vllm_fork.build import official
-from vllm_fork.errors import ForkError
+from vllm_fork import console
+from vllm_fork.build import official, strays
+from vllm_fork.errors import ForkError, itemize
 from vllm_fork.git import Repository
-from vllm_fork.intake import foreign_paths, sources
-from vllm_fork.intake.foreign_paths import NoSuchFile, Tree
+from vllm_fork.intake import foreign_paths, leftovers, sources
+from vllm_fork.intake.foreign_paths import NoSuchFile
 from vllm_fork.intake.sources import IncomingPatch
+from vllm_fork.intake.tree import Tree
 from vllm_fork.patchset import patch, series
 from vllm_fork.patchset.config import VLLM, Pin
 from vllm_fork.patchset.fork import Fork
@@ -19,11 +21,21 @@ from vllm_fork.process import CommandFailed
 from vllm_fork.rebase import job, sequencer
 from vllm_fork.rebase.job import RebaseJob
 from vllm_fork.rebase.plan import Plan
-from vllm_fork.series import patch_files, stack
+from vllm_fork.series import compile_check, patch_files, stack
 from vllm_fork.series.stack import DoesNotApply
 from vllm_fork.sync import resolve_pin, store, submodule
 
 _REMEDY = "If it was written for another release, name that with --base VERSION."
+
+
+@dataclass
+class _Fitted:
+    """The incoming patches as exact diffs, which lead from the commit `start` to `tree`."""
+
+    start: str
+    tree: str
+    patches: list[IncomingPatch] = field(default_factory=list)
+    leftovers: list[str] = field(default_factory=list)
 
 
 def add(
@@ -45,13 +57,21 @@ def add(
                 starts.insert(
                     0 if _names_blobs_of(repository, tip, pin, incoming_patches) else 1, tip
                 )
-            start, located = _first_that_fits(repository, source, starts, incoming_patches)
+            fitted = _first_that_fits(repository, source, starts, incoming_patches)
+            if fitted.leftovers:
+                console.warn(f"these leftovers are left out:{itemize(fitted.leftovers)}")
+            if not fitted.patches:
+                raise ForkError("There is nothing to add but leftovers.")
+            if verify:
+                _require_compiling(repository, fitted, fork.pin(VLLM))
+            changes = repository.changes(fitted.start, fitted.tree)
+            strays.warn_of_unshipped(repository, source, changes)
         taken = {path.name for path in (fork.patchset / name).iterdir()}
         incoming = [
-            replace(found, name=patch_files.claim_name(each.stem, taken))
-            for each, found in zip(incoming_patches, located, strict=True)
+            replace(each.patch, name=patch_files.claim_name(each.stem, taken))
+            for each in fitted.patches
         ]
-        on_series = start != source.commit
+        on_series = fitted.start != source.commit
         new = RebaseJob(
             "add", source, pin, job.origin(fork, name), incoming, on_series, auto, verify
         )
@@ -69,11 +89,11 @@ def _names_blobs_of(
 
 def _first_that_fits(
     repository: Repository, pin: Pin, starts: list[str], incoming_patches: list[IncomingPatch]
-) -> tuple[str, list[Patch]]:
+) -> _Fitted:
     failures: list[ForkError] = []
     for start in starts:
         try:
-            return start, _applied(repository, pin, start, incoming_patches)
+            return _applied(repository, pin, start, incoming_patches)
         except (DoesNotApply, NoSuchFile) as failure:
             failures.append(failure)
     missing = [failure for failure in failures if isinstance(failure, NoSuchFile)]
@@ -90,12 +110,16 @@ def _first_that_fits(
 
 def _applied(
     repository: Repository, pin: Pin, start: str, incoming_patches: list[IncomingPatch]
-) -> list[Patch]:
-    """Each patch as the exact diff that it makes."""
-    exact, tree = [], Tree(repository, start, pin.vendor.package if pin.vendor else pin.name)
+) -> _Fitted:
+    fitted, package = _Fitted(start, start), pin.vendor.package if pin.vendor else pin.name
     with stack.scratch_index(repository) as index:
         for each in incoming_patches:
-            found = foreign_paths.locate(each.patch, tree)
+            tree = Tree(repository, fitted.tree, package)
+            wanted, omitted = leftovers.omit(each.patch, tree)
+            fitted.leftovers += omitted
+            if not wanted.files:
+                continue
+            found = foreign_paths.locate(wanted, tree)
             try:
                 result = index.apply(tree.id, found.diff)
             except CommandFailed as failure:
@@ -106,11 +130,28 @@ def _applied(
                 cause = f"{found.name} does not apply to {pin}: {stack.mismatches(found, failure)}."
                 raise DoesNotApply(cause, _REMEDY) from None
             _require_one_place(found, tree, pin)
+            result, deleted = leftovers.delete(index, tree.id, result)
+            fitted.leftovers += deleted
             if not (changes := patch_files.diff(repository, tree.id, result)):
                 raise ForkError(f"{found.name} changes nothing.")
-            exact.append(patch.parse(found.name, patch.render(found.description, changes)))
-            tree = replace(tree, id=result)
-    return exact
+            exact = patch.parse(found.name, patch.render(found.description, changes))
+            fitted.patches.append(replace(each, patch=exact))
+            fitted.tree = result
+    return fitted
+
+
+def _require_compiling(repository: Repository, fitted: _Fitted, vllm: Pin) -> None:
+    """Only the end counts, since one mail may mend what an earlier one broke."""
+
+    def blame(path: str) -> str:
+        return ", ".join(each.patch.name for each in fitted.patches if path in each.patch.paths)
+
+    compile_check.require_compiling(
+        compile_check.changed_sources(repository, fitted.start, fitted.tree, blame),
+        vllm,
+        "Nothing was added. Correct the patch, or add it with --no-verify and mend it in "
+        "`vllm-fork edit`.",
+    )
 
 
 def _require_one_place(found: Patch, tree: Tree, pin: Pin) -> None:

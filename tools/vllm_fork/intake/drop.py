@@ -1,12 +1,16 @@
 """`drop`: take a patch out of its series."""
 
 import difflib
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
+from vllm_fork import console
 from vllm_fork.errors import CheckFailed, ForkError, itemize
+from vllm_fork.git import Repository
 from vllm_fork.intake.sources import unnumbered
 from vllm_fork.patchset import series, transaction
+from vllm_fork.patchset.config import Pin
 from vllm_fork.patchset.fork import Fork
+from vllm_fork.patchset.series import Series
 from vllm_fork.rebase import job, plan, report, sequencer
 from vllm_fork.rebase.carry import Decision
 from vllm_fork.rebase.job import RebaseJob
@@ -20,19 +24,22 @@ def drop(fork: Fork, series_name: str, given: str, *, auto: bool, verify: bool) 
     with fork.locked():
         pin, folder = fork.pin(series_name), fork.patchset / series_name
         sequencer.require_ready(fork, series_name)
-        name = _meant(given, series.listed((folder / series.LISTING).read_bytes()))
-        others, repository = series.load(folder, unread=name), store.ensure(pin)
+        listing = Series(series_name, (folder / series.LISTING).read_bytes(), [])
+        names = series.listed(listing.listing)
+        name, repository = _meant(given, names), store.ensure(pin)
         try:
             stack.apply(repository, pin, fork.series(series_name))
-        except ForkError:  # Dropping a damaged patch is one way to mend a series.
-            listing = others.relisted([patch.name for patch in others.patches])
-            changes: FileUpdates = {f"{series_name}/{series.LISTING}": listing}
-            if (folder / name).is_file() and "/" not in name:
-                changes[f"{series_name}/{name}"] = None
-            lines = patch_files.describe(fork, changes)
-            sequencer.keep_copies(fork, changes)
-            transaction.commit(fork.patchset, changes)
-            return lines
+        except ForkError:
+            damaged = _not_applying(repository, pin, folder, names)
+            if not damaged:  # The fault is in the folder as a whole.
+                raise
+            rest = [each for each in names if each != name]
+            still_damaged = _not_applying(repository, pin, folder, rest)
+            if verify and name not in damaged:
+                raise _unverifiable(name, damaged, still_damaged) from None
+            if still_damaged:
+                console.warn(f"these patches do not apply without it:{itemize(still_damaged)}")
+            return _remove(fork, listing, name, rest)
 
         task = RebaseJob("drop", pin, pin, job.origin(fork, series_name), auto=auto, verify=verify)
         task.decisions[name] = Decision()
@@ -51,6 +58,40 @@ def drop(fork: Fork, series_name: str, given: str, *, auto: bool, verify: bool) 
         task.decisions.clear()
         sequencer.land(fork, task, changes)
         return lines + [f"{n}: {r.text}" for n, r in entries if r.label in ("auto", "problem")]
+
+
+def _not_applying(repository: Repository, pin: Pin, folder: Path, names: list[str]) -> list[str]:
+    """Apply the patches in turn, and return those that are missing, malformed or stale."""
+    tree, failed = pin.commit, []
+    with stack.scratch_index(repository) as index:
+        for name in names:
+            try:
+                tree = index.apply(tree, series.read_patch(folder, name).diff)
+            except ForkError:
+                failed.append(name)
+    return failed
+
+
+def _unverifiable(name: str, damaged: list[str], still_damaged: list[str]) -> CheckFailed:
+    if dependents := [each for each in still_damaged if each not in damaged]:
+        cause = f"{name} is not dropped, because these apply only with it:{itemize(dependents)}\n"
+        cause += "Nor can they be fitted to its absence while these do not apply:"
+    else:
+        cause = f"{name} is not dropped. What needs it cannot be found while these do not apply:"
+    return CheckFailed(
+        cause + itemize(damaged), "Mend or drop those first. --no-verify drops it unchecked."
+    )
+
+
+def _remove(fork: Fork, listing: Series, name: str, rest: list[str]) -> list[str]:
+    """Delete a patch and its line, and leave the others as they are."""
+    changes: FileUpdates = {f"{listing.name}/{series.LISTING}": listing.relisted(rest)}
+    if (fork.patchset / listing.name / name).is_file() and "/" not in name:
+        changes[f"{listing.name}/{name}"] = None
+    lines = patch_files.describe(fork, changes)
+    sequencer.keep_copies(fork, changes)
+    transaction.commit(fork.patchset, changes)
+    return lines
 
 
 def _meant(given: str, names: list[str]) -> str:

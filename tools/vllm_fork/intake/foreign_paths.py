@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from vllm_fork import git
 from vllm_fork.errors import ForkError
 from vllm_fork.filetree import is_inside_tree
-from vllm_fork.git import Repository
+from vllm_fork.intake import enclosing_folders
+from vllm_fork.intake.tree import Tree
 from vllm_fork.patchset import patch
 from vllm_fork.patchset.diff import NO_FILE, FileDiff
 from vllm_fork.patchset.patch import Patch
@@ -23,30 +23,16 @@ class NoSuchFile(ForkError):
         self.guesses = guesses
 
 
-@dataclass(frozen=True)
-class Tree:
-    repository: Repository
-    id: str
-    package: str
-    """The folder of the project's Python package."""
-
-    def has(self, path: str) -> bool:
-        return self.repository.find(f"{self.id}:{path}") is not None
-
-    def read(self, path: str) -> bytes | None:
-        return self.repository.read(self.id, path)
-
-
 def locate(found: Patch, tree: Tree) -> Patch:
     """Return the patch with git's headers, and with paths from the top of the repository."""
     located: dict[int, str] = {}
-    in_package = False
-    for number, file in enumerate(found.files):
+    files, in_package = enclosing_folders.remove(found.files, tree), False
+    for number, file in enumerate(files):
         if not _is_new(file, tree):
             located[number], is_prefixed = _existing(found, file, tree)
             in_package |= is_prefixed
     sections = []
-    for number, file in enumerate(found.files):
+    for number, file in enumerate(files):
         path = located.get(number) or _new(found, file, tree, in_package)
         sections.append(_section(file, path, number not in located, tree))
     text = b"".join(line + b"\n" for section in sections for line in section)
@@ -66,17 +52,9 @@ def old_lines(file: FileDiff) -> Iterator[tuple[int, bytes]]:
         yield hunk.old_start, b"".join(line.removesuffix(b"\r") + b"\n" for line in hunk.old_lines)
 
 
-def _is_renamed(file: FileDiff) -> bool:
-    return any(line.startswith((b"rename ", b"copy ")) for line in file.headers)
-
-
 def _is_new(file: FileDiff, tree: Tree) -> bool:
-    if file.is_git or file.names[0].partition("\t")[0] == NO_FILE:
-        return (
-            file.names[:1] == [NO_FILE]
-            or not file.is_git
-            or any(line.startswith(b"new file") for line in file.headers)
-        )
+    if file.is_git or file.is_added:
+        return file.is_added
     from_nothing = len(file.hunks) == 1 and file.hunks[0].header.startswith("@@ -0,0 ")
     is_there = any(tree.read(path) == b"" for path, _ in _guesses(file, tree))
     return from_nothing and (bool(_EPOCH.search(file.names[0])) or not is_there)
@@ -93,7 +71,7 @@ def _is_deleted(file: FileDiff) -> bool:
 
 def _guesses(file: FileDiff, tree: Tree) -> list[tuple[str, bool]]:
     """The file's possible paths, likeliest first, and whether the package was put in front."""
-    if _is_renamed(file):
+    if file.is_renamed:
         return [(file.paths[0], False), (f"{tree.package}/{file.paths[0]}", True)]
     written = [name if file.is_git else name.partition("\t")[0] for name in file.names]
     names = [name for name in reversed(written) if name != NO_FILE]
@@ -164,8 +142,7 @@ def _new(found: Patch, file: FileDiff, tree: Tree, in_package: bool) -> str:
 
     def score(guess: tuple[str, bool]) -> tuple[bool, int]:
         path, prefixed = guess
-        folders = [path[: slash.start()] for slash in re.finditer("/", path)][prefixed:]
-        return prefixed and in_package, sum(map(tree.has, folders))
+        return prefixed and in_package, tree.count_folders(path) - prefixed
 
     return max(guesses, key=score)[0]
 
@@ -182,7 +159,7 @@ def _outside(found: Patch, file: FileDiff) -> ForkError:
 
 def _section(file: FileDiff, path: str, is_new: bool, tree: Tree) -> list[bytes]:
     new_path, headers, body = path, file.headers, file.body
-    if _is_renamed(file):
+    if file.is_renamed:
         new_path = path.removesuffix(file.paths[0]) + file.paths[1]
         verb = b"copy" if any(line.startswith(b"copy ") for line in headers) else b"rename"
         headers = [line for line in headers if not line.startswith(verb)]

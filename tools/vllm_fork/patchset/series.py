@@ -49,19 +49,16 @@ class Series:
         return "".join(line + ending for line in lines).encode()
 
 
-def load(folder: Path, unread: str | None = None) -> Series:
-    """Read and check a series' folder.
-
-    The patch `unread` is left out, whatever state it is in, so that it can be dropped.
-    """
+def load(folder: Path) -> Series:
+    """Read and check a series' folder."""
     title = f"patchset/{folder.name}/{LISTING}"
     if not (folder / LISTING).is_file():
         raise ForkError(f"{title} is missing.", "Restore it. With no patches, it is an empty file.")
     listing = (folder / LISTING).read_bytes()
-    names = [name for name in listed(listing, title) if name != unread]
+    names = listed(listing, title)
     check_length(title, len(names))
 
-    present = {path.name for path in folder.iterdir() if path.is_file()} - {LISTING, unread}
+    present = {path.name for path in folder.iterdir() if path.is_file()} - {LISTING}
     unlisted = sorted(n for n in present - set(names) if re.fullmatch(r"[^.].*\.(patch|diff)", n))
     problems = [f"{n} is listed twice" for n, k in collections.Counter(names).items() if k > 1]
     for name in names:
@@ -75,9 +72,15 @@ def load(folder: Path, unread: str | None = None) -> Series:
             f"{title} does not match its folder:{itemize(problems)}",
             "List each patch once, on a line of its own, and move the others out of the folder.",
         )
-    for name in names:
-        check_size(name, (folder / name).stat().st_size)
-    return Series(folder.name, listing, [patch.parse(n, (folder / n).read_bytes()) for n in names])
+    return Series(folder.name, listing, [read_patch(folder, name) for name in names])
+
+
+def read_patch(folder: Path, name: str) -> Patch:
+    """Read and check one patch of a series' folder."""
+    if "/" in name or not (folder / name).is_file():
+        raise ForkError(f"patchset/{folder.name} has no file {name}.")
+    check_size(name, (folder / name).stat().st_size)
+    return patch.parse(name, (folder / name).read_bytes())
 
 
 def listed(listing: bytes, title: str = LISTING) -> list[str]:

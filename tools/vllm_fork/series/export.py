@@ -6,11 +6,11 @@ from vllm_fork import console
 from vllm_fork.errors import CheckFailed, ForkError, itemize
 from vllm_fork.git import Repository
 from vllm_fork.patchset import series, transaction
-from vllm_fork.patchset.config import Pin
+from vllm_fork.patchset.config import VLLM, Pin
 from vllm_fork.patchset.fork import Fork
 from vllm_fork.patchset.patch import Description, Patch
 from vllm_fork.patchset.series import Series
-from vllm_fork.series import patch_files
+from vllm_fork.series import compile_check, patch_files
 from vllm_fork.series.patch_files import Commit, FileUpdates
 from vllm_fork.series.workspace import BRANCH, Workspace, diverged
 from vllm_fork.sync import store
@@ -66,6 +66,12 @@ def _plan(
     changes = _changes(repository, current, _commits(repository, workspace, pin, head))
     if changes and not sync_point.covers(pin, current) and not (force or check):
         raise diverged(workspace, "commits that are not exported")
+    if changes and not check:
+        compile_check.require_compiling(
+            compile_check.changed_sources(repository, pin.commit, head, lambda _: str(workspace)),
+            fork.pin(VLLM),
+            f"Nothing was exported. Your commits are still in {workspace}: mend them there.",
+        )
     return head, changes
 
 

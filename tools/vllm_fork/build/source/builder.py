@@ -1,5 +1,6 @@
 """Build a plain extension alone where that is enough, and else all of the wheel."""
 
+import hashlib
 import json
 import platform
 import re
@@ -13,6 +14,7 @@ from vllm_fork.build.source.build_dir import BuildDir
 from vllm_fork.build.source.toolchain import Toolchain
 from vllm_fork.build.wheel import Assembly
 from vllm_fork.errors import ForkError
+from vllm_fork.filetree import File
 from vllm_fork.patchset.config import VLLM
 from vllm_fork.patchset.fork import Patchset
 from vllm_fork.series.stack import Stack
@@ -57,11 +59,13 @@ def _build_extensions(
     toolchain.check_cxx(assembly.stacks[VLLM].read("CMakeLists.txt")[1] or b"", for_cuda=False)
     toolchain.check_disk(2)
     toolchain.require()
+    wheel.check_sources(assembly.patchset, assembly.stacks)
     mode = f"extensions: {'; '.join(toolchain.versions)}"
     with build_dir.open_build_dir(assembly.stacks[VLLM], mode, toolchain.variables) as directory:
         compiled = extensions.build(
             directory, names, options.jobs or machine.jobs(1), assembly.base
         )
+    mode = _naming_its_output(mode, toolchain, compiled)
     return assembly.write(folder, mode, compiled, extensions.tags(assembly.base.tags, compiled))
 
 
@@ -82,6 +86,7 @@ def _build_whole(
     if not has_rust:
         toolchain.check_rust()
     toolchain.require()
+    wheel.check_sources(patchset, stacks)
 
     mode = f"source for {options.device}: {'; '.join(toolchain.versions)}"
     jobs = options.jobs or machine.jobs(8 if for_cuda else 2)  # CUTLASS takes that much.
@@ -111,7 +116,21 @@ def _build_whole(
         )
         (made,) = output.glob("*.whl")
         with official.open_file(made, None) as base:
+            listing = {made.name: File(base.read(f"{base.dist_info}/RECORD"))}
+            mode = _naming_its_output(mode, toolchain, listing)
             return Assembly(patchset, stacks, base).write(folder, mode)
+
+
+def _naming_its_output(mode: str, toolchain: Toolchain, output: dict[str, File]) -> str:
+    """Return the mode with a checksum of the settings and of what was built.
+
+    The version covers the mode. No list of settings alone could keep it from naming two binaries,
+    since a header, a library or a compiler's wrapper may change too.
+    """
+    sums = {name: hashlib.sha256(file.content).hexdigest() for name, file in output.items()}
+    return (
+        f"{mode}; output {storage.key(sorted(toolchain.variables.items()), sorted(sums.items()))}"
+    )
 
 
 def _require_the_same_cuda(directory: BuildDir, toolchain: Toolchain) -> None:
