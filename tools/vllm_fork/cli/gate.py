@@ -72,6 +72,11 @@ def gate(
         console.warn(f"no chosen test reaches:{itemize(verdict.unreached)}")
     if flaky := verdict.tests_with(Status.FLAKY):
         console.warn(f"flaky:{itemize([test.test for test in flaky])}")
+    if unlike := verdict.tests_with(Status.FAILS_DIFFERENTLY):
+        console.warn(
+            "these fail on both wheels, but in different ways; summary.md has both messages:"
+            + itemize([test.test for test in unlike])
+        )
     if not verdict.passed:
         culprits = [test.test for test in verdict.tests if test.standing.fails]
         raise CheckFailed(

@@ -25,7 +25,7 @@ class Baseline:
     def keep(self, job: TestJob, results: TestResults) -> None:
         """Cache a file's results, unless they show a fault that may be the machine's.
 
-        One bad run would otherwise excuse later ones.
+        A cached failure never excuses anything by itself: see `retries`.
         """
         outcomes = {result.outcome for result in results.values()}
         is_plausible = PASSED in outcomes or outcomes <= {SKIPPED} or results.keys() == {job.file}

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from vllm_fork import console
+from vllm_fork.gate import failures
 from vllm_fork.gate.runner import (
     CRASHED,
     HUNG,
@@ -34,6 +35,8 @@ class Status(enum.StrEnum):
     FLAKY = "flaky"
     SKIPPED = "skipped"
     FAILS_ON_BOTH = "fails_on_both"
+    FAILS_DIFFERENTLY = "fails_differently"
+    """It fails on both wheels, but not alike, so upstream's failure may hide one of ours."""
     NEWLY_PASSING = "newly_passing"
     INTENDED = "intended"
     REGRESSED = "regressed"
@@ -58,6 +61,8 @@ class Case:
     stock: TestResult | None
     ours: TestResult
     status: Status
+    excuses: list[tuple[TestJob, str]]
+    """The tests whose failure on the official wheel is why this one does not fail the gate."""
 
 
 def cases(
@@ -69,7 +74,8 @@ def cases(
     """Yield a case for every test that either wheel has."""
     for job, results in ours.items():
         before = stock.get(job, {})
-        original = stock.get(TestJob(UPSTREAM, job.file), {}) if job.suite == PATCHED else {}
+        unpatched = TestJob(UPSTREAM, job.file)
+        original = stock.get(unpatched, {}) if job.suite == PATCHED else {}
         cause = results.get(job.file, TestResult(VANISHED, message="it was not collected")).message
         for name in before | results:
             theirs, mine = before.get(name), results.get(name, TestResult(VANISHED, message=cause))
@@ -79,7 +85,15 @@ def cases(
                 status = Status.INTENDED
             elif (job, name) in flaky:
                 status = Status.FLAKY
-            yield Case(job, name, theirs, mine, status)
+            excuses = []
+            if status in (Status.FAILS_ON_BOTH, Status.FAILS_DIFFERENTLY, Status.SKIPPED):
+                grounds = {unpatched: original.get(name), job: theirs}
+                excuses = [(each, name) for each, result in grounds.items() if _has_failed(result)]
+            yield Case(job, name, theirs, mine, status, excuses)
+
+
+def _has_failed(result: TestResult | None) -> bool:
+    return result is not None and result.outcome not in (PASSED, SKIPPED, NOT_RUN)
 
 
 def _status(
@@ -95,12 +109,10 @@ def _status(
         return Status.REGRESSED
     if ours.outcome in (SKIPPED, VANISHED):
         return Status.SKIPPED
-    is_upstreams_fault = stock and (
-        suite == UPSTREAM or (original and original.outcome not in (PASSED, SKIPPED))
-    )
-    if ours.outcome in (HUNG, CRASHED) or not is_upstreams_fault:
+    is_upstreams_fault = _has_failed(stock) and (suite == UPSTREAM or _has_failed(original))
+    if ours.outcome in (HUNG, CRASHED) or not (stock and is_upstreams_fault):
         return Status.BROKEN
-    return Status.BROKEN if stock and stock.outcome == SKIPPED else Status.FAILS_ON_BOTH
+    return Status.FAILS_ON_BOTH if failures.are_alike(stock, ours) else Status.FAILS_DIFFERENTLY
 
 
 def passing_on_both(every: list[Case]) -> list[Case]:

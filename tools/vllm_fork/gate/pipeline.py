@@ -1,8 +1,7 @@
 """The gate from start to end: choose, run on both wheels, retry, and record."""
 
-import itertools
 import platform
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -18,6 +17,7 @@ from vllm_fork.gate.baseline import Baseline
 from vllm_fork.gate.comparison import Case, Status
 from vllm_fork.gate.harness import Harness
 from vllm_fork.gate.options import GateOptions
+from vllm_fork.gate.retries import Results
 from vllm_fork.gate.runner import (
     NOT_RUN,
     OWN,
@@ -125,7 +125,10 @@ def _describe(case: Case, rules: GateSettings) -> NotableTest:
         reasons = rules.differences.items()
         message = next(why for entry, why in reasons if settings.covers(entry, case.name))
     stock = case.stock.outcome if case.stock else None
-    return NotableTest(case.job.suite, case.name, case.status, stock, case.ours.outcome, message)
+    test = NotableTest(case.job.suite, case.name, case.status, stock, case.ours.outcome, message)
+    if case.stock and case.status is Status.FAILS_DIFFERENTLY:
+        return replace(test, stock_message=case.stock.message)
+    return test
 
 
 def _run(
@@ -154,20 +157,31 @@ def _run(
     if options.quick:
         stock |= _run_official_on_the_rest(harness, missing, ours, logs)
 
-    flaky = set[tuple[TestJob, str]]()
-    for attempt in itertools.count(1):
-        cases = list(comparison.cases(stock, ours, flaky, harness.settings.differences))
-        failing = _to_retry(cases, harness.settings, attempt)
-        if not failing:
-            break
-        again = {
-            TestJob(job.suite, job.file, None if job.file in names else tuple(names)): job
-            for job, names in failing.items()
-        }
-        with on_ours(again) as runner:
-            for retry, results in _run_jobs(runner, list(again), f"again ({attempt})").items():
-                _take_passes(again[retry], failing[again[retry]], results, ours, flaky)
-    return cases
+    results = Results(stock, ours, set(shared) - set(missing), harness.settings, options.quick)
+    while True:
+        if due := results.due_on_stock():
+            with _on_official(harness, due, logs) as runner:
+                again = _run_jobs(runner, list(due), "again, to confirm upstream's failures")
+            for retry, new in again.items():
+                results.update_stock(retry, due[retry], new)
+                if retry.whole in results.cached or not options.quick:
+                    baseline.keep(retry.whole, stock[retry.whole])
+        elif due := results.due_on_ours():
+            with on_ours(due) as runner:
+                again = _run_jobs(runner, list(due), "again on our wheel")
+            for retry, new in again.items():
+                results.update_ours(retry, due[retry], new)
+        else:
+            return results.cases()
+
+
+@contextmanager
+def _on_official(harness: Harness, jobs: Iterable[TestJob], logs: Path) -> Iterator[Runner]:
+    with (
+        harness.install(harness.official.ensure_downloaded(), harness.official.version) as venv,
+        harness.start_runner(venv, {job.suite for job in jobs}, logs / "official") as runner,
+    ):
+        yield runner
 
 
 def _run_official(
@@ -178,10 +192,7 @@ def _run_official(
 ) -> dict[TestJob, TestResults]:
     if not jobs:
         return {}
-    with (
-        harness.install(harness.official.ensure_downloaded(), harness.official.version) as venv,
-        harness.start_runner(venv, {job.suite for job in jobs}, logs / "official") as runner,
-    ):
+    with _on_official(harness, jobs, logs) as runner:
         return _run_jobs(runner, jobs, "on the official wheel", keep)
 
 
@@ -208,34 +219,6 @@ def _run_official_on_the_rest(
         job: dict.fromkeys(rest.without, TestResult(NOT_RUN)) | found[rest]
         for job, rest in reduced.items()
     }
-
-
-def _to_retry(cases: list[Case], rules: GateSettings, attempt: int) -> dict[TestJob, list[str]]:
-    """Return the tests that fail the gate and have a retry left, by file."""
-    failing = defaultdict(list)
-    for case in cases:
-        retries = rules.own_retries if case.job.suite == OWN else rules.retries
-        if case.status.fails and attempt <= retries:
-            failing[case.job].append(case.name)
-    return failing
-
-
-def _take_passes(
-    job: TestJob,
-    names: list[str],
-    new: TestResults,
-    ours: dict[TestJob, TestResults],
-    flaky: set[tuple[TestJob, str]],
-) -> None:
-    """If the file as a whole had failed, its tests have now run for the first time."""
-    if job.file in names and job.file not in new:
-        del ours[job][job.file]
-        names = [*names, *(new.keys() - ours[job].keys())]
-    for name in set(names) & new.keys():
-        if new[name].outcome == PASSED:
-            flaky.add((job, name))
-        if new[name].outcome == PASSED or name not in ours[job]:
-            ours[job][name] = new[name]
 
 
 def _run_jobs(

@@ -7,7 +7,7 @@ from vllm_fork import console, markup
 from vllm_fork.gate.comparison import Case, Status
 from vllm_fork.gate.options import QUICK
 from vllm_fork.gate.runner import FAILED, UPSTREAM
-from vllm_fork.gate.verdict import Verdict
+from vllm_fork.gate.verdict import NotableTest, Verdict
 
 _TITLES = {
     Status.PASSED: "Passed",
@@ -16,6 +16,7 @@ _TITLES = {
     Status.BROKEN: "Broken",
     Status.FLAKY: "Flaky",
     Status.INTENDED: "Intended differences",
+    Status.FAILS_DIFFERENTLY: "Failing differently",
     Status.FAILS_ON_BOTH: "Failing on both",
     Status.NEWLY_PASSING: "Passing on ours only",
     Status.SKIPPED: "Skipped",
@@ -53,7 +54,7 @@ def summary(verdict: Verdict, limit: int | None = None) -> str:
     lines += _section("Patched files that no chosen test reaches", ["File"], unreached, limit)
     for status, title in _TITLES.items():
         rows = [
-            [test.test, test.stock or "not run", test.ours, _gist(test.message)]
+            [test.test, test.stock or "not run", test.ours, _reason(test)]
             for test in verdict.tests_with(status)
         ]
         is_minor = status in (Status.FAILS_ON_BOTH, Status.NEWLY_PASSING)
@@ -77,6 +78,12 @@ def _section(
     if fold:
         return ["", f"<details><summary>{title}</summary>", "", *body, "", "</details>"]
     return ["", f"### {title}", "", *body]
+
+
+def _reason(test: NotableTest) -> str:
+    if isinstance(test.stock_message, str):
+        return f"Official: {_gist(test.stock_message)}. Ours: {_gist(test.message)}"
+    return _gist(test.message)
 
 
 def _gist(message: str) -> str:

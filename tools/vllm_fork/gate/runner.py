@@ -21,6 +21,8 @@ from vllm_fork.process import Pipes
 PASSED, SKIPPED, FAILED = "passed", "skipped", "failed"
 HUNG, CRASHED, VANISHED = "hung", "crashed", "vanished"
 NOT_RUN = "not run"
+FAILURES = (FAILED, "error")
+"""The outcomes that pytest reports with an exception."""
 UPSTREAM, PATCHED, OWN = "upstream", "patched", "own"
 
 _LEAST_FREE_BYTES = 2**28
@@ -33,9 +35,14 @@ class TestResult:
     outcome: str
     seconds: float = 0
     message: str = ""
+    line: int | None = None
+    """Where in the test's file it failed."""
+    varies: bool = False
+    """Whether it has failed there with another message too."""
 
 
 TestResults = dict[str, TestResult]
+_Event = tuple[str, str, float, str, int | None]
 
 
 @dataclass(frozen=True)
@@ -47,6 +54,10 @@ class TestJob:
     only: tuple[str, ...] | None = None
     """The tests to run, or None for all that the file has."""
     without: tuple[str, ...] = ()
+
+    @property
+    def whole(self) -> "TestJob":
+        return TestJob(self.suite, self.file)
 
 
 @dataclass(frozen=True)
@@ -113,11 +124,11 @@ class _Worker(ExitStack):
         for _ in range(_MOST_RESTARTS + 1):
             events, status = self._attempt(job, [*job.without, *results], log)
             running = None
-            for name, outcome, seconds, message in events:
+            for name, outcome, seconds, message, line in events:
                 if outcome in ("started", "finished"):
                     running = name if outcome == "started" else None
                 elif results.get(name, TestResult(PASSED)).outcome in (PASSED, SKIPPED):
-                    results[name] = TestResult(outcome, seconds, message)
+                    results[name] = TestResult(outcome, seconds, message, line)
             _require_space(self.runner, results)
             if running is None and status in _ORDERLY_STATUSES and (events or status == b"5"):
                 return results
@@ -133,7 +144,7 @@ class _Worker(ExitStack):
 
     def _attempt(
         self, job: TestJob, done: list[str], log: Path
-    ) -> tuple[list[tuple[str, str, float, str]], bytes | None]:
+    ) -> tuple[list[_Event], bytes | None]:
         """The events, and pytest's status: empty if the worker died, and None after a hang."""
         (questions, answers), scratch = self._pipes(job.suite)
         events = scratch / "events"
@@ -180,7 +191,7 @@ class _Worker(ExitStack):
         self.started = None
 
 
-def _events(file: Path) -> Iterator[tuple[str, str, float, str]]:
+def _events(file: Path) -> Iterator[_Event]:
     for line in file.read_bytes().split(b"\n")[:-1]:  # A line that was cut off has no newline.
         yield json.loads(line)
 

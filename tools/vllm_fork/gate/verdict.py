@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from msgspec import UNSET, UnsetType
+
 from vllm_fork import records
 from vllm_fork.build.manifest import WheelId
 from vllm_fork.gate.comparison import Status
@@ -33,6 +35,8 @@ class NotableTest:
     stock: str | None
     ours: str
     message: str
+    stock_message: str | UnsetType = UNSET
+    """Only for a test that fails differently on the official wheel."""
 
 
 @dataclass(frozen=True)

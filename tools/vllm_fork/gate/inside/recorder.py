@@ -1,6 +1,7 @@
 """A pytest plugin that writes each event as it happens, so that a crash or a hang loses none."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,22 @@ class Recorder:
     def _name(self, nodeid: str) -> str:
         return nodeid.replace(self.root, "")  # A parameter may hold the scratch folder.
 
-    def _write(self, nodeid: str, outcome: str, seconds: float = 0, message: str = "") -> None:
+    def _write(
+        self,
+        nodeid: str,
+        outcome: str,
+        seconds: float = 0,
+        message: str = "",
+        line: int | None = None,
+    ) -> None:
         with open(self.job["events"], "a") as file:
-            print(json.dumps([self._name(nodeid), outcome, seconds, message]), file=file)
+            print(json.dumps([self._name(nodeid), outcome, seconds, message, line]), file=file)
+
+    def _line(self, report: pytest.TestReport) -> int | None:
+        """The last line of the test's own file in the traceback. It is the same on both wheels."""
+        name = re.escape(Path(self.job["file"]).name)
+        lines = re.findall(rf"(?m)^(?:\S*/)?{name}:(\d+): in ", report.longreprtext)
+        return int(lines[-1]) if lines else None
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
@@ -44,7 +58,8 @@ class Recorder:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.when == "call" or not report.passed:
             outcome = "error" if report.failed and report.when != "call" else report.outcome
-            self._write(report.nodeid, outcome, report.duration, _message(report))
+            line = self._line(report)
+            self._write(report.nodeid, outcome, report.duration, _message(report), line)
 
     def pytest_runtest_logfinish(self, nodeid: str) -> None:
         self._write(nodeid, "finished")
