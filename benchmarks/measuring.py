@@ -19,10 +19,11 @@ class Cost:
     seconds: float
     megabytes: float
     """The peak resident size of the largest process, the command's children included."""
+    cpu_seconds: float
 
 
 def measure(*commands: Command) -> Cost:
-    started, peak = time.perf_counter(), 0
+    started, peak, busy = time.perf_counter(), 0, 0.0
     for command in commands:
         with tempfile.TemporaryFile() as log:
             child = subprocess.Popen(command, stdout=log, stderr=log)
@@ -31,13 +32,16 @@ def measure(*commands: Command) -> Cost:
                 log.seek(0)
                 sys.exit(log.read().decode())
         peak = max(peak, usage.ru_maxrss)
-    return Cost(time.perf_counter() - started, peak * 1024 / 1e6)
+        busy += usage.ru_utime + usage.ru_stime
+    return Cost(time.perf_counter() - started, peak * 1024 / 1e6, busy)
 
 
 def summarize(title: str, costs: list[Cost]) -> Cost:
-    """Print and return the median time and the highest peak."""
+    """Print and return the median times and the highest peak."""
     times = [cost.seconds for cost in costs]
-    found = Cost(statistics.median(times), max(cost.megabytes for cost in costs))
+    busy = statistics.median(cost.cpu_seconds for cost in costs)
+    found = Cost(statistics.median(times), max(cost.megabytes for cost in costs), busy)
     spread = f"{min(times):.2f} to {max(times):.2f}"
-    print(f"{title:32} {found.seconds:6.2f} s ({spread}), {found.megabytes:.0f} MB")
+    others = f"{busy:.2f} s of CPU, {found.megabytes:.0f} MB"
+    print(f"{title:32} {found.seconds:6.2f} s ({spread}), {others}")
     return found

@@ -163,3 +163,17 @@ def test_requirements_extras_and_entry_points_are_carried(fork):
     )
     assert ours["dist-info/METADATA"].endswith(b"\n\nAbout the fork\n")
     assert ours["dist-info/licenses/LICENSE"] == b"Another licence\n"
+
+
+def test_each_patch_applies_to_what_the_one_before_it_left(fork):
+    """The build gives git the whole series at once."""
+    fork.add_patch("add", {"vllm/a.py": miniature.ENGINE, "vllm/cli.py": None})
+    fork.add_patch("rename", {"vllm/a.py": None, "vllm/b.py": miniature.ENGINE + "b = 1\n"})
+    fork.add_patch("again", {"vllm/a.py": "a = 2\n", "vllm/cli.py": "main = print\n"})
+    fork.add_patch("change", {"vllm/b.py": miniature.ENGINE + "b = 2\n"})
+    files = members(fork.build())
+    assert [files[f"vllm/{name}.py"].splitlines()[-1] for name in ("a", "b", "cli")] == [
+        b"a = 2",
+        b"b = 2",
+        b"main = print",
+    ]

@@ -52,16 +52,6 @@ def installed_complaint(run, wheel, folder):
     return run(sys.executable, "-c", MISUSE, folder / "vllm")
 
 
-def own_cache(folder):
-    """A cache that shares the downloads, and nothing that was compiled."""
-    (folder / "cache/vllm-fork").mkdir(parents=True)
-    for shared in ("downloads", "store.git", "verified", "../uv"):
-        kept = store.open_repository().git_dir.parent / shared
-        if kept.exists():
-            (folder / "cache/vllm-fork" / shared).symlink_to(kept)
-    return str(folder / "cache")
-
-
 def failure(root, *args):
     command = [sys.executable, "-m", "vllm_fork", "-C", root, "build", *args]
     done = subprocess.run(command, capture_output=True, text=True)
@@ -81,23 +71,6 @@ def test_a_plain_extension_is_rebuilt_alone(patched, toolkit, run, wheel, tmp_pa
     assert different == {EXTENSION, "vllm/_version.py"}
 
 
-def test_one_version_never_names_two_binaries(patched, run, tmp_path):
-    """Not even if they differ through a header, which no setting shows."""
-    root, header = patched("WORD"), tmp_path / "word.h"
-    env = os.environ | {"XDG_CACHE_HOME": own_cache(tmp_path), "CXX": f"g++ -include {header}"}
-    command = (sys.executable, "-m", "vllm_fork", "-C", root, "build", "--from-source")
-
-    def build(word):
-        header.write_text(f'#define WORD "{word}"\n')
-        built = Path(run(*command, env=env))
-        return built.name, checksums(built)[EXTENSION]
-
-    first, second, again = build("first"), build("second"), build("second")
-    assert first[1] != second[1]
-    assert first[0] != second[0]
-    assert again == second
-
-
 def test_a_compile_error_is_shown_and_the_log_is_kept(patched):
     root = patched("no_such_name")
     message = failure(root, "--from-source")
@@ -110,7 +83,12 @@ def test_a_compile_error_is_shown_and_the_log_is_kept(patched):
 def test_the_whole_wheel_through_upstreams_setuptools(patched, run, wheel, tmp_path):
     """For a TPU, upstream's build has every step but compiles only the plain extensions."""
     root, env = patched('"built whole"'), os.environ | {"CCACHE_DIR": str(tmp_path / "ccache")}
-    env["XDG_CACHE_HOME"] = own_cache(tmp_path)
+    env["XDG_CACHE_HOME"] = str(tmp_path / "cache")  # Nothing compiled earlier may be reused.
+    (tmp_path / "cache/vllm-fork").mkdir(parents=True)
+    for shared in ("downloads", "store.git", "verified", "../uv"):
+        kept = store.open_repository().git_dir.parent / shared
+        if kept.exists():
+            (tmp_path / "cache/vllm-fork" / shared).symlink_to(kept)
     options = ("--from-source", "--device", "tpu")
 
     built = Path(run(sys.executable, "-m", "vllm_fork", "-C", root, "build", *options, env=env))

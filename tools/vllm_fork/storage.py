@@ -23,7 +23,7 @@ def cache(*parts: str) -> Path:
 
 
 def key(*parts: object) -> str:
-    """Return ashort name for the cache entry that `parts` determine."""
+    """Return a short name for the cache entry that `parts` determine."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 

@@ -4,6 +4,7 @@
 repacking takes. New members are stored, because zlib builds differ in what they deflate to.
 """
 
+import io
 import struct
 import zipfile
 import zlib
@@ -22,7 +23,7 @@ _ENTRY_TAIL = struct.Struct("<3H2L")
 _END = struct.Struct("<4s4H2LH")
 _UTF8_NAME = 0x800
 _UNIX = 3
-_CHUNK = 2**20
+_CHUNK = 2**18  # It stays in the processor's cache between the read and the write.
 
 
 def write(
@@ -60,10 +61,11 @@ def write(
         writer.write(_END.pack(b"PK\5\6", 0, 0, len(directory), len(directory), length, start, 0))
 
 
-def _copy(reader: BinaryIO, writer: BinaryIO, start: int, end: int) -> None:
+def _copy(reader: io.BufferedReader, writer: BinaryIO, start: int, end: int) -> None:
+    buffer = memoryview(bytearray(_CHUNK))
     reader.seek(start)
     for position in range(start, end, _CHUNK):
-        writer.write(reader.read(min(_CHUNK, end - position)))
+        writer.write(buffer[: reader.readinto(buffer[: end - position])])
 
 
 def _stored(name: str, file: File) -> zipfile.ZipInfo:

@@ -121,7 +121,16 @@ class _Checker:
 
 
 def _definitions(source: bytes | None, names: set[str]) -> Iterator[tuple[object, str]]:
-    for node in ast.walk(declarations.parse_python(source)):
+    """The file is long, so only the parts of it that mention one of the names are searched."""
+    mention = re.compile("|".join(names).encode())
+    lines = [n for n, text in enumerate((source or b"").splitlines(), 1) if mention.search(text)]
+    pending: list[ast.AST] = [declarations.parse_python(source)]
+    for node in pending:
+        if isinstance(node, ast.stmt | ast.expr) and not any(
+            node.lineno <= line <= (node.end_lineno or line) for line in lines
+        ):
+            continue
+        pending += ast.iter_child_nodes(node)
         if isinstance(node, ast.Dict):
             for key, value in zip(node.keys, node.values, strict=True):
                 if isinstance(key, ast.Constant) and key.value in names:

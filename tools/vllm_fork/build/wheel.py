@@ -1,6 +1,7 @@
 """Build our wheel: the official one, with the patchset's files spliced in."""
 
 import re
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,12 +32,14 @@ from vllm_fork.sync import store
 
 def build(patchset: Patchset, folder: Path, architecture: str) -> Path:
     """Splice the wheel into `folder`, and return its path."""
-    wanted, stacks = (
-        official.resolve_artifact(patchset.config.pins[VLLM], architecture),
-        apply(patchset),
-    )
-    vllm = stacks[VLLM]
-    with official.open_wheel(wanted) as base:
+    pins = patchset.config.pins
+    wanted = official.resolve_artifact(pins[VLLM], architecture)
+    with ExitStack() as resources:
+        stacks = {}
+        for name, pin in pins.items():
+            repository = resources.enter_context(store.ensure(pin).open_reader())
+            stacks[name] = stack.squash(repository, pin, patchset.series[name])
+        vllm, base = stacks[VLLM], resources.enter_context(official.open_wheel(wanted))
         provenance.verify(base, vllm.repository, vllm.pin)
         if refusals := spliceability.refusals(vllm, vllm.changes, base):
             raise spliceability.refusal(vllm, refusals)

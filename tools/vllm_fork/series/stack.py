@@ -3,7 +3,7 @@
 import re
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +15,8 @@ from vllm_fork.patchset.patch import Description, Patch
 from vllm_fork.patchset.series import Series
 from vllm_fork.process import CommandFailed
 from vllm_fork.text import encode
+
+_APPLY = ("apply", "--cached", "--whitespace=nowarn")
 
 
 class DoesNotApply(ForkError):
@@ -31,10 +33,18 @@ class Index:
 
     def apply(self, tree: str, diff: bytes, reverse: bool = False) -> str:
         """Return the tree that `diff` makes of `tree`. All of its context must match."""
-        command = ["apply", "--cached", "--whitespace=nowarn"]
+        command = list(_APPLY)
         if reverse:
             command.append("--reverse")
         return self._change(tree, diff, *command)
+
+    def apply_in_turn(self, tree: str, diffs: list[bytes]) -> str:
+        """Return the tree that these diffs make of `tree`, with one process for all of them."""
+        with tempfile.TemporaryDirectory(prefix="vllm-fork-") as folder:
+            files = [Path(folder, str(number)) for number in range(len(diffs))]
+            for file, diff in zip(files, diffs, strict=True):
+                file.write_bytes(diff)
+            return self._change(tree, b"", *_APPLY, *map(str, files))
 
     def put(self, tree: str, files: Mapping[str, Entry | None]) -> str:
         """Return the tree with these files written, or removed where the entry is None."""
@@ -78,7 +88,7 @@ class Stack:
     pin: Pin
     series: Series
     commits: list[str]
-    """The commit that the series starts from, and then one for each patch."""
+    """The commit that the series starts from, and then one for each patch. See also `squash`."""
 
     @property
     def tip(self) -> str:
@@ -89,7 +99,7 @@ class Stack:
         return self.repository.changes(self.pin.commit, self.tip)
 
     def read(self, path: str) -> tuple[bytes | None, bytes | None]:
-        """Return afile before and after the series."""
+        """Return a file before and after the series."""
         return self.repository.read(self.pin.commit, path), self.repository.read(self.tip, path)
 
     def blame(self, path: str) -> str:
@@ -114,6 +124,15 @@ def apply(repository: Repository, pin: Pin, series: Series, start: str | None = 
                 ) from None
             commits.append(commit(repository, tree, commits[-1], patch.description))
     return Stack(repository, pin, series, commits)
+
+
+def squash(repository: Repository, pin: Pin, series: Series) -> Stack:
+    """Apply a series several times as fast as `apply`. Its tip is a tree, with no commits below."""
+    if series.patches:
+        with scratch_index(repository) as index, suppress(CommandFailed):
+            tree = index.apply_in_turn(pin.commit, [patch.diff for patch in series.patches])
+            return Stack(repository, pin, series, [pin.commit, tree])
+    return apply(repository, pin, series)  # This names the patch that does not apply.
 
 
 def commit(repository: Repository, tree: str, parent: str | None, description: Description) -> str:
