@@ -1,9 +1,12 @@
 """What `build --from-source` settles before it compiles. A script stands in for nvcc."""
 
+import shutil
+
 import pytest
 
 from sandbox import write
 from vllm_fork.build.source import extensions
+from vllm_fork.build.source.toolchain import Toolchain
 from vllm_fork.filetree import File
 
 pytestmark = pytest.mark.slow
@@ -93,6 +96,18 @@ def test_python_that_does_not_compile_is_refused_before_any_compiler_runs(compil
     compiled.add_patch("ours", {"csrc/own.h": "// ours\n", "vllm/cli.py": "def main(:\n"})
     assert "vllm/cli.py, line 1" in compiled.fails("build", "--from-source")
     assert not (compiled.cache / "source-builds").exists()
+
+
+def test_flags_are_among_the_settings_that_name_a_build_and_its_objects(compiled, monkeypatch):
+    compiled.install_program("nvcc", NVCC)
+    flags = {"CXX": "env g++ -DPROBE", "CMAKE_ARGS": "-DA=1", "NVCC_APPEND_FLAGS": "-G"}
+    monkeypatch.setattr("os.environ", compiled.env | flags | {"LDFLAGS": "", "TERM": "dumb"})
+    toolchain = Toolchain()
+    toolchain.check_cxx(b"", for_cuda=False)
+    assert toolchain.variables == flags
+    monkeypatch.setenv("CUDA_HOME", str(compiled.folder))
+    toolchain.check_cuda("8.0")
+    assert toolchain.variables["CUDAHOSTCXX"] == shutil.which("g++")
 
 
 def test_a_compiler_that_may_not_be_run_is_listed_with_the_other_problems(compiled, tmp_path):

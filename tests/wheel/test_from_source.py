@@ -60,7 +60,9 @@ def failure(root, *args):
 
 
 def test_a_plain_extension_is_rebuilt_alone(patched, toolkit, run, wheel, tmp_path):
-    root = patched('"patched and compiled"')
+    header = tmp_path / "words.h"
+    header.write_text('"patched and compiled"\n')
+    root = patched(f'\n#include "{header}"\n')
     assert "--from-source" in failure(root)
 
     built = Path(toolkit("build", "--from-source", root=root))
@@ -69,6 +71,12 @@ def test_a_plain_extension_is_rebuilt_alone(patched, toolkit, run, wheel, tmp_pa
     ours, spliced = checksums(built), checksums(wheel)
     different = {name for name in ours | spliced if ours.get(name) != spliced.get(name)}
     assert different == {EXTENSION, "vllm/_version.py"}
+
+    # One version never names two binaries, even if no patch and no setting shows the difference.
+    header.write_text('"other words"\n')
+    other = Path(toolkit("build", "--from-source", root=root))
+    assert checksums(other)[EXTENSION] != ours[EXTENSION]
+    assert other.name != built.name
 
 
 def test_a_compile_error_is_shown_and_the_log_is_kept(patched):
