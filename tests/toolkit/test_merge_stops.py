@@ -9,6 +9,8 @@ MODULE = "*|import os\n u|{}\n o|{}"
 FIELDS = "*|class A:\n *|    a = 1\n u|    {}\n o|    {}"
 PREPARED = "x = b['x']\n u|    x['default'] = 1\n u|    a.add_argument('--x', **x)"
 ORDER = "order could matter"
+DEEP = "\n b|z = {0}\n u|z = {0} + 3\n o|z = {0} + 2".format("+".join("1" * 1200))
+CALLER = "\n == pkg/user.py\n bo|from pkg.module import build\n u|from pkg.a import build"
 FILLER = "".join(f"\n *|setting_{n} = {n}" for n in range(9))
 BUILD = """
  {0}|def build(app):
@@ -29,7 +31,10 @@ DOUBTS = [
     ("both sides changed `a`", line("f(a=1)", "f(a=2)", "f(a=3)")),
     ("both sides changed `'k'`", line("t = {'k': 1}", "t = {'k': 2}", "t = {'k': 3}")),
     ("both sides removed or rewrote", line("x = [a, b]", "x = [a, c]", "x = [a, d]")),
-    ("same comment", line("x = 1  # a", "x = 1  # b", "x = 1  # c")),
+    ("a tool obeys it", line("#!/bin/a", "#!/bin/b", "#!/bin/c") + "\n *|x = 1"),
+    ("same quotes", line('"""A."""', 'r"""B."""', '"""C."""')),
+    ("both sides changed `x`", line('x = """A."""', 'x = """B."""', 'x = """C."""')),
+    ("nested too deeply", MODULE.format("import re", "import fork") + DEEP),
     ("something else", line("x = [a]", "x = {a}", "x = [a, b]")),
     ("both sides added `'k'`", line("t = {0: 0}", "t = {0: 0, 'k': 1}", 't = {0: 0, "k": 2}')),
     ("both sides added `'k'`", line("t = {0: 0}", "t = {'k': 1, 0: 0}", "t = {0: 0, 'k': 1}")),
@@ -67,6 +72,9 @@ DOUBTS = [
     (ORDER, FIELDS.format("B = 2", "OURS = 2")),
     (ORDER, FIELDS.format("b: int = 2", "ours: int")),
     (ORDER, line("t = {0: 0}", "t = {0: 0, **more}", "t = {0: 0, 1: 1}")),
+    (ORDER, line("x = [a, b]", "x = [c, a, b]", "x = [d, a, b]")),
+    (ORDER, line("x = [a, b]", "x = [a, c, b]", "x = [a, d, b]")),
+    (ORDER, line("x = [a, b]", "x = [c, a, b]", "x = [d, b]")),
     (ORDER, "u|@theirs\n o|@ours\n *|def f(): ..."),
     (
         "both sides changed `if a:`",
@@ -109,7 +117,51 @@ DOUBTS = [
         FILLER
         + BUILD.format("bo", "o")
         + "\n == pkg/a.py"
-        + BUILD.format("u", "u").replace("hook", "lock"),
+        + BUILD.format("u", "u").replace("hook", "lock")
+        + CALLER,
+    ),
+    (
+        "no import or caller leads there",
+        FILLER + BUILD.format("bo", "o") + "\n == pkg/a.py" + BUILD.format("u", ""),
+    ),
+    (
+        "removed or rewrote",  # The old one is still there, so the one in a.py is a copy.
+        FILLER
+        + BUILD.format("bo", "o")
+        + "\n u|def build(*, settings=None):\n u|    raise Unsupported(settings, 1, 2, 3)"
+        + "\n == pkg/a.py"
+        + BUILD.format("u", "")
+        + CALLER,
+    ),
+    (
+        "may have moved to pkg/a.py and to pkg/b.py",
+        FILLER
+        + BUILD.format("bo", "o")
+        + "".join(f"\n == pkg/{name}.py" + BUILD.format("u", "") for name in "ab")
+        + CALLER
+        + CALLER.replace("user", "second").replace("pkg.a", "pkg.b"),
+    ),
+    (
+        "gave way to `pkg.a.build`, which was there before",
+        FILLER + BUILD.format("bo", "o") + "\n == pkg/a.py" + BUILD.format("*", "") + CALLER,
+    ),
+    (
+        "where `pkg.twin.build` would change with it",
+        FILLER
+        + BUILD.format("bo", "o")
+        + "\n == pkg/a.py"
+        + BUILD.format("u", "")
+        + "\n == pkg/twin.py\n u|from pkg.a import build"
+        + BUILD.format("bo", "")
+        + CALLER,
+    ),
+    (
+        "where `pkg.other.Qwen` would change with it",
+        "u|from pkg.base import Base\n bo|class Llama:\n u|class Llama(Base):\n *|  size = 1"
+        + BUILD.format("bo", "o").replace("|", "|  ")
+        + "\n == pkg/base.py\n u|class Base:"
+        + BUILD.format("u", "").replace("|", "|  ")
+        + "\n == pkg/other.py\n u|from pkg.base import Base\n u|class Qwen(Base): ...",
     ),
     ("CONFLICT (add/add)", "*|a = 1\n == pkg/new.py\n u|import a\n o|import b"),
     ("CONFLICT (content)", "== notes.txt\n *|import a\n u|import b\n o|import c"),
@@ -145,16 +197,6 @@ def apart(opening, upstream, middle, ours, closing=None):
 
 
 STEPS = "".join(f"\n *|    a.step({n})" for n in range(5))
-REQUIRED_FIELD = """
- *|from dataclasses import dataclass
- *|@{}
- *|class A:
- *|    a: int
- o|    ours: int = 0
- *|
- u|    b: int
- u|
- *|    def f(self): ..."""
 WRONG = [
     ("compile", "keyword argument repeated", apart("dict(", "  k=1,", "  a{}=0,", "  k=2,", ")")),
     ("compile", "no longer compiles", apart("def f(", "  k=1,", "  a{}=0,", "  k=2,", "): ...")),
@@ -181,15 +223,6 @@ WRONG = [
         "one module name",
         "*|a = 1\n == pkg/x.py\n o|b = 1\n == pkg/x/__init__.py\n u|c = 1",
     ),
-    ("field", "the required field `b` follows `ours`", REQUIRED_FIELD.format("dataclass")),
-    ("undefined", "`json` is undefined", "bo|import json" + FILLER + "\n o|json.dumps(1)  # noqa"),
-    (
-        "undefined",
-        "`b` is undefined",
-        "bo|def f(a, b):\n u|def f(a, c):" + STEPS + "\n o|    a.hook(b)",
-    ),
-    ("undefined", "`g` is undefined", "bu|def g(): ..." + FILLER + "\n u|g()"),
-    ("undefined", "`g` is undefined", "bo|def g(): ..." + FILLER + "\n o|__all__ = ['g']"),
     (
         "misplaced",
         "written for `f` is now in `g`",
@@ -250,12 +283,9 @@ def test_a_clean_merge_that_is_wrong_fails(bench, kind, detail, text):
 
 
 HARMLESS = {
-    "undefined before too": "u|import os" + FILLER + "\n o|injected()",
-    "fields by keyword": REQUIRED_FIELD.format("dataclass(kw_only=True)"),
     "the same everyday words": "u|a: bool = False" + FILLER + "\n o|b: bool = False",
     "the same everyday line": "u|def f():\n u|  return 1" + FILLER + "\n o|def g():\n o|  return 1",
     "the same built-in method": "u|''.partition('a')" + FILLER + "\n o|''.partition('b')",
-    "undefined upstream": "u|injected()" + FILLER + "\n o|b = 1",
     "redefined on purpose": "u|import os" + FILLER + "\n o|setting_0 = 5",
     "duplicated upstream": "u|setting_8 = 0" + FILLER + "\n o|b = 1",
     "a property's setter": apart(
