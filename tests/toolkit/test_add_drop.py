@@ -133,6 +133,8 @@ def test_leftovers_stay_out(fork):
     patches = fork.report("status")["series"]["vllm"]
     assert [patch["files"] for patch in patches] == [list(CHANGE), ["vllm/b.py", "vllm/envs.py"]]
     assert "nothing to add" in fork.fails("add", saved(fork, new_file("vllm/cli.py.orig")))
+    relative = "--- ../old/cli.py.rej\n+++ ./cli.py.rej\n@@ -0,0 +1 @@\n+x\n"
+    assert "nothing to add" in fork.fails("add", saved(fork, relative))
 
 
 def test_leftovers_that_were_put_in_by_hand_ship_with_a_warning(fork):

@@ -32,7 +32,7 @@ def warn_of_unshipped(repository: Repository, pin: Pin, changes: list[Change]) -
 
 
 def warn_of_leftovers(shipped: Iterable[str]) -> None:
-    if leftovers := [path for path in shipped if is_leftover(path)]:
+    if leftovers := [path for path in sorted(shipped) if is_leftover(path)]:
         console.warn(f"the wheel gets these files, which look like leftovers:{itemize(leftovers)}")
 
 

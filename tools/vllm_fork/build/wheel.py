@@ -114,12 +114,7 @@ class Assembly:
                 sources[f"the copy of {name}"] = vendoring.files(other)
                 licenses |= vendoring.licenses(other)
         new = _merge(keep, sources)
-        added = (
-            change.path
-            for change in vllm.changes
-            if spliceability.is_shipped(change.path) and not change.old
-        )
-        strays.warn_of_leftovers(sorted({*added, *(new.keys() - base.members.keys())}))
+        strays.warn_of_leftovers(new.keys() | (keep & {change.path for change in vllm.changes}))
 
         info = f"{VLLM}-{ours}.dist-info"
         metadata = dist_info.rewrite(base, vllm, changed, ours, licenses, new)

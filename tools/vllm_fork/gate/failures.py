@@ -23,7 +23,7 @@ def are_alike(first: TestResult, second: TestResult) -> bool:
 
     Of a message that has been seen to vary in other ways too, only the exception counts.
     """
-    if (first.outcome, first.line) != (second.outcome, second.line):
+    if _place(first) != _place(second):
         return False
     if first.outcome not in FAILURES:  # A crash has no message but the end of a log.
         return True
@@ -31,6 +31,15 @@ def are_alike(first: TestResult, second: TestResult) -> bool:
     if first.varies or second.varies:
         messages = [re.split(r"[:\s]", message)[0] for message in messages]
     return messages[0] == messages[1]
+
+
+def differ_in_words(first: TestResult, second: TestResult) -> bool:
+    """Return whether two runs failed at the same place, with different messages."""
+    return _place(first) == _place(second) and _essence(first.message) != _essence(second.message)
+
+
+def _place(result: TestResult) -> tuple[str, int | None]:
+    return result.outcome, result.line
 
 
 def _essence(message: str) -> str:

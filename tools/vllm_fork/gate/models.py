@@ -25,7 +25,7 @@ def fetch(environment: Environment, settings: GateSettings) -> dict[str, Path]:
             paths = json.loads(process.run(command, env=env))
         except CommandFailed as failure:
             raise ForkError(
-                console.redact(f"Cannot fetch the gate's models:{failure.tail}"),
+                f"Cannot fetch the gate's models:{failure.tail}",
                 "Check the network, and `models` and [stand-ins] in patchset/gate.toml.",
             ) from None
     return {name: Path(paths[source]) for name, source in wanted.items()}

@@ -66,11 +66,7 @@ class Results:
             self._stock_tries[job, name] += 1
             old, result = results.get(name), new.get(name) or new.get(job.file)
             if old and result:
-                is_same_fault = (old.outcome, old.line) == (result.outcome, result.line)
-                varies = is_same_fault and not failures.are_alike(
-                    replace(old, varies=False), result
-                )
-                results[name] = replace(result, varies=varies)
+                results[name] = replace(result, varies=failures.differ_in_words(old, result))
 
     def update_ours(self, retry: TestJob, names: list[str], new: TestResults) -> None:
         """Take the passes, which are flaky, and keep the first failure of the others."""

@@ -39,8 +39,8 @@ def read(source: str, remote: str | None) -> list[IncomingPatch]:
         url = _PAGE.sub(r"\1.patch", credentials.escape(source))
         try:
             name = PurePosixPath(urlsplit(url).path)
-        except ValueError as error:
-            raise ForkError(f"{title} is not a valid URL: {error}.") from None
+        except ValueError:  # Its words may quote half a password.
+            raise ForkError(f"{title} is not a valid URL.") from None
         stem = f"pr-{name.stem}" if name.parent.name == "pull" else name.stem
     elif Path(source).exists() or not re.fullmatch(r"#?\d+", source):
         with Path(source).open("rb") as file:

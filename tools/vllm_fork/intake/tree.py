@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 
+from vllm_fork.filetree import is_inside_tree
 from vllm_fork.git import Repository
 
 
@@ -17,7 +18,7 @@ class Tree:
         return self.repository.find(f"{self.id}:{path}") is not None
 
     def has_here_or_in_package(self, path: str) -> bool:
-        return bool(path) and (self.has(path) or self.has(f"{self.package}/{path}"))
+        return is_inside_tree(path) and (self.has(path) or self.has(f"{self.package}/{path}"))
 
     def count_folders(self, path: str) -> int:
         """Return how many of the folders on a path exist."""

@@ -13,7 +13,6 @@ import pypi_simple
 import requests
 
 from vllm_fork import console, storage
-from vllm_fork.console import redact
 from vllm_fork.errors import ForkError
 from vllm_fork.package_index import index_settings
 
@@ -82,7 +81,7 @@ def read(url: str, limit: int) -> bytes:
                     break
         return bytes(content)
 
-    with _client() as client, console.progress(redact(f"Downloading {url}")):
+    with _client() as client, console.progress(f"Downloading {url}"):
         return _retrying(f"download {url}", attempt)
 
 
@@ -112,7 +111,7 @@ def _list(
         except pypi_simple.NoSuchProjectError:
             return []
         except (ValueError, pypi_simple.UnsupportedRepoVersionError) as error:
-            raise ForkError(redact(f"{index} is not a usable package index: {error}")) from None
+            raise ForkError(f"{index} is not a usable package index: {error}") from None
         return page.packages
 
     return _retrying(f"reach the package index at {index} for {goal}", listing)
@@ -139,7 +138,7 @@ def _find_on(
             return package
     if not named:
         raise ForkError(
-            redact(f"The package index at {index} does not have {artifact}."),
+            f"The package index at {index} does not have {artifact}.",
             "Check `version` in patchset/fork.toml.",
         )
     raise ForkError(
@@ -180,7 +179,7 @@ def _retrying(goal: str, attempt: Callable[[], _T]) -> _T:
                 remedy = _NETWORK_REMEDY
                 if isinstance(error, _Damaged):
                     remedy = "Check the checksum in patchset/fork.toml, and any proxy or mirror."
-                raise ForkError(redact(f"Cannot {goal}: {_reason(error)}."), remedy) from None
+                raise ForkError(f"Cannot {goal}: {_reason(error)}.", remedy) from None
             time.sleep(pauses.pop(0))
 
 

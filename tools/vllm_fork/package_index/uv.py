@@ -5,7 +5,7 @@ from pathlib import Path
 
 from uv import find_uv_bin
 
-from vllm_fork import console, process, storage
+from vllm_fork import process, storage
 from vllm_fork.errors import ForkError
 from vllm_fork.package_index import index_settings
 from vllm_fork.process import CommandFailed
@@ -27,6 +27,6 @@ def run(*args: str) -> None:
         process.run([find_uv_bin(), "--quiet", *args], env=env, cwd=storage.cache())
     except CommandFailed as failure:
         raise ForkError(
-            console.redact(f"uv could not set up the environment:{failure.tail}"),
+            f"uv could not set up the environment:{failure.tail}",
             "Check the network, the free disk space and the requirements, and try again.",
         ) from None

@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from vllm_fork import console, credentials, git, storage
-from vllm_fork.console import redact
 from vllm_fork.errors import ForkError
 from vllm_fork.git import Repository
 from vllm_fork.patchset.config import ARCHITECTURES, VLLM, Pin
@@ -116,7 +115,7 @@ def _fetch(remote: str, wanted: str) -> tuple[str | None, str]:
         return None, wanted
     with (
         store.lock_for_writing(repository, *refs.values()),
-        console.progress(redact(f"Fetching {wanted} from {remote}")),
+        console.progress(f"Fetching {wanted} from {remote}"),
     ):
         for name, ref in refs.items():
             try:
@@ -137,7 +136,7 @@ def _fetch(remote: str, wanted: str) -> tuple[str | None, str]:
                 repository.fetch(str(mirror.git_dir), f"+{commit}:{refs[wanted]}")
                 return None, commit
     raise ForkError(
-        redact(f"{remote} has no tag, branch or commit {wanted}."),
+        f"{remote} has no tag, branch or commit {wanted}.",
         "Check the name with `git ls-remote`.",
     )
 
@@ -147,7 +146,7 @@ def _last_fetched(
 ) -> tuple[str, str]:
     for name, ref in refs.items():
         if commit := repository.resolve(ref):
-            console.warn(redact(f"cannot reach {remote}; using {name} as it was last fetched."))
+            console.warn(f"cannot reach {remote}; using {name} as it was last fetched.")
             return name, commit
     raise _unreachable(remote, failure)
 
@@ -161,13 +160,9 @@ def _newest_tag(remote: str) -> str:
     tags = {releases.as_version(name): name for name in names}
     final = [version for version in tags if version and not version.is_prerelease]
     if not final:
-        raise ForkError(
-            redact(f"{remote} has no tag that names a release."), "Name a branch or a commit."
-        )
+        raise ForkError(f"{remote} has no tag that names a release.", "Name a branch or a commit.")
     return tags[max(final)]
 
 
 def _unreachable(remote: str, failure: CommandFailed) -> ForkError:
-    return ForkError(
-        redact(f"Cannot reach {remote}:{failure.tail}"), "Check the address and the network."
-    )
+    return ForkError(f"Cannot reach {remote}:{failure.tail}", "Check the address and the network.")

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from vllm_fork import console, storage
-from vllm_fork.console import redact
 from vllm_fork.errors import ForkError
 from vllm_fork.git import Repository
 from vllm_fork.package_index.artifact import Artifact
@@ -80,7 +79,7 @@ def _fetch(store: Repository, pin: Pin, ref: str) -> None:
     """Ask for the commit itself. `rev` is for servers that only hand out what a ref names."""
     assert pin.git
     failures = []
-    with console.progress(redact(f"Fetching {pin} from {pin.git}")):
+    with console.progress(f"Fetching {pin} from {pin.git}"):
         for wanted in filter(None, (pin.commit, pin.rev)):
             try:
                 store.fetch(pin.git, f"+{wanted}:{ref}")
@@ -88,6 +87,6 @@ def _fetch(store: Repository, pin: Pin, ref: str) -> None:
             except CommandFailed as failure:
                 failures.append(failure)
     raise ForkError(
-        redact(f"Cannot fetch {pin.commit} from {pin.git}:{failures[-1].tail}"),
+        f"Cannot fetch {pin.commit} from {pin.git}:{failures[-1].tail}",
         f"Check the network, and `git`, `rev` and `commit` under [pins.{pin.name}] in fork.toml.",
     )
