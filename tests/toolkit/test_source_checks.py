@@ -1,9 +1,12 @@
 """What `build --from-source` settles before it compiles. A script stands in for nvcc."""
 
+import shutil
+
 import pytest
 
 from sandbox import write
 from vllm_fork.build.source import extensions
+from vllm_fork.build.source.toolchain import Toolchain
 from vllm_fork.filetree import File
 
 pytestmark = pytest.mark.slow
@@ -87,6 +90,24 @@ def test_every_problem_is_named_before_anything_is_compiled(compiled):
 def test_the_tag_promises_no_older_glibc_than_a_new_binary_needs(needed, tag):
     files = {"a.so": File(b"\0GLIBC_2.2.5\0GLIBC_2.%b\0" % needed)}
     assert extensions.tags("cp38-abi3-manylinux_2_28_x86_64", files).endswith(f"{tag}_x86_64")
+
+
+def test_python_that_does_not_compile_is_refused_before_any_compiler_runs(compiled):
+    compiled.add_patch("ours", {"csrc/own.h": "// ours\n", "vllm/cli.py": "def main(:\n"})
+    assert "vllm/cli.py, line 1" in compiled.fails("build", "--from-source")
+    assert not (compiled.cache / "source-builds").exists()
+
+
+def test_flags_are_among_the_settings_that_name_a_build_and_its_objects(compiled, monkeypatch):
+    compiled.install_program("nvcc", NVCC)
+    flags = {"CXX": "env g++ -DPROBE", "CMAKE_ARGS": "-DA=1", "NVCC_APPEND_FLAGS": "-G"}
+    monkeypatch.setattr("os.environ", compiled.env | flags | {"LDFLAGS": "", "TERM": "dumb"})
+    toolchain = Toolchain()
+    toolchain.check_cxx(b"", for_cuda=False)
+    assert toolchain.variables == flags
+    monkeypatch.setenv("CUDA_HOME", str(compiled.folder))
+    toolchain.check_cuda("8.0")
+    assert toolchain.variables["CUDAHOSTCXX"] == shutil.which("g++")
 
 
 def test_a_compiler_that_may_not_be_run_is_listed_with_the_other_problems(compiled, tmp_path):

@@ -4,8 +4,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from vllm_fork import console, storage
-from vllm_fork.console import redact
+from vllm_fork import console, credentials, git, storage
 from vllm_fork.errors import ForkError
 from vllm_fork.git import Repository
 from vllm_fork.patchset.config import ARCHITECTURES, VLLM, Pin
@@ -13,6 +12,7 @@ from vllm_fork.process import CommandFailed
 from vllm_fork.sync import releases, store
 
 _DAY = 86_400
+_ADVICE = "Give them to git through a credential helper or ~/.netrc."
 
 
 def address(given: str) -> str:
@@ -22,8 +22,21 @@ def address(given: str) -> str:
     return str(Path(given).resolve()) if Path(given).exists() else given
 
 
+def withhold_credentials(remote: str) -> str:
+    """Return the address to pin. Any credentials in it serve this command, and are not stored."""
+    public = credentials.remove(remote)
+    if public != remote:
+        git.use_credentials(public, credentials.escape(remote))
+        console.warn(f"the credentials for {public} are used now, but not stored. {_ADVICE}")
+    return public
+
+
 def fetch_pin(current: Pin, remote: str, ref: str | None) -> Pin:
     """Fetch a tag, branch or commit, by default the newest release's tag, and return its pin."""
+    if remote != current.git:
+        remote = withhold_credentials(remote)
+    elif credentials.remove(remote) != remote:
+        console.warn(f"fork.toml holds credentials for {remote}, for any reader to see. {_ADVICE}")
     if ref is None:
         ref = _newest_tag(remote)
         pinned, newest = releases.as_version(current.rev), releases.as_version(ref)
@@ -102,7 +115,7 @@ def _fetch(remote: str, wanted: str) -> tuple[str | None, str]:
         return None, wanted
     with (
         store.lock_for_writing(repository, *refs.values()),
-        console.progress(redact(f"Fetching {wanted} from {remote}")),
+        console.progress(f"Fetching {wanted} from {remote}"),
     ):
         for name, ref in refs.items():
             try:
@@ -123,7 +136,7 @@ def _fetch(remote: str, wanted: str) -> tuple[str | None, str]:
                 repository.fetch(str(mirror.git_dir), f"+{commit}:{refs[wanted]}")
                 return None, commit
     raise ForkError(
-        redact(f"{remote} has no tag, branch or commit {wanted}."),
+        f"{remote} has no tag, branch or commit {wanted}.",
         "Check the name with `git ls-remote`.",
     )
 
@@ -133,7 +146,7 @@ def _last_fetched(
 ) -> tuple[str, str]:
     for name, ref in refs.items():
         if commit := repository.resolve(ref):
-            console.warn(redact(f"cannot reach {remote}; using {name} as it was last fetched."))
+            console.warn(f"cannot reach {remote}; using {name} as it was last fetched.")
             return name, commit
     raise _unreachable(remote, failure)
 
@@ -147,13 +160,9 @@ def _newest_tag(remote: str) -> str:
     tags = {releases.as_version(name): name for name in names}
     final = [version for version in tags if version and not version.is_prerelease]
     if not final:
-        raise ForkError(
-            redact(f"{remote} has no tag that names a release."), "Name a branch or a commit."
-        )
+        raise ForkError(f"{remote} has no tag that names a release.", "Name a branch or a commit.")
     return tags[max(final)]
 
 
 def _unreachable(remote: str, failure: CommandFailed) -> ForkError:
-    return ForkError(
-        redact(f"Cannot reach {remote}:{failure.tail}"), "Check the address and the network."
-    )
+    return ForkError(f"Cannot reach {remote}:{failure.tail}", "Check the address and the network.")
