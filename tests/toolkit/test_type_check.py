@@ -137,6 +137,11 @@ BROKEN = {
         *("undefined", "`topk` is undefined (line 10)", {}),
         *([("user", "from pkg.ops import topk\n", "")], CALL),
     ),
+    "the same, in a branch that the types rule out": (
+        *("undefined", "`topk` is undefined (line 10)", {}),
+        [("user", "from pkg.ops import topk\n", "")],
+        [("user", "go():\n    return 0", "go(k: int):\n    if k is None: topk([], 5)")],
+    ),
     "a new use of what we removed": (
         *("undefined", "`topk` is undefined", {}, CALL),
         [("user", "from pkg.ops import topk\n", "")],
@@ -201,6 +206,10 @@ DOUBTFUL = {
     "a narrower annotation": (
         *("signature", {"ops": "def topk(k: int | None): ..."}, [("ops", " | None", "")]),
         [("user", "go():\n    return 0", "go(k: int | None):\n    return topk(k)")],
+    ),
+    "the same import on both sides": (
+        *("duplicate", {}, [("user", "# 0", "from os import sep")]),
+        [("user", "# 7", "from os import name, sep")],
     ),
     "an override's annotation": ("override", {}, [("base", "int", "int | None")], OVERRIDE),
     "a parameter that nobody names": ("override", {}, [("base", "n:", "count:")], OVERRIDE),
@@ -297,3 +306,14 @@ def test_an_overlay_file_is_checked_however_it_was_saved(bench, save):
     assert {(problem.path, problem.kind) for problem in overlay.problems} == {
         ("patchset/overlay/-ours/my é.py", kind) for kind in ("attribute", "override")
     }
+
+
+def test_a_resolution_for_the_same_import_twice_still_replays(bench):
+    upstream, patch = [("user", "# 0", "import json")], [("user", "# 7", "import json")]
+    (step,), _ = carry(bench, FILES, upstream, patch)
+    problem = ("duplicate", "pkg/user.py", "the name `json` is there 2 times")
+    resolved = bench.files(step.parent) | {"pkg/by_hand.py": ""}
+    key = [([b"# 7"], [b"import json"])], [problem]  # As d80f3b6 made it, when this was a stop.
+    bench.rerere.record(key, step.parent, bench.tree(resolved))
+    (step,), _ = carry(bench, FILES, upstream, patch)
+    assert (step.outcome, bench.files(step.tree)) == ("remembered", resolved)

@@ -17,7 +17,7 @@ GAP = "".join(f"# {number}\n" for number in range(8))
 
 
 def edited(files, edits):
-    """An edit is (name, old, new). With no `old` it writes the file, and with neither deletes it."""
+    """An edit is (name, old, new). With no `old` it writes the file; with neither, deletes it."""
     files = dict(files)
     for name, old, new in edits:
         assert old is None or files[name].count(old) == 1, (name, old)

@@ -111,7 +111,8 @@ class Carrier:
 
     def settle(self, step: Step) -> Step | None:
         """Return what a person made of a patch that git merged, now or for the same problems."""
-        if step.is_settled or not (step.outcome.stops or step.patch.name in self.decisions):
+        is_open = step.outcome.stops or step.patch.name in self.decisions
+        if step.is_settled or not (is_open or conflict_key.former_problems(step.warnings)):
             return None
         return self._by_hand(step, [])
 
@@ -144,7 +145,8 @@ class Carrier:
     def _by_hand(self, automatic: Step, signature: list[object]) -> Step | None:
         """The patch as a person has resolved it, now or earlier."""
         original, onto = automatic.original, automatic.parent
-        key = conflict_key.of(original.files, signature, automatic.problems)
+        problems = conflict_key.former_problems(automatic.warnings) + automatic.problems
+        key = conflict_key.of(original.files, signature, problems)
         decision = self.decisions.get(original.patch.name)
         if decision and decision.parent == onto:
             tree = self.index.apply(onto, decision.diff)

@@ -36,3 +36,8 @@ def of(old: list[FileDelta], signature: list[object], problems: list[Finding]) -
     named = [(each.kind, each.path, re.findall("`(.+?)`", each.detail)) for each in problems]
     hunks = [(hunk.removed, hunk.added) for file in old for hunk in file.hunks]
     return hunks, signature or worded or named
+
+
+def former_problems(warnings: list[Finding]) -> list[Finding]:
+    """Return the warnings that once stopped a rebase, and so may have a resolution."""
+    return [warning for warning in warnings if warning.kind == "duplicate"]

@@ -29,7 +29,8 @@ def check(
     unsound = {finding.path for finding in problems + cautions}
     sound = [file for file in changed if file.path not in unsound]
     try:
-        problems += duplicates.newly_duplicated(earlier, sound)
+        twice = duplicates.newly_duplicated(earlier, sound)
+        problems, cautions = problems + twice.problems, cautions + twice.warnings
         problems += duplicates.shadowed_modules(new, *trees)
         if moves is not None:
             placed = [file for file in new if file.is_python and file.path not in unsound]

@@ -7,26 +7,29 @@ from collections.abc import Iterator
 from vllm_fork.pysource import walking
 from vllm_fork.pysource.modules import Modules
 from vllm_fork.pysource.nodes import Definition, name_of, options
-from vllm_fork.rebase.finding import Finding
+from vllm_fork.rebase.finding import Finding, Findings
 from vllm_fork.series.delta import FileDelta
 
 _REDEFINING = ("overload", "setter", "deleter", "register")
 
 
-def newly_duplicated(old: list[FileDelta], new: list[FileDelta]) -> list[Finding]:
-    """Return a problem for each thing that the patch adds and that is now there twice."""
-    found = [(file, *each) for file in new for each in _duplicates(file)]
-    if not found:
-        return []
+def newly_duplicated(old: list[FileDelta], new: list[FileDelta]) -> Findings:
+    """Return a finding for each thing that the patch adds and that is now there twice.
+
+    The very same import twice does no harm, and is a warning.
+    """
+    findings, found = Findings(), [(file, *each) for file in new for each in _duplicates(file)]
     before: Counter[str] = Counter()
-    for file in old:
-        for _, what, times in _duplicates(file):
-            before[what] = max(before[what], times)
-    return [
-        Finding("duplicate", file.path, where, f"{what} is there {times} times")
-        for file, where, what, times in found
-        if times > before[what]
-    ]
+    for file in old if found else []:
+        for _, what, nodes in _duplicates(file):
+            before[what] = max(before[what], len(nodes))
+    for file, where, what, nodes in found:
+        if len(nodes) > before[what]:
+            finding = Finding("duplicate", file.path, where, f"{what} is there {len(nodes)} times")
+            (findings.warnings if _import_the_same(file, nodes) else findings.problems).append(
+                finding
+            )
+    return findings
 
 
 def shadowed_modules(new: list[FileDelta], before: Modules, after: Modules) -> list[Finding]:
@@ -42,7 +45,7 @@ def shadowed_modules(new: list[FileDelta], before: Modules, after: Modules) -> l
     return findings
 
 
-def _duplicates(file: FileDelta) -> Iterator[tuple[str, str, int]]:
+def _duplicates(file: FileDelta) -> Iterator[tuple[str, str, list[ast.AST]]]:
     """What stands more than once in a container, at least once on the patch's lines."""
     for path in walking.walk(file.after, file.added_lines):
         for members in _containers(path):
@@ -51,7 +54,19 @@ def _duplicates(file: FileDelta) -> Iterator[tuple[str, str, int]]:
                 groups[what].append(node)
             for what, nodes in groups.items():
                 if len(nodes) > 1 and any(_starts_on(node, file.added_lines) for node in nodes):
-                    yield " > ".join(filter(None, map(name_of, path))), what, len(nodes)
+                    yield " > ".join(filter(None, map(name_of, path))), what, nodes
+
+
+def _import_the_same(file: FileDelta, nodes: list[ast.AST]) -> bool:
+    if not all(isinstance(node, ast.alias) for node in nodes):
+        return False
+    places = {(ast.unparse(node), getattr(node, "lineno", 0)) for node in nodes}
+    sources = {
+        (name_of(path[-2]) if isinstance(path[-2], ast.ImportFrom) else "", alias.name)
+        for path in walking.walk(file.after, sorted(line for _, line in places))
+        if isinstance(alias := path[-1], ast.alias) and (ast.unparse(alias), alias.lineno) in places
+    }
+    return len(sources) == 1
 
 
 def _starts_on(node: ast.AST, lines: list[int]) -> bool:

@@ -29,7 +29,7 @@ class Version:
 
     @classmethod
     def of(cls, tree: str, overlay: Mapping[str, bytes]) -> "Version":
-        files = ((IN_OVERLAY + p, text) for p, text in overlay.items() if p.endswith(SUFFIXES))
+        files = ((IN_OVERLAY + p, text) for p, text in overlay.items() if _is_checkable(p))
         return cls(tree, frozenset(files))
 
 
@@ -53,9 +53,7 @@ class Checkout:
             ids = {
                 path: entry.id
                 for path, entry in self._repository.entries(version.tree, *self._roots).items()
-                if path.endswith(SUFFIXES)
-                and entry.mode in (git.FILE, git.EXECUTABLE)
-                and is_inside_tree(path)
+                if _is_checkable(path) and entry.mode in (git.FILE, git.EXECUTABLE)
             }
             if unread := [blob for blob in ids.values() if blob not in self._blobs]:
                 self._blobs.update(zip(unread, self._repository.blobs(unread), strict=True))
@@ -76,11 +74,11 @@ class Checkout:
         if unseen:
             texts = {path: _readable(files[path]) for path in unseen}
             added = {
-                path: self._probes_for(path, text) if path in probed else probes.Probes()
+                path: self._probes_for(text) if path in probed else probes.Probes()
                 for path, text in texts.items()
             }
             self._write(files | {path: texts[path] + added[path].text.encode() for path in unseen})
-            found = self._project.check(map(self._place, unseen))
+            found = self._project.check([self._place(path) for path in unseen])
             for path, text in texts.items():
                 diagnostics = found.get(self._place(path), [])
                 self._faults[slots[path]] = faults.read(path, text, added[path], diagnostics)
@@ -92,7 +90,7 @@ class Checkout:
             return {}
         files, paths = self.files(version), {fault.path for fault in wanted}
         self._write(files | {path: _readable(files[path]) for path in paths})
-        notes = self._project.explain(map(self._place, sorted(paths)))
+        notes = self._project.explain([self._place(path) for path in sorted(paths)])
         return {f: notes.get((f.rule, self._place(f.path), f.lines[0]), "") for f in wanted}
 
     def _place(self, path: str) -> str:
@@ -119,6 +117,11 @@ class Checkout:
         self._written = wanted
 
 
+def _is_checkable(path: str) -> bool:
+    return path.endswith(SUFFIXES) and path.isprintable() and is_inside_tree(path)
+
+
 def _readable(text: bytes) -> bytes:
-    """ty reads only UTF-8, and probes start on a line of their own."""
-    return as_utf8(text).decode(errors="replace").encode().removesuffix(b"\n") + b"\n"
+    """ty reads only UTF-8, and takes settings from a script's header. Probes start a new line."""
+    plain = as_utf8(text).decode(errors="replace").replace("/// script", "///_script")
+    return plain.encode().removesuffix(b"\n") + b"\n"

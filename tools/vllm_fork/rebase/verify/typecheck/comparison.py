@@ -3,7 +3,7 @@
 import ast
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -40,8 +40,13 @@ class Comparison:
     changed: list[FileDelta]
     """From `base` to `after`."""
 
-    def new_faults(self, *, with_own: bool) -> tuple[list[Fault], list[Fault]]:
-        """Return the new faults, and with `with_own` those that the patches were written with."""
+    def new_faults(
+        self, advance: Callable[[int], None], *, with_own: bool
+    ) -> tuple[list[Fault], list[Fault]]:
+        """Return the new faults, and with `with_own` those that the patches were written with.
+
+        `advance` is called after each of the three versions.
+        """
         scope = self._scope
         faults = [
             fault
@@ -50,13 +55,16 @@ class Comparison:
             for fault in found
             if self._counts(fault) and scope.covers(fault)
         ]
+        advance(1)
         paths = {fault.path for fault in faults}
         was = self._keys(self.before, {path: self._old_paths(path) for path in paths})
+        advance(1)
         if with_own:  # The overlay is not among what is added.
             was |= {path: set() for path in paths if path.startswith(IN_OVERLAY)}
         faults = [fault for fault in faults if with_own or fault.key not in was[fault.path]]
         renamed = {file.path: file.old_path for file in self.changed}
         base = self._keys(self.base, {f.path: {renamed.get(f.path, f.path)} for f in faults})
+        advance(1)
         faults = [fault for fault in faults if _is_new(fault, was[fault.path], base[fault.path])]
         faults = _without_consequences(faults, self.checkout.files(self.after))
         return (
@@ -87,15 +95,16 @@ class Comparison:
 
     def _counts(self, fault: Fault) -> bool:
         if fault.rule == "import-not-found":  # Other projects and compiled modules never resolve.
-            wanted = f".{fault.quoted[0].lstrip('.')}."
-            return any(wanted in name for name in self._lost_modules)
+            module = fault.quoted[0]
+            wanted = f".{module.lstrip('.')}." if module.startswith(".") else f"/.{module}."
+            return any(wanted in f"/.{name}." for name in self._lost_modules)
         return all(self._held_back[path].isdisjoint(fault.names) for path in ("", fault.path))
 
     @cached_property
     def _lost_modules(self) -> list[str]:
         once, now = (self.checkout.files(version) for version in (self.before, self.after))
         lost = {*once, *(file.old_path for file in self.changed if file.old)} - now.keys()
-        return [f".{modules.name_of_file(path)}." for path in lost]
+        return [modules.name_of_file(path) for path in lost]
 
     @cached_property
     def _held_back(self) -> dict[str, set[str]]:

@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from vllm_fork.pysource import walking
 from vllm_fork.pysource.nodes import name_of
 from vllm_fork.rebase.verify.typecheck.probes import Probes
-from vllm_fork.rebase.verify.typecheck.ty import Diagnostic
+from vllm_fork.rebase.verify.typecheck.ty import UNDEFINED, Diagnostic
 
 Key = tuple[str, ...]
 
@@ -18,7 +18,7 @@ OVERRIDES_NOTHING = "overrides-nothing"
 SYNTAX = "invalid-syntax"
 
 KINDS = {
-    "unresolved-reference": "undefined",
+    UNDEFINED: "undefined",
     "import-not-found": "import",
     "missing-module-member": "import",
     "missing-attribute": "attribute",
@@ -58,12 +58,14 @@ KINDS = {
 
 # Their messages hold names alone. The others' hold types, which change for many harmless reasons.
 _KNOWN_BY_MESSAGE = (
+    UNDEFINED,
     "missing-argument",
     "unknown-argument",
     "too-many-positional-arguments",
     "parameter-already-assigned",
     "abstract-class-instantiation",
 )
+_LAYER = re.compile(r"`(Module|Module \| None|None \| Module)`")
 
 
 @dataclass(frozen=True)
@@ -95,13 +97,9 @@ def read(path: str, text: bytes, probes: Probes, diagnostics: list[Diagnostic]) 
     lines = [*text.splitlines(), *probes.text.encode().splitlines(), b""]
     length, faults = len(text.splitlines()), []
     for each in diagnostics:
-        line = each.start[0]
-        if each.rule == "unresolved-reference" and line in probes.exports:
-            listed = range(probes.exports[line], probes.exports[line] + 1)
-            faults.append(replace(_fault(path, text, lines, each), lines=listed))
-        elif KINDS.get(each.rule) == "attribute" and re.search(r"\bModule\b", each.message):
-            continue  # A bare `nn.Module` stands for any layer, with any attributes.
-        elif each.rule in KINDS and (line <= length or not probes.text):
+        # A bare `nn.Module` stands for any layer, with any attributes.
+        is_any_layer = KINDS.get(each.rule) == "attribute" and _LAYER.search(each.message)
+        if each.rule in KINDS and not is_any_layer and (each.start[0] <= length or not probes.text):
             faults.append(_fault(path, text, lines, each))
     return [*faults, *_overrides(path, probes, diagnostics)]
 
@@ -112,7 +110,7 @@ def _fault(path: str, text: bytes, lines: list[bytes], diagnostic: Diagnostic) -
     span[-1] = span[-1][: end - 1]
     span[0] = span[0][start - 1 :]
     if rule in _KNOWN_BY_MESSAGE:
-        key = _quoted(diagnostic.message)
+        key = _quoted(diagnostic.message)[: 1 if rule == UNDEFINED else None]
     elif KINDS[rule] == "override":
         key = [str(name_of(node)) for node in walking.definitions_at(text, first)]
     else:

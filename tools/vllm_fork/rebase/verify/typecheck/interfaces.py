@@ -66,7 +66,7 @@ def compare(files: Iterable[FileDelta]) -> InterfaceChanges:
         for (owner, name), (node, source) in before.items():
             new_node, new_source = after.get((owner, name), (None, None))
             if new_source != source:
-                was, now = _signature(node), new_node and _signature(new_node)
+                was, now = _signature(node), _signature(new_node) if new_node else None
                 if now != was:
                     _note(changes, module, owner, name, was, now)
         for owner, name in after.keys() - before.keys():

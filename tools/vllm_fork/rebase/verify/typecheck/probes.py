@@ -1,8 +1,7 @@
 """Lines to append to a copy of a file, so that ty answers what it does not check by itself.
 
 ty says which methods override something, but not which class attributes do: a probe declares each
-as a method of a class with the same bases. ty does not read `__all__` either: a probe uses each of
-its names.
+as a method of a class with the same bases.
 """
 
 import ast
@@ -31,11 +30,9 @@ class Probes:
     text: str = ""
     members: dict[int, Member] = field(default_factory=dict)
     """By the line at which ty says whether it overrides anything."""
-    exports: dict[int, int] = field(default_factory=dict)
-    """For the probe of each name in `__all__`, the line that lists the name."""
 
 
-def for_file(path: str, text: bytes) -> Probes:
+def for_file(text: bytes) -> Probes:
     """Return the probes for a file that ends in a newline."""
     probes, module = Probes(), parse(text)
     if module is None:
@@ -58,10 +55,6 @@ def for_file(path: str, text: bytes) -> Probes:
             append(f"class _Probe{node.lineno}({', '.join(map(ast.unparse, node.bases))}):")
             for member in attributes:
                 probes.members[append(f"    def {member.name}(self): ...")] = member
-    # A package's `__all__` may list submodules, and `__getattr__` may provide any name.
-    if not path.endswith("__init__.py") and b"\ndef __getattr__(" not in text:
-        for name, line in _exports(module):
-            probes.exports[append(name)] = line
     probes.text = "".join(added)
     return probes
 
@@ -81,16 +74,3 @@ def _members(node: ast.ClassDef) -> Iterator[Member]:
                 yield Member(node.name, name, statement.lineno, True, "override" in marks)
             case ast.Assign(targets=[ast.Name(id=name)]) | ast.AnnAssign(target=ast.Name(id=name)):
                 yield Member(node.name, name, statement.lineno, False)
-
-
-def _exports(module: ast.Module) -> Iterator[tuple[str, int]]:
-    for statement in module.body:
-        match statement:
-            case (
-                ast.Assign(targets=[ast.Name(id="__all__")], value=listing)
-                | ast.AnnAssign(target=ast.Name(id="__all__"), value=listing)
-                | ast.AugAssign(target=ast.Name(id="__all__"), value=listing)
-            ):
-                for element in getattr(listing, "elts", []):
-                    if isinstance(element, ast.Constant) and str(element.value).isidentifier():
-                        yield str(element.value), element.lineno

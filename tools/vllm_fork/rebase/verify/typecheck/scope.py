@@ -31,10 +31,10 @@ class Scope:
         self._members = {name for _, name in changes.inherited} | _found(_MEMBER, added.values())
 
         self.probed = {path for path in files if path.startswith(IN_OVERLAY)}
-        """The files in which an override may have lost or gained its base, or `__all__` a name."""
+        """The files in which an override may have lost or gained its base."""
         for path, file in self._patched.items():
             removed = b"\n".join(line for hunk in file.hunks for line in hunk.removed)
-            if _MEMBER.search(added[path] + b"\n" + removed) or b"__all__" in file.after:
+            if _MEMBER.search(added[path] + b"\n" + removed):
                 self.probed.add(path)
         for name, paths in rebased.items():
             self.probed |= paths | self._having(name, r"class {0}\b")

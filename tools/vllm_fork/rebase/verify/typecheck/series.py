@@ -14,7 +14,8 @@ from vllm_fork.rebase.verify.typecheck import blame, wording
 from vllm_fork.rebase.verify.typecheck.blame import CarriedPatch
 from vllm_fork.rebase.verify.typecheck.checkout import IN_OVERLAY, SUFFIXES, Checkout, Version
 from vllm_fork.rebase.verify.typecheck.comparison import Comparison
-from vllm_fork.rebase.verify.typecheck.faults import Fault
+from vllm_fork.rebase.verify.typecheck.faults import Fault, Key
+from vllm_fork.rebase.verify.typecheck.ty import UNDEFINED
 from vllm_fork.series import delta
 from vllm_fork.series.stack import Stack
 
@@ -48,8 +49,8 @@ class TypeCheck:
         report = TypeReport([Findings() for _ in patches])
         if (comparison := self._comparison(patches, fixed)) is None:
             return report
-        with console.progress("Checking types, before and after"):
-            new, own = comparison.new_faults(with_own=self.is_addition)
+        with console.progress("Checking types, before and after", 3) as advance:
+            new, own = comparison.new_faults(advance, with_own=self.is_addition)
             for number, finding, is_problem in _findings(comparison, new, own):
                 found = report.overlay if number is None else report.patches[number]
                 (found.problems if is_problem else found.warnings).append(finding)
@@ -85,12 +86,13 @@ def _findings(
     """Each finding, after its patch's position or None for the overlay, and whether it stops."""
     checkout, patches = comparison.checkout, comparison.patches
     groups = defaultdict(list)
-    for fault in sorted(new + own, key=lambda fault: (fault.path, fault.key)):
+    for fault in sorted(new + own, key=_order):
         number = None
         if not fault.path.startswith(IN_OVERLAY):
             number = blame.culprit(patches, fault, partial(comparison.is_in, fault))
         if number is None or not patches[number].unmerged:
-            groups[number, fault.path, fault.key, fault.message].append(fault)
+            message = "" if fault.rule == UNDEFINED else fault.message
+            groups[number, fault.path, fault.key, message].append(fault)
     firsts = [faults[0] for faults in groups.values()]
     notes = checkout.explain(comparison.after, [f for f in firsts if f.rule in wording.NEED_NOTES])
     for (number, path, *_), faults in groups.items():
@@ -100,3 +102,8 @@ def _findings(
         finding = wording.finding(faults, files[path], note)
         if finding and (is_certain or fault not in own):
             yield number, finding, is_certain and fault not in own
+
+
+def _order(fault: Fault) -> tuple[str, Key, int]:
+    """Undefined names go by name and the rest by line, as the keys of resolutions have them."""
+    return fault.path, fault.key if fault.rule == UNDEFINED else (), fault.lines[0]

@@ -2,17 +2,24 @@
 
 import json
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from ruff.__main__ import find_ruff_bin
 from ty import find_ty_bin
 
 from vllm_fork import process
 from vllm_fork.rebase.verify.typecheck import stubs
 from vllm_fork.text import decode
 
+UNDEFINED = "unresolved-reference"
+
 _PYTHON = "3.12"
+# ty does not look for undefined names in `__all__`, nor in a branch that its types rule out.
+_RUFF = (
+    "check", "--isolated", "--no-cache", "--ignore-noqa", "--quiet", "--select=F821,F822,F823",
+    "--output-format=gitlab", f"--target-version=py{_PYTHON.replace('.', '')}",
+)  # fmt: skip
 _SETTINGS = f"""\
 [environment]
 root = ["."]
@@ -53,23 +60,25 @@ class Project:
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_text(text)
 
-    def check(self, paths: Iterable[str]) -> dict[str, list[Diagnostic]]:
+    def check(self, paths: list[str]) -> dict[str, list[Diagnostic]]:
         """Return the diagnostics of some files in `source`, by path."""
+        from_ty = json.loads(self._run("gitlab", paths))
+        from_ruff = json.loads(self._run_sealed([find_ruff_bin(), *_RUFF], paths))
         found: dict[str, list[Diagnostic]] = {}
-        for item in json.loads(self._run("gitlab", paths)):
-            rule, location = item["check_name"], item["location"]
-            begin, end = (location["positions"][side] for side in ("begin", "end"))
+        for item in from_ty + [item for item in from_ruff if item["check_name"].startswith("F")]:
+            name, location = item["check_name"], item["location"]
+            start, end = (location["positions"][side] for side in ("begin", "end"))
             found.setdefault(location["path"], []).append(
                 Diagnostic(
-                    rule,
-                    item["description"].removeprefix(f"{rule}: "),
-                    (begin["line"], begin["column"]),
+                    UNDEFINED if name.startswith("F") else name,
+                    item["description"].removeprefix(f"{name}: "),
+                    (start["line"], start["column"]),
                     (end["line"], end["column"]),
                 )
             )
         return found
 
-    def explain(self, paths: Iterable[str]) -> dict[tuple[str, str, int], str]:
+    def explain(self, paths: list[str]) -> dict[tuple[str, str, int], str]:
         """Return the first note on each error, by its rule, path and line.
 
         Only ty's format for people has the notes.
@@ -82,9 +91,12 @@ class Project:
                 notes[heading[1], heading[2], int(heading[3])] = note[1]
         return notes
 
-    def _run(self, output_format: str, paths: Iterable[str]) -> str:
+    def _run(self, output_format: str, paths: list[str]) -> str:
         options = ["--config-file=../settings.toml", f"--output-format={output_format}"]
-        command = [find_ty_bin(), "check", *options, "--exit-zero", "--", *paths]
+        return self._run_sealed([find_ty_bin(), "check", *options], paths)
+
+    def _run_sealed(self, command: list[str], paths: list[str]) -> str:
         # A second thread costs about as much CPU time again, since the files share most imports.
         env = {"TY_MAX_PARALLELISM": "1", "XDG_CONFIG_HOME": str(self._folder)}
-        return decode(process.run(command, env=env, cwd=self.source))
+        arguments = ["--exit-zero", *(f"./{path}" for path in paths)]
+        return decode(process.run([*command, *arguments], env=env, cwd=self.source))
