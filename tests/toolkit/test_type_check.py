@@ -126,7 +126,7 @@ BROKEN = {
     "our method now hides a new one": (
         *("override", "`Cuda.reset` now overrides `Base.reset`", {}),
         [("base", "fast = False", "def reset(self): ...")],
-        [("cuda", "pass", "def reset(self): ...")],
+        [("cuda", "pass", "def reset(self): ...\nCuda().reset()")],
     ),
     "a base that moved is one fault": (
         *("import-moved", "it moved to pkg.platform", {"cuda": ""}),
@@ -210,6 +210,10 @@ DOUBTFUL = {
     "the same import on both sides": (
         *("duplicate", {}, [("user", "# 0", "from os import sep")]),
         [("user", "# 7", "from os import name, sep")],
+    ),
+    "a method that was waiting for its base": (
+        *("override", {}, [("base", "fast = False", "def reset(self): ...")]),
+        [("cuda", "pass", "def reset(self): ...")],
     ),
     "an override's annotation": ("override", {}, [("base", "int", "int | None")], OVERRIDE),
     "a parameter that nobody names": ("override", {}, [("base", "n:", "count:")], OVERRIDE),

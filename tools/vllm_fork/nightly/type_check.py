@@ -1,4 +1,4 @@
-"""Run the fork's own type check, which sees what upstream renamed under the overlay."""
+"""Run the fork's own type check, which unlike the rebase's has vLLM's dependencies installed."""
 
 from vllm_fork import console, markup, process
 from vllm_fork.gate import settings

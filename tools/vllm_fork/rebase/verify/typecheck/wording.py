@@ -57,7 +57,10 @@ def is_certain(
         name = fault.quoted[0 if fault.message.startswith("Unresolved") else -1]
         return _registrations(name, files) <= _registrations(name, old_files)
     if fault.rule == OVERRIDES:
-        return fault.code.startswith("def ")
+        # A method that nothing called can only have been written for the base that it now has.
+        use = re.compile(rb"\.%b\b" % fault.key[-1].encode())
+        texts = [files[fault.path], *old_files.values()]
+        return fault.code.startswith("def ") and any(map(use.search, texts))
     if fault.rule in ("not-callable", "not-iterable", "not-subscriptable", "invalid-await"):
         return not re.search(r"\bmay\b|\||`(None|object)`", fault.message)
     return fault.rule not in _MAY_WORK
