@@ -94,6 +94,16 @@ WRONG = {
         "\n bo|    low: int\n *|    high: int\n u|    low: int"
         "\n *|def make(): return Span(low=1, high=2)",
         "pkg.module.low"),
+    "a named tuple that is made by a call is filled": (
+        "position",
+        "*|from collections import namedtuple\n *|Out = namedtuple('Out', [\n *|    'text',"
+        "\n u|    'aborted',\n o|    'elapsed',\n *|], defaults=[0, 0])"
+        + GAP + "\n o|out = Out('a', 2.5)",
+        "pkg.module.out.elapsed"),
+    "a dataclass is matched": (
+        "position",
+        record(DATACLASS, "match Out('a', elapsed=2.5):\n O|    case Out(_, took): pass"),
+        "pkg.module.took"),
     "upstream fills its own field, which ours has pushed down": (
         "position",
         "*|from dataclasses import dataclass\n *|@dataclass\n *|class Out:\n *|    a: int = 0"
@@ -145,6 +155,10 @@ WRONG = {
     "a table is another one there": (
         "rebound", moved("SEEN = []", "SEEN = []", "SEEN.append(n)"),
         "pkg.module.pad(1), pkg.module.SEEN"),
+    "a counter is another one there": (
+        "rebound",
+        moved("N = 0\n bo|def bump():\n bo|    global N\n bo|    N += 1\n bo|bump()", "N = 0", "N"),
+        "pkg.module.pad(1)"),
     "the module's name is another there": (
         "rebound", moved("a = 1", "b = 1", "__name__"), "pkg.module.pad(1)"),
     "the patch's own helper is not there": (
@@ -173,6 +187,16 @@ WRONG = {
     "git takes a new model for the old one's file": (
         "look-alike",
         model("bo", "Llama", "1") + "\n == pkg/newmodel.py" + model("u", "New"), LLAMA),
+    "a copy takes the place of a class that moves out": (
+        "look-alike",
+        "u|from pkg.other import Llama" + model("bo", "Llama", "1") + model("u", "New")
+        + "\n == pkg/other.py\n u|class Llama:\n u|    forward = lambda *_: 37000",
+        LLAMA),
+    "the callers leave the original for a copy": (
+        "look-alike",
+        model("buo", "Llama", "1") + "\n == pkg/copy.py" + model("u", "Llama")
+        + "\n == pkg/api.py\n bo|from pkg.module import Llama\n u|from pkg.copy import Llama",
+        "pkg.api.Llama().forward(1)"),
     "git takes a copy for the file that became a package": (
         "look-alike",
         model("bo", "Llama", "1") + "\n == pkg/copy.py" + model("u", "Llama")
@@ -208,6 +232,8 @@ RIGHT = {
     "both sides use one name for a variable, in turn": (
         "*|def f():\n u|    saved = 2" + STEPS + "\n o|    saved = 1\n o|    return saved",
         "pkg.module.f()"),
+    "a copy appears that nothing uses": (
+        model("buo", "Llama", "1") + "\n == pkg/copy.py" + model("u", "Llama"), LLAMA),
     "the whole file is renamed": (
         model("bo", "Llama", "1") + "\n == pkg/llama.py" + model("u", "Llama")
         + "\n == pkg/api.py\n bo|from pkg.module import Llama\n u|from pkg.llama import Llama",

@@ -114,7 +114,8 @@ class Context:
         if isinstance(node, ast.ClassDef):
             return None if callee.is_bound else Value(callee.symbol, True)
         if not isinstance(node, Function):
-            return None
+            is_record = isinstance(node, ast.Assign) and not callee.is_bound
+            return Value(callee.symbol, True) if is_record else None
         inside = self._inside(callee.symbol)
         if node.returns:
             return inside._instance(node.returns)

@@ -17,7 +17,7 @@ def positional(tree: Modules, symbol: Symbol, is_bound: bool) -> list[str]:
         skips_one = ("classmethod",) in marks or (is_bound and ("staticmethod",) not in marks)
         return [each.arg for each in (*node.args.posonlyargs, *node.args.args)][skips_one:]
     if not isinstance(node, ast.ClassDef):
-        return []
+        return _declared_by_call(node)
     lineage = symbols.lineage(tree, symbol)
     if is_bound:
         called = symbols.member(tree, lineage, "__call__") or symbols.member(
@@ -45,14 +45,23 @@ def elements(tree: Modules, symbol: Symbol) -> list[str]:
     match symbols.definition(tree, symbol):
         case ast.ClassDef() as node if is_named_tuple(node):
             return list(_own_fields(node))
-        case ast.Assign(value=value) | ast.AnnAssign(value=value):
+        case (ast.Assign(value=value) | ast.AnnAssign(value=value)) as node:
             members = value.elts if isinstance(value, ast.List | ast.Tuple) else []
-            return [ast.unparse(each)[:50] for each in members]
+            return [ast.unparse(each)[:50] for each in members] or _declared_by_call(node)
     return []
 
 
 def is_named_tuple(node: ast.ClassDef) -> bool:
     return any(dotted(base)[-1:] == ("NamedTuple",) for base in node.bases)
+
+
+def _declared_by_call(node: ast.stmt | None) -> list[str]:
+    """The fields of `Name = namedtuple("Name", …)`."""
+    match getattr(node, "value", None):
+        case ast.Call(func=function, args=[_, listed]) if dotted(function)[-1:] == ("namedtuple",):
+            texts = (each.value for each in ast.walk(listed) if isinstance(each, ast.Constant))
+            return " ".join(map(str, texts)).replace(",", " ").split()
+    return []
 
 
 def _own_fields(node: ast.ClassDef) -> Iterator[str]:

@@ -101,13 +101,23 @@ class Whereabouts:
             ):
                 yield change
 
+    def by_importers(self, symbol: Symbol) -> Iterator[Symbol]:
+        """Yield what a name leads to in the files where it no longer leads to the definition."""
+        (name,) = symbol.name
+        for change in self.importers(symbol.module):
+            if encode(name) in self.repository.content(change.old):
+                before = self._meanings(self.old, change.path, name)
+                after = self._meanings(self.new, change.path, name) if symbol in before else before
+                if symbol not in after:
+                    yield from after - before
+
     def _of_top_level(self, symbol: Symbol) -> set[Symbol]:
         now = symbols.resolve(self.new, symbol)
         if now == symbol:
             return {self._wrapped(symbol) or symbol}
         if now:
             return {now}
-        return {*self._by_importers(symbol), *self._by_neighbours(symbol)}
+        return {*self.by_importers(symbol), *self._by_neighbours(symbol)}
 
     def _of_member(self, symbol: Symbol) -> set[Symbol]:
         owners = self.of(Symbol(symbol.module, symbol.name[:-1]))
@@ -129,15 +139,6 @@ class Whereabouts:
         path = self.new.path(symbol.module) or ""
         called = symbols.resolve_within(self.new, path, node, dotted(call.func))
         return called if called and called.name == symbol.name else None
-
-    def _by_importers(self, symbol: Symbol) -> Iterator[Symbol]:
-        """What the name leads to now, in the files where it led to the old definition."""
-        (name,) = symbol.name
-        for change in self.importers(symbol.module):
-            if encode(name) in self.repository.content(change.old):
-                before = self._meanings(self.old, change.path, name)
-                if symbol in before:
-                    yield from self._meanings(self.new, change.path, name) - before
 
     def _meanings(self, tree: Modules, path: str, name: str) -> set[Symbol]:
         text = self.repository.read(tree.tree, path) or b""

@@ -8,7 +8,7 @@ from vllm_fork.git import Repository
 from vllm_fork.patchset.config import OVERLAY
 from vllm_fork.pysource.modules import Modules
 from vllm_fork.rebase.finding import Finding, Findings
-from vllm_fork.rebase.meaning import names, order, positions, renames
+from vllm_fork.rebase.meaning import look_alikes, names, order, positions
 from vllm_fork.rebase.meaning.versions import Versions
 from vllm_fork.rebase.moves import Move
 from vllm_fork.series.delta import FileDelta
@@ -36,7 +36,8 @@ def check(
     try:
         problems = positions.shifted(versions)
         if moves is not None:
-            problems += renames.unfounded(versions, moves)
+            problems += look_alikes.unfounded_renames(versions, moves)
+            problems += look_alikes.bypassed(versions, moves)
             problems += names.rebound(versions, moves) + names.left_behind(versions)
             problems += order.outranked(versions)
     except RecursionError:

@@ -1,6 +1,7 @@
 """Whether each name on the patch's lines still refers to the same thing."""
 
 import ast
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,10 +12,11 @@ from vllm_fork.pysource.modules import Availability, Modules
 from vllm_fork.pysource.nodes import Definition, Function, bound, evaluated
 from vllm_fork.pysource.symbols import Symbol
 from vllm_fork.rebase.finding import Finding
-from vllm_fork.rebase.meaning import renames
+from vllm_fork.rebase.meaning import look_alikes
 from vllm_fork.rebase.meaning.versions import Versions
 from vllm_fork.rebase.moves import Move
 from vllm_fork.series.delta import FileDelta
+from vllm_fork.text import encode
 
 _CONSTANT = (
     ast.Constant | ast.Tuple | ast.UnaryOp | ast.BinOp | ast.operator | ast.unaryop | ast.Load
@@ -59,7 +61,7 @@ def rebound(versions: Versions, moves: Sequence[Move]) -> list[Finding]:
     """Return a problem for each name that something else has taken over where the hunk now is."""
     settled = {(file.path, file.new) for file in versions.old}
     changed = [file for file in versions.new if (file.path, file.new) not in settled]
-    renamed = {old.path: new.path for old, new in renames.followed(versions, moves)}
+    renamed = {old.path: new.path for old, new in look_alikes.renames(versions, moves)}
     earlier: dict[tuple[str, tuple[str, ...], str], list[_Use]] = defaultdict(list)
     for file in versions.old if changed else []:
         for use in _uses(file):
@@ -158,6 +160,9 @@ def _is_same_thing(versions: Versions, before: Symbol, after: Symbol) -> bool:
     match old:
         case ast.Assign(value=value) | ast.AnnAssign(value=value) if value:
             is_constant = all(isinstance(n, _CONSTANT) for n in ast.walk(value))
+            texts = versions.ours.source(before.module), versions.merged.source(after.module)
+            assigned = re.compile(rb"\bglobal .*\b%b\b" % encode(before.name[-1]))
+            is_constant &= not any(assigned.search(text or b"") for text in texts)
             if is_constant or before.name == ("logger",):
                 return True
     return not places and not symbols.definition(versions.ours, after)

@@ -4,7 +4,7 @@ import ast
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from vllm_fork.pysource import modules, signatures, walking
 from vllm_fork.pysource.inference import Context
@@ -29,6 +29,8 @@ class _Slot:
     index: int
     path: str
     line: int
+    is_plausible: bool = True
+    """False for an unpacking into more or fewer names than there are positions."""
 
     @property
     def name(self) -> str:
@@ -117,6 +119,7 @@ def _calls(tree: Modules, path: str, call: re.Pattern[bytes]) -> Iterator[_Slot]
 
 def _problem(earlier: list[_Slot], now: _Slot) -> Finding | None:
     """A position that only has another name is the same position."""
+    earlier = [was for was in earlier if was.is_plausible]
     if not earlier or any(was.name == now.name for was in earlier):
         return None
     was, (owner, text, _) = earlier[0], now.key
@@ -142,13 +145,16 @@ def _slots(
         match node:
             case ast.Call(args=[_, *_]):
                 yield from _arguments(context, node)
-            case ast.Subscript(value=value, slice=index):
-                if (number := _integer(index)) is not None:
-                    yield from _reads(context, value, {ast.unparse(node): number}, tuples)
-            case ast.Assign(targets=[ast.Tuple(elts=targets)], value=value):
+            case ast.MatchClass(cls=cls, patterns=[_, *_] as patterns):
+                names = [ast.Name(ast.unparse(each), lineno=each.lineno) for each in patterns]
+                yield from _arguments(context, ast.Call(cls, [*names], []))
+            case ast.Subscript(value=value, slice=index) if (number := _integer(index)) is not None:
+                yield from _reads(context, value, [(node, number)], tuples)
+            case ast.Assign(targets=[ast.Tuple(elts=[*first, last] as targets)], value=value):
                 if not any(isinstance(each, ast.Starred) for each in targets):
-                    reads = {ast.unparse(target): n for n, target in enumerate(targets)}
-                    yield from _reads(context, value, reads, tuples)
+                    reads = [*((target, n) for n, target in enumerate(first)), (last, -1)]
+                    for slot in _reads(context, value, reads, tuples):
+                        yield replace(slot, is_plausible=len(slot.names) == len(targets))
 
 
 def _arguments(context: Context, call: ast.Call) -> Iterator[_Slot]:
@@ -170,7 +176,10 @@ def _arguments(context: Context, call: ast.Call) -> Iterator[_Slot]:
 
 
 def _reads(
-    context: Context, value: ast.expr, reads: dict[str, int], tuples: Sequence[tuple[str, str]]
+    context: Context,
+    value: ast.expr,
+    reads: list[tuple[ast.expr, int]],
+    tuples: Sequence[tuple[str, str]],
 ) -> Iterator[_Slot]:
     known = context.value_of(value)
     guesses = [Symbol(modules.name_of_file(path), (name,)) for path, name in tuples]
@@ -178,9 +187,10 @@ def _reads(
         return
     for symbol in [known.symbol] if known else guesses:
         names = signatures.elements(context.tree, symbol)
-        for text, index in reads.items():
+        for node, index in reads:
             if -len(names) <= index < len(names):
-                yield _Slot((symbol.name[-1], text, 1), names, index, context.path, value.lineno)
+                key = symbol.name[-1], ast.unparse(node), 1
+                yield _Slot(key, names, index, context.path, value.lineno)
 
 
 def _named_tuples(text: bytes) -> Iterator[str]:

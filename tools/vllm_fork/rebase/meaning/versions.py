@@ -23,3 +23,8 @@ class Versions:
     def whereabouts(self) -> Whereabouts:
         """Where the definitions of `ours` are in `merged`."""
         return Whereabouts(self.ours.repository, self.ours.tree, self.merged.tree)
+
+    @cached_property
+    def upstream_moves(self) -> Whereabouts:
+        """Where the definitions of `base` are in `upstream`."""
+        return Whereabouts(self.base.repository, self.base.tree, self.upstream.tree)

@@ -112,8 +112,9 @@ def position(insertion: Insertion, upstream: Matching) -> tuple[int, list[Item]]
 def follows(insertion: Insertion, newcomer: Item) -> bool:
     """Return whether an insertion goes after an item that upstream added at the same spot."""
     first = insertion.items[0]
-    heads_a_dict = first.kind is Kind.DICT and insertion.after < 0 and not insertion.is_last
-    return not heads_a_dict and independence.rank(newcomer) <= independence.rank(first)
+    if first.kind is Kind.DICT and not insertion.is_last:
+        return False  # In case the dict is a ranking, ours keeps its rank.
+    return independence.rank(newcomer) <= independence.rank(first)
 
 
 def _beside_same_kind(insertion: Insertion, upstream: Matching, start: int) -> int | None:

@@ -1,7 +1,7 @@
-"""Whether a file that git takes for renamed is the old file, or only a look-alike.
+"""Whether the code that git has patched is the old code, or only a look-alike.
 
 Git calls a new file a rename if it has half the lines of one that is gone, and so does a new model
-that began as a copy of another.
+that began as a copy of another. A copy can also take the original's place in a file, or its users.
 """
 
 import re
@@ -18,7 +18,7 @@ from vllm_fork.series.delta import FileDelta
 from vllm_fork.text import encode
 
 
-def followed(versions: Versions, moves: Sequence[Move]) -> Iterator[tuple[FileDelta, FileDelta]]:
+def renames(versions: Versions, moves: Sequence[Move]) -> Iterator[tuple[FileDelta, FileDelta]]:
     """Yield each file of the patch whose hunks git has put under another path, before and after."""
     known = {file.path for file in versions.old} | {move.path for move in moves}
     strangers = [file for file in versions.new if file.old and file.path not in known]
@@ -29,14 +29,35 @@ def followed(versions: Versions, moves: Sequence[Move]) -> Iterator[tuple[FileDe
                 yield file, best
 
 
-def unfounded(versions: Versions, moves: Sequence[Move]) -> list[Finding]:
+def unfounded_renames(versions: Versions, moves: Sequence[Move]) -> list[Finding]:
     """Return a problem for each rename that the definitions and their users do not bear out."""
-    where = Whereabouts(versions.base.repository, versions.base.tree, versions.upstream.tree)
-    findings = []
-    for old, new in followed(versions, moves):
+    where, findings = versions.upstream_moves, []
+    for old, new in renames(versions, moves):
         if doubt := _doubt(where, old, new):
             detail = f"git took it for {old.path} renamed, but {doubt}"
             findings.append(Finding("look-alike", new.path, "", detail))
+    return findings
+
+
+def bypassed(versions: Versions, moves: Sequence[Move]) -> list[Finding]:
+    """Return a problem for each patched definition whose users now get an unpatched one."""
+    where, findings = versions.upstream_moves, []
+    followers = {(move.old_path, move.old[0]) for move in moves}
+    patched = {
+        Symbol(modules.name_of_file(file.path), (name,))
+        for file in versions.new
+        for name in _patched(file)
+    }
+    for file in (each for each in versions.old if versions.upstream.has_file(each.path)):
+        for name in sorted(_patched(file)):
+            symbol = Symbol(modules.name_of_file(file.path), (name,))
+            if (file.path, name) in followers or not where.namesakes(symbol):
+                continue
+            is_here = symbols.resolve(where.new, symbol) == symbol
+            places = set(where.by_importers(symbol)) if is_here else where.of(symbol)
+            if places - patched and any(each.path == file.path for each in versions.new):
+                detail = f"its users are now led to `{min(places - patched)}`, which is not patched"
+                findings.append(Finding("look-alike", file.path, name, detail))
     return findings
 
 
