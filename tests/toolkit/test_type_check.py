@@ -67,6 +67,16 @@ BROKEN = {
         [("late", None, "from pkg.ops import topk as best\ndef f():\n    best([], 5)\n")],
         [("ops", "int)", "int, p)")],
     ),
+    "a new caller beside a function that is laid out oddly": (
+        *("signature", "`p`", {}),
+        [("late", None, f"{NEW_CALLER[0][2]}def f():\n    return [\n1]\n")],
+        [("ops", "int)", "int, p)")],
+    ),
+    "a new use of what our function returned": (
+        *("attribute", "`upper`", {"ops": "def topk() -> str: ..."}),
+        [("user", "return 0", "best = topk()\n    return best.upper()")],
+        [("ops", "str", "int")],
+    ),
     "a new caller of a subclass's constructor": (
         *("signature", "`size`", {}),
         [("late", None, "from pkg.cuda import Cuda\nCuda()\n")],
@@ -190,6 +200,13 @@ SOUND = {
         {"ops": "import torch\ndef topk(): ..."},
         [("ops", "()", "() -> torch.nn.Module")],
         [("user", "return 0", "return topk().weight")],
+    ),
+    "an attribute that a method sets": (
+        {"base": f"{BASE}{GAP}"},
+        [
+            ("base", "fast = False", "def start(self):\n        self.fast, other = 1, 2"),
+        ],
+        [("base", "# 7", "Base().fast")],
     ),
     "fields by keyword": fields("@dataclass(kw_only=True)\nclass A"),
 }

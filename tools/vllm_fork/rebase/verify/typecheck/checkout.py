@@ -1,17 +1,18 @@
 """Show ty one version of the source after another, in one scratch folder."""
 
 import contextlib
-from collections.abc import Collection, Iterable, Mapping
+import os
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 
 from vllm_fork import git
 from vllm_fork.filetree import is_inside_tree
 from vllm_fork.git import Repository
 from vllm_fork.patchset.config import OVERLAY, Vendoring
-from vllm_fork.rebase.verify.typecheck import faults, probes, ty
-from vllm_fork.rebase.verify.typecheck.faults import Fault
+from vllm_fork.rebase.verify.typecheck import faults, probes, trimming, ty
+from vllm_fork.rebase.verify.typecheck.faults import SYNTAX, Fault
+from vllm_fork.rebase.verify.typecheck.trimming import Wanted
 from vllm_fork.text import as_utf8
 
 IN_OVERLAY = f"patchset/{OVERLAY}/"
@@ -44,8 +45,7 @@ class Checkout:
         self._blobs: dict[str, bytes] = {}
         self._files: dict[Version, dict[str, bytes]] = {}
         self._written: dict[str, bytes] = {}
-        self._faults: dict[tuple[Version, str, bool], list[Fault]] = {}
-        self._probes_for = cache(probes.for_file)
+        self._faults: dict[tuple[Version, str, Wanted | None, bool], list[Fault]] = {}
 
     def files(self, version: Version) -> dict[str, bytes]:
         """Return a version's files by path."""
@@ -62,26 +62,31 @@ class Checkout:
         return self._files[version]
 
     def check(
-        self, version: Version, paths: Iterable[str], probed: Collection[str]
+        self, version: Version, wanted: Mapping[str, Wanted | None], probed: Collection[str]
     ) -> dict[str, list[Fault]]:
         """Return the faults of each file, which are none if the version lacks it.
 
-        Files in `probed` get probes. ty runs at most once, and only on files that it has not seen.
+        Of its functions, only the wanted ones are looked into, or with None all. Files in `probed`
+        get probes. ty runs only on what it has not seen.
         """
         files = self.files(version)
-        slots = {path: (version, path, path in probed) for path in sorted(paths)}
-        unseen = [path for path in slots if path in files and slots[path] not in self._faults]
-        if unseen:
-            texts = {path: _readable(files[path]) for path in unseen}
-            added = {
-                path: self._probes_for(text) if path in probed else probes.Probes()
-                for path, text in texts.items()
-            }
-            self._write(files | {path: texts[path] + added[path].text.encode() for path in unseen})
-            found = self._project.check([self._place(path) for path in unseen])
+        slots = {path: (version, path, wanted[path], path in probed) for path in sorted(wanted)}
+        texts, added = {}, {}
+        for path in slots:
+            if path in files and slots[path] not in self._faults:
+                text, part = _readable(files[path]), wanted[path]
+                texts[path] = trimming.trim(text, part) if part else text
+                added[path] = probes.for_file(texts[path]) if path in probed else probes.Probes()
+        if texts:
+            self._write(files | {path: texts[path] + added[path].text.encode() for path in texts})
+            found = self._project.check([self._place(path) for path in texts])
             for path, text in texts.items():
                 diagnostics = found.get(self._place(path), [])
                 self._faults[slots[path]] = faults.read(path, text, added[path], diagnostics)
+            unparsed = [p for p in texts if any(f.rule == SYNTAX for f in self._faults[slots[p]])]
+            whole = dict.fromkeys(path for path in unparsed if wanted[path])
+            for path, in_file in self.check(version, whole, probed).items():
+                self._faults[slots[path]] = in_file
         return {path: self._faults.get(slot, []) for path, slot in slots.items()}
 
     def explain(self, version: Version, wanted: list[Fault]) -> dict[Fault, str]:
@@ -111,9 +116,11 @@ class Checkout:
         for name in {place.rpartition("/")[0] for place in changed}:
             (source / name).mkdir(parents=True, exist_ok=True)
         for place, text in changed.items():
+            name = f"{source}/{place}"  # For thousands of files, `Path` takes as long as the disk.
             if place in self._written:  # Some file systems flush a file that is overwritten.
-                (source / place).unlink()
-            (source / place).write_bytes(text)
+                os.unlink(name)
+            with open(name, "wb") as file:
+                file.write(text)
         self._written = wanted
 
 

@@ -21,6 +21,7 @@ from vllm_fork.rebase.verify.typecheck.faults import (
     Key,
 )
 from vllm_fork.rebase.verify.typecheck.scope import Scope
+from vllm_fork.rebase.verify.typecheck.trimming import Wanted
 from vllm_fork.series.delta import FileDelta
 
 _OPPOSITE = {OVERRIDES: OVERRIDES_NOTHING, OVERRIDES_NOTHING: OVERRIDES}
@@ -48,22 +49,25 @@ class Comparison:
         `advance` is called after each of the three versions.
         """
         scope = self._scope
+        found = self.checkout.check(self.after, scope.checked, scope.probed)
         faults = [
             fault
-            for found in self.checkout.check(self.after, scope.checked, scope.probed).values()
-            if all(each.rule != SYNTAX for each in found)
-            for fault in found
+            for in_file in found.values()
+            if all(each.rule != SYNTAX for each in in_file)
+            for fault in in_file
             if self._counts(fault) and scope.covers(fault)
         ]
         advance(1)
-        paths = {fault.path for fault in faults}
-        was = self._keys(self.before, {path: self._old_paths(path) for path in paths})
+        if self.before == self.after:
+            was = {path: {fault.key for fault in in_file} for path, in_file in found.items()}
+        else:
+            was = self._keys(self.before, faults, self._old_paths)
         advance(1)
         if with_own:  # The overlay is not among what is added.
-            was |= {path: set() for path in paths if path.startswith(IN_OVERLAY)}
+            was |= {path: set() for path in was if path.startswith(IN_OVERLAY)}
         faults = [fault for fault in faults if with_own or fault.key not in was[fault.path]]
         renamed = {file.path: file.old_path for file in self.changed}
-        base = self._keys(self.base, {f.path: {renamed.get(f.path, f.path)} for f in faults})
+        base = self._keys(self.base, faults, lambda path: {renamed.get(path, path)})
         advance(1)
         faults = [fault for fault in faults if _is_new(fault, was[fault.path], base[fault.path])]
         faults = _without_consequences(faults, self.checkout.files(self.after))
@@ -75,18 +79,31 @@ class Comparison:
     def is_in(self, fault: Fault, tree: str) -> bool:
         """Return whether a fault is there part of the way through the series."""
         version = Version(tree, self.after.overlay)
-        return fault.key in self._keys(version, {fault.path: {fault.path}})[fault.path]
+        return fault.key in self._keys(version, [fault], lambda path: {path})[fault.path]
 
     @cached_property
     def _scope(self) -> Scope:
         return Scope(self.changed, self.checkout.files(self.after))
 
-    def _keys(self, version: Version, sources: Mapping[str, set[str]]) -> dict[str, set[Key]]:
-        """For each path, the keys of the faults in the files that stand for it in a version."""
+    def _keys(
+        self, version: Version, faults: list[Fault], sources_of: Callable[[str], set[str]]
+    ) -> dict[str, set[Key]]:
+        """Look for some faults in a version. Return the keys found, by the faults' own paths.
+
+        `sources_of` gives the files that stand for a path in that version.
+        """
+        sources = {path: sources_of(path) for path in {fault.path for fault in faults}}
+        words = defaultdict[str, set[str]](set)
+        for fault in faults:
+            for source in sources[fault.path]:
+                words[source] |= fault.telltales
+        wanted = {source: Wanted(words=frozenset(each)) for source, each in words.items()}
         probed = {each for path in self._scope.probed for each in sources.get(path, ())}
-        found = self.checkout.check(version, set().union(*sources.values()), probed)
-        keys = {path: {fault.key for fault in faults} for path, faults in found.items()}
-        return {path: set().union(*map(keys.__getitem__, each)) for path, each in sources.items()}
+        found = self.checkout.check(version, wanted, probed)
+        return {
+            path: {fault.key for source in each for fault in found[source]}
+            for path, each in sources.items()
+        }
 
     def _old_paths(self, path: str) -> set[str]:
         """A patch's code may have come from any file that the patch had."""

@@ -91,6 +91,15 @@ class Fault:
         called = re.findall(r"(\w+)\(", self.code)
         return {*called, *re.findall(r"\w+", " ".join(self.quoted))}
 
+    @property
+    def telltales(self) -> set[str]:
+        """Words of which a function has at least one, if it has a fault with the same key."""
+        if self.rule in _KNOWN_BY_MESSAGE:
+            return self.names
+        if KINDS[self.rule] == "override":  # It is in a heading.
+            return set()
+        return {max(re.findall(r"\w+", self.code, re.ASCII) or ["def"], key=len)}
+
 
 def read(path: str, text: bytes, probes: Probes, diagnostics: list[Diagnostic]) -> list[Fault]:
     """Return the faults of a file that was checked with its probes appended."""

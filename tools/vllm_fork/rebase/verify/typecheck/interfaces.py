@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 
 from vllm_fork.pysource import modules
 from vllm_fork.pysource.nodes import bound
+from vllm_fork.pysource.parsing import parse
+from vllm_fork.rebase.verify.typecheck.trimming import Wanted, trim
 from vllm_fork.series.delta import FileDelta
 
 _CONSTRUCTORS = ("__init__", "__new__")
@@ -111,6 +113,8 @@ def _offered(text: bytes) -> Iterator[tuple[tuple[str, str], tuple[ast.stmt, lis
 
     A class comes after "class", and any other global after "".
     """
+    if parse(trimmed := trim(text, Wanted())):
+        text = trimmed
     lines = text.splitlines()
 
     def with_source(node: ast.stmt) -> tuple[ast.stmt, list[bytes]]:

@@ -1,17 +1,16 @@
-"""Which files ty must check, and which of their faults the series may have caused."""
+"""Which files and functions ty must check."""
 
 import re
 from collections.abc import Iterable, Mapping
 
 from vllm_fork.rebase.verify.typecheck import interfaces
 from vllm_fork.rebase.verify.typecheck.checkout import IN_OVERLAY
-from vllm_fork.rebase.verify.typecheck.faults import KINDS, OVERRIDES, OVERRIDES_NOTHING, Fault
+from vllm_fork.rebase.verify.typecheck.faults import OVERRIDES, OVERRIDES_NOTHING, Fault
+from vllm_fork.rebase.verify.typecheck.trimming import Wanted
 from vllm_fork.series.delta import FileDelta
 
-_WORD = re.compile(rb"\w+")
 _MEMBER = re.compile(rb"(?m)^[ \t]+(?:async )?def (\w+)|^[ \t]{1,4}(\w+) *[:=]")
 _ASSIGNED = re.compile(rb"(?m)^(?:[ \t]+self\.|[ \t]{,4})(\w+) *[:=]")
-_OUTER_DEFINITION = re.compile(rb"[ \t]{,4}(async def|def|class) ")
 
 
 class Scope:
@@ -27,7 +26,6 @@ class Scope:
         changes = interfaces.compare(changed)
         classes, rebased = self._families(changes.classes), self._families(changes.rebased)
         self._rebased = rebased.keys()
-        self._names = changes.names | classes.keys() | _found(_ASSIGNED, added.values())
         self._members = {name for _, name in changes.inherited} | _found(_MEMBER, added.values())
 
         self.probed = {path for path in files if path.startswith(IN_OVERLAY)}
@@ -42,37 +40,32 @@ class Scope:
             defining = self._having(name, r"(?m)^[ \t]+((async )?def {0}\b|{0} *[:=])")
             self.probed |= defining & set().union(*self._families({owner}).values())
 
-        self.checked = self.probed.union(self._patched, *classes.values())
+        checked = self.probed.union(self._patched, *classes.values())
         for module, name in changes.imported:
-            self.checked |= {path for path in self._having(name) if module.encode() in files[path]}
-        for name in changes.functions:
-            self.checked |= self._having(name)
+            checked |= {path for path in self._having(name) if module.encode() in files[path]}
+        functions = changes.functions | self._aliases(changes.functions)
+        for name in functions:
+            checked |= self._having(name)
         for name in changes.members:
-            self.checked |= self._having(name, r"\.{0}\b|\b{0}=")
+            checked |= self._having(name, r"\.{0}\b|\b{0}=")
         for name in classes:
-            self.checked |= self._having(name, r"\b{0}(\(|\[.*\]\(| as )")
+            checked |= self._having(name, r"\b{0}(\(|\[.*\]\(| as )")
+
+        names = frozenset(changes.names | functions | classes.keys())
+        self.checked: dict[str, Wanted | None] = dict.fromkeys(checked, Wanted(words=names))
+        """Each file to check, with the functions that may be broken, or None for all."""
+        self.checked |= {path: None for path in checked if path.startswith(IN_OVERLAY)}
+        for path, file in self._patched.items():
+            lines = frozenset([*file.added_lines, *(hunk.new_start for hunk in file.hunks)])
+            part = Wanted(lines, names | _found(_ASSIGNED, [added[path]]))
+            self.checked[path] = None if b"import *" in file.before else part
 
     def covers(self, fault: Fault) -> bool:
-        """Return whether a fault is in our code, or near something that we changed.
-
-        Upstream has thousands of others, and to prove each one old would double the time.
-        """
-        file = self._patched.get(fault.path)
-        if fault.path.startswith(IN_OVERLAY) or (file and set(fault.lines) & {*file.added_lines}):
+        """Return False for a member of upstream's whose overriding no patch can have changed."""
+        if fault.rule not in (OVERRIDES, OVERRIDES_NOTHING) or fault.path.startswith(IN_OVERLAY):
             return True
-        if fault.rule in (OVERRIDES, OVERRIDES_NOTHING):
-            _, owner, name = fault.key
-            return name in self._members or owner in self._rebased
-        if not self._names.isdisjoint(fault.names):
-            return True
-        if file and KINDS[fault.rule] in ("undefined", "field", "import", "override"):
-            return True
-        lines = self._files[fault.path].splitlines()[: fault.lines[-1]]
-        starts = (n for n in range(len(lines), 0, -1) if _OUTER_DEFINITION.match(lines[n - 1]))
-        first = next(starts, 1)
-        if file and any(first <= hunk.new_start <= len(lines) for hunk in file.hunks):
-            return True
-        return not self._names.isdisjoint(_found(_WORD, lines[first - 1 :]))
+        _, owner, name = fault.key
+        return name in self._members or owner in self._rebased
 
     def _families(self, classes: set[str]) -> dict[str, set[str]]:
         """The classes and all that derive from them, each with the files of its subclasses."""
@@ -87,6 +80,14 @@ class Scope:
             pending |= _found(re.compile(deriving.encode()), texts) - found.keys()
         return found
 
+    def _aliases(self, names: set[str]) -> set[str]:
+        found = set()
+        for name in names:
+            word = re.escape(name).encode()
+            alias = re.compile(rb"(?m)\b%b as (\w+)|^(\w+) = [\w.]*\b%b$" % (word, word))
+            found |= _found(alias, (self._files[path] for path in self._having(name)))
+        return found
+
     def _having(self, name: str, pattern: str = r"\b{0}\b") -> set[str]:
         word, exact = name.encode(), re.compile(pattern.format(re.escape(name)).encode())
         if word not in self._with_word:
@@ -95,6 +96,6 @@ class Scope:
 
 
 def _found(pattern: re.Pattern[bytes], texts: Iterable[bytes]) -> set[str]:
-    """What the pattern's last matching group holds, or the pattern itself, at each match."""
+    """What the pattern's last matching group holds at each match."""
     matches = (match for text in texts for match in pattern.finditer(text))
     return {match[match.lastindex or 0].decode() for match in matches}
