@@ -22,13 +22,14 @@ class Cost:
     cpu_seconds: float
 
 
-def measure(*commands: Command) -> Cost:
+def measure(*commands: Command, status: int = 0) -> Cost:
     started, peak, busy = time.perf_counter(), 0, 0.0
     for command in commands:
         with tempfile.TemporaryFile() as log:
             child = subprocess.Popen(command, stdout=log, stderr=log)
-            _, child.returncode, usage = os.wait4(child.pid, 0)
-            if child.returncode:
+            _, waited, usage = os.wait4(child.pid, 0)
+            child.returncode = os.waitstatus_to_exitcode(waited)
+            if child.returncode != status:
                 log.seek(0)
                 sys.exit(log.read().decode())
         peak = max(peak, usage.ru_maxrss)

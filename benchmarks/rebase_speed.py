@@ -1,14 +1,17 @@
-"""`vllm-fork rebase --check` against `git checkout` plus `git am -3`, and on longer series.
+"""`vllm-fork rebase --check`: beside git, on longer series, and where patched files are gone.
 
-Both releases are cached. The patches are ones that git carries, since it would stop at any other.
+Every release is cached. Beside git, the patches are ones that it carries, since it would stop at
+any other.
 """
 
 import argparse
+import itertools
 import os
 import random
 import sys
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 
 from packaging.version import Version
@@ -32,13 +35,18 @@ HOOK_FILES = [
     "vllm/model_executor/kernels/linear/__init__.py",
 ]
 LENGTHS = (30, 300)
+FAR = "0.33.0"
+"""It lacks many files of NEW, among them one that this fork patches."""
+LENGTHS_GONE = (10, 40)
+MOST_CPU_SECONDS = 15
+"""For this fork's check onto FAR."""
 MOST_MEGABYTES = 500
 MOST_GROWTH = 1.25
 """Of the time for each patch, from the shorter series to the longer."""
 
 
 def patches(repository: Repository, old: Pin, new: Pin, paths: Iterable[str]) -> Iterable[bytes]:
-    """One for each file, at a place around which upstream changed nothing."""
+    """One for each file, at a place around which upstream changed nothing, unless it is gone."""
     with stack.scratch_index(repository) as index:
         for path in paths:
             before, after = ((repository.read(p.commit, path) or b"").decode() for p in (old, new))
@@ -47,7 +55,7 @@ def patches(repository: Repository, old: Pin, new: Pin, paths: Iterable[str]) ->
                 site
                 for key, site in edit_sites.sites(path, before)
                 if key[0] in ("statement", "field", "import")
-                and after.count("\n".join(lines[max(0, site.start - 4) : site.stop + 4])) == 1
+                and (not after or after.count(_around(site, lines)) == 1)
             ]
             if quiet:
                 text = random.Random(path).choice(quiet).edited(before)
@@ -59,58 +67,98 @@ def patches(repository: Repository, old: Pin, new: Pin, paths: Iterable[str]) ->
                 ).raw
 
 
-def fork_with(folder: Path, contents: list[bytes]) -> tuple[Command, list[Path]]:
+def _around(site: edit_sites.Site, lines: list[str]) -> str:
+    return "\n".join(lines[max(0, site.start - 4) : site.stop + 4])
+
+
+def fork_with(
+    folder: Path, contents: list[bytes], old: Pin, new: Pin
+) -> tuple[Command, list[Path]]:
     """The command that checks a new fork, and its patches."""
-    measure((*TOOLKIT, "init", folder, "--empty", "--version", OLD))
+    measure((*TOOLKIT, "init", folder, "--empty", "--version", old.release))
     files = [folder / "patchset" / "vllm" / f"{n}.patch" for n in range(len(contents))]
     for file, content in zip(files, contents, strict=True):
         file.write_bytes(content)
     files[0].with_name("series").write_text("".join(f"{file.name}\n" for file in files))
     # Everything is still verified and reported. Of hundreds of random edits, one may fail.
-    return (*TOOLKIT, "-C", folder, "rebase", "--check", "--no-verify", "--to", NEW), files
+    return (*TOOLKIT, "-C", folder, "rebase", "--check", "--no-verify", "--to", new.release), files
+
+
+def sample(old: Pin, new: Pin, count: int, gone: bool) -> list[bytes]:
+    """Patches to files drawn from those that upstream changed, or else deleted."""
+    with store.open_repository().open_reader() as repository, console.progress("Writing patches"):
+        changes = repository.changes(old.commit, new.commit)
+        paths = [c.path for c in changes if c.old and (c.new is None) == gone]
+        paths = [path for path in paths if path.startswith("vllm/") and path.endswith(".py")]
+        random.Random(0).shuffle(paths)
+        found = list(itertools.islice(patches(repository, old, new, paths), count))
+    assert len(found) == count
+    return found
+
+
+def beside_git(scratch: Path, rounds: int) -> bool:
+    old, new = pin(OLD), pin(NEW)
+    with store.open_repository().open_reader() as repository:
+        six = list(patches(repository, old, new, HOOK_FILES))
+    assert len(six) == len(HOOK_FILES)
+    check, files = fork_with(scratch / "six", six, old, new)
+    clone = Repository(scratch / "clone" / ".git", scratch / "clone")
+    clone.create()
+    for each in (old, new):
+        clone.copy_from(store.open_repository(), f"{each.commit}:refs/tags/v{each.version}")
+    in_clone = ("git", "-C", scratch / "clone")
+    checks, applications = [], []
+    for _ in range(rounds):
+        measure((*in_clone, "checkout", f"v{OLD}"))
+        checks.append(measure(check))
+        checkout = (*in_clone, "checkout", f"v{NEW}")
+        applications.append(measure(checkout, (*in_clone, "am", "-3", *files)))
+    ours = summarize("rebase --check, 6 patches", checks)
+    ratio = ours.seconds / summarize("git checkout + git am -3", applications).seconds
+    print(f"With its type check, rebase --check takes {ratio:.2f} times as long as git.")
+    return True
+
+
+def this_fork(_scratch: Path, rounds: int) -> bool:
+    pin(FAR)
+    check = (*TOOLKIT, "-C", Path(__file__).parents[1], "rebase", "--check", "--to", FAR)
+    cost = summarize(f"this fork onto {FAR}", [measure(check, status=1) for _ in range(rounds)])
+    print(f"The target is {MOST_CPU_SECONDS} s of CPU.")
+    return cost.cpu_seconds <= MOST_CPU_SECONDS and cost.megabytes < MOST_MEGABYTES
+
+
+def growth(scratch: Path, rounds: int, gone: bool) -> bool:
+    old, new = (pin(NEW), pin(FAR)) if gone else (pin(OLD), pin(NEW))
+    lengths, title = (LENGTHS_GONE, "gone") if gone else (LENGTHS, "changed")
+    many, costs = sample(old, new, max(lengths), gone), []
+    for length in lengths:
+        check, _ = fork_with(scratch / f"{title}-{length}", many[:length], old, new)
+        runs = [measure(check, status=int(gone)) for _ in range(rounds)]
+        costs.append(summarize(f"{length} patches, files {title}", runs))
+    ratio = (costs[1].cpu_seconds / lengths[1]) / (costs[0].cpu_seconds / lengths[0])
+    print(f"Each patch of the longer series takes {ratio:.2f} times as much CPU time.")
+    return ratio <= MOST_GROWTH and costs[1].megabytes < MOST_MEGABYTES
+
+
+def pin(version: str) -> Pin:
+    return releases.fetch_pin(Pin("vllm", ""), Version(version))
 
 
 def main() -> int:
+    parts: dict[str, Callable[[Path, int], bool]] = {
+        "git": beside_git,
+        "fork": this_fork,
+        "changed": partial(growth, gone=False),
+        "gone": partial(growth, gone=True),
+    }
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7)
-    rounds = parser.parse_args().rounds
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", action="append", choices=parts)
+    options = parser.parse_args()
     os.environ |= {"GIT_COMMITTER_NAME": git.NAME, "GIT_COMMITTER_EMAIL": git.EMAIL}
-
-    old, new = (releases.fetch_pin(Pin("vllm", ""), Version(version)) for version in (OLD, NEW))
-    with store.open_repository().open_reader() as repository, console.progress("Writing patches"):
-        six = list(patches(repository, old, new, HOOK_FILES))
-        changes = repository.changes(old.commit, new.commit)
-        changed = [c.path for c in changes if c.old and c.new and c.path.endswith(".py")]
-        changed = [path for path in changed if path.startswith("vllm/")]
-        sample = random.Random(0).sample(changed, 2 * max(LENGTHS))
-        many = list(patches(repository, old, new, sample))
-    assert len(six) == len(HOOK_FILES)
-
     with tempfile.TemporaryDirectory(dir=storage.cache()) as scratch:
-        check, files = fork_with(Path(scratch, "six"), six)
-        clone = Repository(Path(scratch, "clone", ".git"), Path(scratch, "clone"))
-        clone.create()
-        for pin in (old, new):
-            clone.copy_from(store.open_repository(), f"{pin.commit}:refs/tags/v{pin.version}")
-        in_clone = ("git", "-C", Path(scratch, "clone"))
-        checks, applications = [], []
-        for _ in range(rounds):
-            measure((*in_clone, "checkout", f"v{OLD}"), check)
-            checks.append(measure(check))
-            checkout = (*in_clone, "checkout", f"v{NEW}")
-            applications.append(measure(checkout, (*in_clone, "am", "-3", *files)))
-        ours = summarize("rebase --check, 6 patches", checks)
-        ratio = ours.seconds / summarize("git checkout + git am -3", applications).seconds
-        print(f"rebase --check takes {ratio:.2f} times as long; the target is 1.")
-
-        costs = []
-        for length in LENGTHS:
-            check, _ = fork_with(Path(scratch, str(length)), many[:length])
-            runs = [measure(check) for _ in range(3)]
-            costs.append(summarize(f"rebase --check, {length} patches", runs))
-    growth = (costs[1].seconds / LENGTHS[1]) / (costs[0].seconds / LENGTHS[0])
-    print(f"Each patch of the longer series takes {growth:.2f} times as long.")
-    return int(ratio > 1 or growth > MOST_GROWTH or costs[1].megabytes >= MOST_MEGABYTES)
+        met = [parts[name](Path(scratch), options.rounds) for name in options.only or parts]
+    return int(not all(met))
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ GAP = "".join(f"\n *|gap_{n} = {n}" for n in range(9))
 
 CAUSES = {
     "Upstream rewrote `A.f` in pkg/module.py: "
-    "it removed 1 line and added 2 where the patch edits.": (
+    "it removed 1 line and added 2 where the patch edits that file.": (
         "rewritten",
         "*|class A:\n *|  def f(a):\n b|    a.run(1)\n o|    a.run(2)"
         "\n u|    with a:\n u|      a.start()",

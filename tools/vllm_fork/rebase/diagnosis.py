@@ -105,8 +105,9 @@ def _change(where: Whereabouts, conflict: Conflict) -> tuple[Cause, str]:
     named = [name for name in names if re.search(rf"\b{name[-1]}\b", reasons)] or names
     place = f"`{'.'.join(named[0])}` in {path}" if named else path
     removed, added = sum(len(h.removed) for h in hunks), sum(len(h.added) for h in hunks)
-    counts = f"it removed {console.count(removed, 'line')} and added {added}"
-    return Cause.REWRITTEN, f"rewrote {place}: {counts} where the patch edits"
+    counts = f"removed {console.count(removed, 'line')} and added {added}"
+    counts = counts if removed else f"added {console.count(added, 'line')}"
+    return Cause.REWRITTEN, f"rewrote {place}: it {counts} where the patch edits that file"
 
 
 def _patched(repository: Repository, conflict: Conflict) -> list[Name]:

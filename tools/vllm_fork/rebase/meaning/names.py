@@ -1,6 +1,7 @@
 """Whether each name on the patch's lines still refers to the same thing."""
 
 import ast
+import builtins
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -23,6 +24,7 @@ _CONSTANT = (
 )
 _OF_THE_FILE = ("__file__", "__name__", "__package__", "globals")
 _OF_THE_CLASS = ("__class__", "super")
+_SPECIAL = (*_OF_THE_FILE, *_OF_THE_CLASS)
 
 
 @dataclass(frozen=True)
@@ -118,6 +120,9 @@ def _unpatched_uses(versions: Versions, user: Symbol, name: str) -> Iterator[Fin
 
 def _change(versions: Versions, was: _Use, now: _Use, is_renamed: bool) -> str | None:
     """How the name's meaning has changed, in words that follow it."""
+    before = None if was.function else was.origin(versions.ours)
+    if not (was.function or before or hasattr(builtins, was.name) or was.name in _SPECIAL):
+        return None  # It was undefined, so it had no meaning to lose.
     if now.function and now.is_set_by_upstream and not was.is_set_by_upstream:
         if not was.function:
             return f"is now a variable of upstream's in `{now.function.name}`"
@@ -128,7 +133,6 @@ def _change(versions: Versions, was: _Use, now: _Use, is_renamed: bool) -> str |
     after = now.origin(versions.merged)
     if was.function:
         return f"was a variable, and is now `{after}`" if after else None
-    before = was.origin(versions.ours)
     has_moved = was.file.path != now.file.path and not is_renamed
     if (has_moved and now.name in _OF_THE_FILE) or (
         was.place[:-1] != now.place[:-1] and now.name in _OF_THE_CLASS

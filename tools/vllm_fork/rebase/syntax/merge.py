@@ -172,7 +172,7 @@ class _Merger:
         if upstream.means(ours):
             return upstream.core
         if all(map(identity.is_docstring, (base, upstream, ours))):
-            self._report_prose(where, "docstring", "the patch's wording wins on a shared line")
+            self._report_prose(where, "docstring", "where both reworded a line, the patch's stays")
             return prose.merge_docstrings(*cores, self.by_line)
         try:
             core = self._inside(base, upstream, ours, where)
