@@ -233,7 +233,8 @@ RIGHT = {
         "*|def f():\n u|    saved = 2" + STEPS + "\n o|    saved = 1\n o|    return saved",
         "pkg.module.f()"),
     "upstream defines a name that the patch lacked": (
-        "u|import math" + GAP + "\n o|def late(): return math.pi\n o|early = 1", "pkg.module.early"),
+        "u|import math" + GAP + "\n o|def late(): return math.pi\n o|early = 1",
+        "pkg.module.early"),
     "a copy appears that nothing uses": (
         model("buo", "Llama", "1") + "\n == pkg/copy.py" + model("u", "Llama"), LLAMA),
     "the whole file is renamed": (

@@ -1,10 +1,7 @@
 """Parse Python source that may be invalid."""
 
 import ast
-import gc
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import lru_cache
 
 _SMALL = 20_000
@@ -17,17 +14,6 @@ def parse(text: bytes) -> ast.Module | None:
     It is cached, since several checks read the same few files in turn.
     """
     return _parse_small(text) if len(text) < _SMALL else _parse_large(text)
-
-
-@contextmanager
-def seldom_collecting() -> Iterator[None]:
-    """Spare the garbage collector its passes over the cached trees, which hold no cycles."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(500_000)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
 
 
 def _parse(text: bytes) -> ast.Module | None:

@@ -9,7 +9,6 @@ from vllm_fork.git import Repository
 from vllm_fork.patchset import config
 from vllm_fork.patchset.fork import Fork
 from vllm_fork.patchset.series import Series
-from vllm_fork.pysource import parsing
 from vllm_fork.pysource.modules import Modules
 from vllm_fork.rebase import diagnosis, kept, overlay_imports, upstream_changes
 from vllm_fork.rebase.carry import Carrier, Step
@@ -67,7 +66,6 @@ def make(fork: Fork, job: RebaseJob, *, trial: bool) -> Plan:
         plan.repository.open_reader() as repository,
         stack.scratch_index(repository) as index,
         tempfile.TemporaryDirectory(prefix="vllm-fork-") as scratch,
-        parsing.seldom_collecting(),
     ):
         if job.incoming:
             plan.start = stack.apply(repository, job.target, plan.current).commits
