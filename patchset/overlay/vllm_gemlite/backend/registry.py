@@ -9,11 +9,17 @@ from vllm_gemlite.quantization import names
 if TYPE_CHECKING:
     from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
-GEMLITE_METHODS = [names.HQQ, names.GPTQ, *names.PRESETS]
+GEMLITE_METHODS = [names.HQQ, names.GPTQ, names.AUTO_ROUND, names.SAVED, *names.PRESETS]
 
 
 def gemlite_configs() -> dict[str, type[QuantizationConfig]]:
     """The config class of each of `GEMLITE_METHODS`."""
-    from vllm_gemlite.quantization import gptq, hqq, online
+    from vllm_gemlite.quantization import auto_round, gptq, hqq, online, saved
 
-    return {names.HQQ: hqq.HQQConfig, names.GPTQ: gptq.GemLiteGPTQConfig, **online.CONFIGS}
+    return {
+        names.HQQ: hqq.HQQConfig,
+        names.GPTQ: gptq.GemLiteGPTQConfig,
+        names.AUTO_ROUND: auto_round.GemLiteAutoRoundConfig,
+        names.SAVED: saved.SavedConfig,
+        **online.CONFIGS,
+    }
