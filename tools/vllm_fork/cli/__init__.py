@@ -61,5 +61,5 @@ cli.add_command(sync.sync)
 
 
 def main() -> NoReturn:
-    gc.set_threshold(100_000)  # Syntax trees are many small objects, with no cycles to find.
+    gc.set_threshold(500_000)  # Syntax trees are many small objects, with no cycles to find.
     exit_status.run(lambda: cli.main(prog_name="vllm-fork"))

@@ -7,8 +7,7 @@ files to start new ones, so a definition of the same name and shape proves nothi
 import ast
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 
 from vllm_fork.git import Change, Entry, Repository
 from vllm_fork.pysource import modules, symbols
@@ -18,30 +17,9 @@ from vllm_fork.pysource.parsing import parse
 from vllm_fork.pysource.symbols import Symbol
 from vllm_fork.text import decode, encode
 
-_DEFINED = re.compile(rb"\n(?:(?:class|def|async def) +(\w+)|(\w+) *[:=])")
-_IMPORT = re.compile(rb"import (?:\([^)]*|.*)|from [\w.]+(?= import )")
-
-
-@dataclass(frozen=True)
-class _Digest:
-    """What a file seems to define and import, which is enough to choose the few to parse."""
-
-    defined: frozenset[str]
-    imported: frozenset[str]
-
-
-@dataclass(frozen=True)
-class _Changed:
-    repository: Repository
-    change: Change
-
-    @cached_property
-    def old(self) -> _Digest:
-        return _digest(self.repository, self.change.old)
-
-    @cached_property
-    def new(self) -> _Digest:
-        return _digest(self.repository, self.change.new)
+_DEFINED = re.compile(rb"\n(?=\w)(?:(?:class|def|async def) +(\w+)|(\w+) *[:=])")
+_MODULE = re.compile(rb"from ([\w.]+) +import ")
+_NAMES = re.compile(rb"import (\([^)]*|.*)")
 
 
 class Whereabouts:
@@ -51,7 +29,7 @@ class Whereabouts:
         self.repository = repository
         self.old, self.new = Modules(repository, old), Modules(repository, new)
         self._known: dict[Symbol, set[Symbol]] = {}
-        self._changed: dict[str, list[_Changed]] = {}
+        self._changed: dict[str, list[Change]] = {}
 
     def of(self, symbol: Symbol) -> set[Symbol]:
         """Return where the users of an old definition are now led, which may be nowhere."""
@@ -64,8 +42,11 @@ class Whereabouts:
     def namesakes(self, symbol: Symbol) -> list[str]:
         """Return the files that have gained a definition of this top-level name. It is a hint."""
         name, *inner = symbol.name
-        files = [] if inner else self._changed_near(symbol.module)
-        return [f.change.path for f in files if name in f.new.defined and name not in f.old.defined]
+        return [
+            change.path
+            for change in ([] if inner else self._changed_near(symbol.module))
+            if self._defines(change.new, name) and not self._defines(change.old, name)
+        ]
 
     def was_there(self, symbol: Symbol, place: Symbol) -> bool:
         """Return whether `place` stood beside the definition before, or was what it overrode."""
@@ -82,9 +63,9 @@ class Whereabouts:
         if len(symbol.name) > 1:
             owners = self.of(Symbol(symbol.module, symbol.name[:-1]))
             return self._other_heir(owners, Symbol(place.module, place.name[:-1]))
-        for file in self._changed_near(symbol.module):
-            twin = Symbol(modules.name_of_file(file.change.path), symbol.name)
-            is_twin = twin != symbol and symbol.name[0] in file.old.defined
+        for change in self._changed_near(symbol.module):
+            twin = Symbol(modules.name_of_file(change.path), symbol.name)
+            is_twin = twin != symbol and self._defines(change.old, symbol.name[0])
             if is_twin and symbols.definition(self.old, twin) and place in self.of(twin):
                 return twin
         return None
@@ -92,12 +73,14 @@ class Whereabouts:
     def importers(self, module: str) -> Iterator[Change]:
         """Yield the files that seem to have imported from a module, and that upstream changed."""
         leaf, inside = module.rpartition(".")[2], f"{module.replace('.', '/')}/"
-        for file in self._changed_near(module):
-            change = file.change
+        for change in self._changed_near(module):
             if (
                 change.old
                 and change.new
-                and (leaf in file.old.imported or change.path.startswith(inside))
+                and (
+                    change.path.startswith(inside)
+                    or leaf in _imported_words(self.repository, change.old)
+                )
             ):
                 yield change
 
@@ -117,6 +100,9 @@ class Whereabouts:
             return {self._wrapped(symbol) or symbol}
         if now:
             return {now}
+        changes = self._changed_near(symbol.module)
+        if not any(self._defines(change.new, symbol.name[0]) for change in changes):
+            return set()
         return {*self.by_importers(symbol), *self._by_neighbours(symbol)}
 
     def _of_member(self, symbol: Symbol) -> set[Symbol]:
@@ -182,22 +168,30 @@ class Whereabouts:
                     if base in symbols.bases(self.new, heir):
                         yield heir
 
-    def _changed_near(self, module: str) -> list[_Changed]:
+    def _changed_near(self, module: str) -> list[Change]:
         """The changed files of a module's top-level package."""
         folder = modules.top_folder(self.old.path(module))
         if folder not in self._changed:
             self._changed[folder] = [
-                _Changed(self.repository, change)
+                change
                 for change in self.repository.changes(self.old.tree, self.new.tree)
                 if change.path.endswith(".py") and folder in (".", modules.top_folder(change.path))
             ]
         return self._changed[folder]
 
+    def _defines(self, entry: Entry | None, name: str) -> bool:
+        return entry is not None and name in _defined_words(self.repository, entry)
 
-@lru_cache(maxsize=16384)
-def _digest(repository: Repository, entry: Entry | None) -> _Digest:
-    """Cached, since every patch of a series asks about the same files."""
-    text = b"\n" + repository.content(entry)
-    defined = (decode(function or variable) for function, variable in _DEFINED.findall(text))
-    imported = re.findall(r"\w+", decode(b" ".join(_IMPORT.findall(text))))
-    return _Digest(frozenset(defined), frozenset(imported))
+
+# These two only choose the few files to parse. Every patch of a series asks about the same ones.
+@lru_cache(maxsize=8192)
+def _defined_words(repository: Repository, entry: Entry) -> frozenset[str]:
+    found = _DEFINED.findall(b"\n" + repository.content(entry))
+    return frozenset(decode(function or variable) for function, variable in found)
+
+
+@lru_cache(maxsize=8192)
+def _imported_words(repository: Repository, entry: Entry) -> frozenset[str]:
+    text = repository.content(entry)
+    parts = [*_MODULE.findall(text), *_NAMES.findall(text)]
+    return frozenset(re.findall(r"\w+", decode(b" ".join(parts))))
