@@ -143,7 +143,11 @@ DOUBTS = [
     ),
     (
         "gave way to `pkg.a.build`, which was there before",
-        FILLER + BUILD.format("bo", "o") + "\n == pkg/a.py" + BUILD.format("*", "") + CALLER,
+        "u|from pkg.a import build"
+        + FILLER
+        + BUILD.format("bo", "o")
+        + "\n == pkg/a.py"
+        + BUILD.format("*", ""),
     ),
     (
         "where `pkg.twin.build` would change with it",
