@@ -1,6 +1,7 @@
 """Build our wheel: the official one, with the patchset's files spliced in."""
 
 import re
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from vllm_fork.build import (
     record_file,
     splice,
     spliceability,
+    strays,
     vendoring,
     version,
 )
@@ -23,22 +25,25 @@ from vllm_fork.filetree import File
 from vllm_fork.git import Change
 from vllm_fork.patchset.config import VLLM
 from vllm_fork.patchset.fork import Patchset
-from vllm_fork.series import stack
+from vllm_fork.series import compile_check, stack
 from vllm_fork.series.stack import Stack
 from vllm_fork.sync import store
 
 
 def build(patchset: Patchset, folder: Path, architecture: str) -> Path:
     """Splice the wheel into `folder`, and return its path."""
-    wanted, stacks = (
-        official.resolve_artifact(patchset.config.pins[VLLM], architecture),
-        apply(patchset),
-    )
-    vllm = stacks[VLLM]
-    with official.open_wheel(wanted) as base:
+    pins = patchset.config.pins
+    wanted = official.resolve_artifact(pins[VLLM], architecture)
+    with ExitStack() as resources:
+        stacks = {}
+        for name, pin in pins.items():
+            repository = resources.enter_context(store.ensure(pin).open_reader())
+            stacks[name] = stack.squash(repository, pin, patchset.series[name])
+        vllm, base = stacks[VLLM], resources.enter_context(official.open_wheel(wanted))
         provenance.verify(base, vllm.repository, vllm.pin)
         if refusals := spliceability.refusals(vllm, vllm.changes, base):
             raise spliceability.refusal(vllm, refusals)
+        check_sources(patchset, stacks)
         return Assembly(patchset, stacks, base).write(folder, version.SPLICE)
 
 
@@ -46,6 +51,21 @@ def apply(patchset: Patchset) -> dict[str, Stack]:
     """Apply each series to its pin, and return the results by name."""
     pins = patchset.config.pins
     return {n: stack.apply(store.ensure(p), p, patchset.series[n]) for n, p in pins.items()}
+
+
+def check_sources(patchset: Patchset, stacks: dict[str, Stack]) -> None:
+    """Refuse Python that does not compile, and warn of new files that will not ship."""
+    sources = compile_check.overlay_sources(patchset.overlay)
+    for each in stacks.values():
+        strays.warn_of_unshipped(each.repository, each.pin, each.changes)
+        sources += compile_check.changed_sources(
+            each.repository, each.pin.commit, each.tip, each.blame
+        )
+    compile_check.require_compiling(
+        sources,
+        patchset.config.pins[VLLM],
+        "No wheel was built. Mend a patch in `vllm-fork edit`, and the overlay in place.",
+    )
 
 
 @dataclass(frozen=True)
@@ -94,6 +114,7 @@ class Assembly:
                 sources[f"the copy of {name}"] = vendoring.files(other)
                 licenses |= vendoring.licenses(other)
         new = _merge(keep, sources)
+        strays.warn_of_leftovers(new.keys() | (keep & {change.path for change in vllm.changes}))
 
         info = f"{VLLM}-{ours}.dist-info"
         metadata = dist_info.rewrite(base, vllm, changed, ours, licenses, new)
