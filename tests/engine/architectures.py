@@ -55,6 +55,8 @@ FIELDS = {
     "activation_function": "swiglu",
     "position_embedding_type": "absolute",
     "rope_theta": 1e4,
+    "dim_model_base": 256,
+    "use_moe_router_bias": True,
     "mlp_only_layers": [],
     "block_dim": lambda text: text.hidden_size,
     "layer_types": lambda text: ["full_attention"] * text.num_hidden_layers,

@@ -59,6 +59,7 @@ def serve(options):
 
 
 def main(cases):
+    import gc
     import multiprocessing
 
     import vllm.entrypoints.llm
@@ -73,6 +74,7 @@ def main(cases):
         json.loads(Path(each["model"], "config.json").read_text()) for each in cases.values()
     ]
     tiny_models.register({config["architectures"][0] for config in configs})
+    gc.freeze()
     for name, options in cases.items():
         print(f"\nCASE {name}", flush=True)
         engine = multiprocessing.get_context("fork").Process(target=serve, args=[options])

@@ -1,6 +1,7 @@
 """vLLM's real configuration and model loader, in this process and with no engine."""
 
 import contextlib
+import gc
 import tempfile
 
 import torch
@@ -11,6 +12,8 @@ from vllm.model_executor.model_loader import get_model
 from layers import without_warm_up
 from low_bit import DEVICE, reference
 from vllm_gemlite.linear.base import kernel_of
+
+gc.freeze()  # vLLM collects garbage as it loads, which takes seconds with all its modules to visit.
 
 FUSED = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
 

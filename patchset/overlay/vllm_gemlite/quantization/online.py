@@ -22,10 +22,11 @@ from vllm_gemlite.gemm.gemlite import problem
 from vllm_gemlite.layers import shape, state
 from vllm_gemlite.layers.state import Declined
 from vllm_gemlite.linear.base import ANY_SHAPE, unsupported_reason
-from vllm_gemlite.quantization import experts, names, plugin_env
+from vllm_gemlite.quantization import experts, load_time, names, plugin_env
 from vllm_gemlite.quantization.load_time import GemLiteLoadTimeLinearMethod
 from vllm_gemlite.quantization.names import Setting
 
+_TOWER_NAMES = {"visual", "vision"}
 _ANY_GPU = Gpu("GPU", capability=999, sm_count=0, l2_bytes=0)
 
 
@@ -69,7 +70,7 @@ class PresetConfig(names.NeedsGemLite, OnlineQuantizationConfig):
     @property
     def leaves_towers(self) -> bool:
         """The plugin's variable replaces the default, in which two names stand for the towers."""
-        return self.skipped is None or bool({"visual", "vision"} & set(self.skipped))
+        return self.skipped is None or bool(_TOWER_NAMES & set(self.skipped))
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> QuantizeMethodBase | None:
         takes_experts = isinstance(layer, RoutedExperts) and not self.args.moe
@@ -91,7 +92,7 @@ class PresetConfig(names.NeedsGemLite, OnlineQuantizationConfig):
             if target is None:
                 return None
             _check_head()
-        elif set(self.skipped or ()) & set(prefix.split(".")) or should_ignore_layer(
+        elif self._skipped_names() & set(prefix.split(".")) or should_ignore_layer(
             prefix, self.ignored_layers, self.packed_modules_mapping, use_fnmatch=True
         ):
             raise Declined("skipped")
@@ -129,6 +130,12 @@ class PresetConfig(names.NeedsGemLite, OnlineQuantizationConfig):
                 f"`targets` has {', '.join(unused)}, which chose no layer. A pattern must match "
                 "a whole name, as *.down_proj does, and the first one that matches counts."
             )
+
+    def _skipped_names(self) -> set[str]:
+        """An earlier release's patches do not review the model, so there names must do."""
+        if self.skipped is None:
+            return set() if load_time.is_undecided() else _TOWER_NAMES
+        return set(self.skipped)
 
     def _target(self, layer: torch.nn.Module, prefix: str) -> str | None:
         """The first pattern that matches. A broad one does not mean the head."""
