@@ -32,6 +32,7 @@ test-long: .venv/dev $(PEERS)
 	$(ENGINE) python -m low_bit.int4_sweep 1000 2200
 	GEMLITE_LONG=1 $(ENGINE) pytest -s tests/engine/test_gemlite_compiling.py
 	HF_HUB_OFFLINE=1 $(ENGINE) python -m architectures
+	$(ENGINE) python -m architecture_weights
 	$(ENGINE) python tests/peers/perplexity.py
 	$(ENGINE) python benchmarks/gpu/layer_speed.py --check --shapes 256x64
 	$(ENGINE) python benchmarks/gpu/variant_speed.py --check --shapes 256x256

@@ -18,7 +18,7 @@ from collections import Counter
 import torch
 import transformers
 from vllm import ModelRegistry
-from vllm.config import SpeculativeConfig, set_current_vllm_config
+from vllm.config import ParallelConfig, SpeculativeConfig, set_current_vllm_config
 from vllm.config.quantization import QuantizationConfigArgs
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
@@ -56,6 +56,8 @@ FIELDS = {
     "position_embedding_type": "absolute",
     "rope_theta": 1e4,
     "dim_model_base": 256,
+    "need_fp32_gate": True,
+    "deepstack_visual_indexes": [],
     "use_moe_router_bias": True,
     "mlp_only_layers": [],
     "block_dim": lambda text: text.hidden_size,
@@ -103,6 +105,8 @@ def shortened(config):
     vars(text).update(num_nextn_predict_layers=1)
     if isinstance(depth := vars(text).get("num_hidden_layers"), int) and depth > LAYERS:
         per_layer = {k: v for k, v in vars(text).items() if isinstance(v, list) and len(v) == depth}
+        if "per_layer_config" in text.to_dict():
+            return config
         vars(text).update({k: v[:LAYERS] for k, v in per_layer.items()}, num_hidden_layers=LAYERS)
     return config
 
@@ -151,10 +155,17 @@ def completed(hf_config, scratch):
                 raise
             added.add(error.name)
             value = guess(error.name, text)
-            for each in hf_config, text:
+            for each in nested(hf_config):
                 vars(each).setdefault(error.name, value)
         else:
             return config
+
+
+def nested(config):
+    yield config
+    for each in list(vars(config).values()):
+        if isinstance(each, transformers.PreTrainedConfig):
+            yield from nested(each)
 
 
 def as_its_own_draft(model_config):
@@ -162,6 +173,7 @@ def as_its_own_draft(model_config):
     config = SpeculativeConfig.__new__(SpeculativeConfig)
     vars(config).update(draft_model_config=model_config, target_model_config=model_config)
     vars(config).update(method="mtp", num_speculative_tokens=1)
+    vars(config).update(draft_parallel_config=ParallelConfig())
     return config
 
 
@@ -170,7 +182,7 @@ def guess(field, text):
         return FIELDS[field](text) if callable(FIELDS[field]) else FIELDS[field]
     if field.endswith("_config"):
         raise LookupError(f"there is no default for {field}")
-    if field.endswith(("_size", "_dim", "_rank")):
+    if field.endswith(("size", "_dim", "_rank")):
         return 128
     return 1.0 if re.search("scal|eps|multiplier", field) else False
 

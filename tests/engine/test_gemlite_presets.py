@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from vllm.model_executor.layers.attention.mla_attention import _get_kv_b_proj_input_dtype
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 
+import architecture_weights
 import architectures
 import tiny_models
 from loading import configure, gemlite_layers, loaded, multiplies_right, weight_of
@@ -280,6 +281,12 @@ def test_a_monokernel_is_refused(models):
 
 SLICE = ["DeepseekV4ForCausalLM", "K2HorizonForCausalLM", "Lfm2MoeForCausalLM"]
 SLICE += ["Qwen3NextForCausalLM", "Qwen2AudioForConditionalGeneration", "ModernVBertModel"]
+
+
+def test_layers_with_loaders_of_the_models_own_get_their_weights(testbed, tmp_path):
+    """Mamba's replace vLLM's. `make test-long` does this for every text architecture."""
+    tiny_models.register(["FalconH1ForCausalLM"])
+    assert architecture_weights.check("falcon_h1", tmp_path) == "right"
 
 
 def test_every_layer_of_some_architectures_is_accounted_for():
