@@ -116,26 +116,26 @@ def test_one_issue_follows_a_conflict_and_a_failed_gate(nights, gated):
     assert nights.night() == ("ready", ["pr create", "workflow run", "issue close"])
 
 
-def test_a_rename_that_only_the_type_check_sees_holds_the_pull_request_back(gated):
-    """The gate passes, and the rebase follows imports, not methods."""
-    engine = "class Engine:\n    def {}(self) -> None: ...\n"
-    call = "from vllm.cli import Engine\nEngine().step()\n"
+def test_a_change_that_only_the_forks_type_check_refuses_holds_the_pull_request_back(gated):
+    """The gate passes, and the rebase does not stop for another return type."""
+    engine = "class Engine:\n    def step(self) -> {}:\n        raise NotImplementedError\n"
+    call = "from vllm.cli import Engine\ndef run() -> int:\n    return Engine().step()\n"
     write(gated.patchset, {"overlay/ours/feature.py": call})
     mypy = f"{sys.executable} -m mypy --cache-dir=/dev/null --no-site-packages"
     check = f"MYPYPATH=upstream {mypy} --follow-imports=silent patchset/overlay/ours"
     gated.settings(type_check=check)
     nights = Nights(gated)
 
-    gated.upstream("1.2.0", {"vllm/cli.py": engine.format("advance")})
+    gated.upstream("1.2.0", {"vllm/cli.py": engine.format("str")})
     assert nights.night() == ("failed", ["label create", "issue create"])
     (issue,) = gated.github["issue"]
     assert issue["title"] == "The series fails the type check on vLLM 1.2.0"
-    assert '"Engine" has no attribute "step"' in issue["body"]
+    assert 'got "str", expected "int"' in issue["body"]
     assert "The gate passed" in issue["body"]
     outcome = json.loads((gated.folder / "try/dist/nightly/outcome.json").read_text())
     assert outcome["types_passed"] is False
 
-    gated.upstream("1.3.0", {"vllm/cli.py": engine.format("step")})
+    gated.upstream("1.3.0", {"vllm/cli.py": engine.format("int")})
     assert nights.night()[0] == "ready"
     assert "## The type check\n\nIt passed." in gated.github["pr"][0]["body"]
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 
-from vllm_fork.rebase.verify.typecheck import interfaces
+from vllm_fork.rebase.verify.typecheck import interfaces, judging
 from vllm_fork.rebase.verify.typecheck.checkout import IN_OVERLAY
 from vllm_fork.rebase.verify.typecheck.faults import OVERRIDES, OVERRIDES_NOTHING, Fault
 from vllm_fork.rebase.verify.typecheck.trimming import Wanted
@@ -51,21 +51,24 @@ class Scope:
         for name in classes:
             checked |= self._having(name, r"\b{0}(\(|\[.*\]\(| as )")
 
-        names = frozenset(changes.names | functions | classes.keys())
-        self.checked: dict[str, Wanted | None] = dict.fromkeys(checked, Wanted(words=names))
+        self._names = frozenset(changes.names | functions | classes.keys())
+        self.checked: dict[str, Wanted | None] = dict.fromkeys(checked, Wanted(words=self._names))
         """Each file to check, with the functions that may be broken, or None for all."""
         self.checked |= {path: None for path in checked if path.startswith(IN_OVERLAY)}
         for path, file in self._patched.items():
             lines = frozenset([*file.added_lines, *(hunk.new_start for hunk in file.hunks)])
-            part = Wanted(lines, names | _found(_ASSIGNED, [added[path]]))
+            part = Wanted(lines, self._names | _found(_ASSIGNED, [added[path]]))
             self.checked[path] = None if b"import *" in file.before else part
 
     def covers(self, fault: Fault) -> bool:
-        """Return False for a member of upstream's whose overriding no patch can have changed."""
-        if fault.rule not in (OVERRIDES, OVERRIDES_NOTHING) or fault.path.startswith(IN_OVERLAY):
+        """Return False for what is upstream's own affair, and so need not be proved old."""
+        file = self._patched.get(fault.path)
+        if fault.path.startswith(IN_OVERLAY) or (file and {*fault.lines} & {*file.added_lines}):
             return True
-        _, owner, name = fault.key
-        return name in self._members or owner in self._rebased
+        if fault.rule in (OVERRIDES, OVERRIDES_NOTHING):
+            _, owner, name = fault.key
+            return name in self._members or owner in self._rebased
+        return not (judging.is_about_annotations(fault) and self._names.isdisjoint(fault.names))
 
     def _families(self, classes: set[str]) -> dict[str, set[str]]:
         """The classes and all that derive from them, each with the files of its subclasses."""

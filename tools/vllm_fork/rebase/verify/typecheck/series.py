@@ -10,7 +10,7 @@ from pathlib import Path
 from vllm_fork import console
 from vllm_fork.patchset.config import Pin
 from vllm_fork.rebase.finding import Finding, Findings
-from vllm_fork.rebase.verify.typecheck import blame, wording
+from vllm_fork.rebase.verify.typecheck import blame, judging
 from vllm_fork.rebase.verify.typecheck.blame import CarriedPatch
 from vllm_fork.rebase.verify.typecheck.checkout import IN_OVERLAY, SUFFIXES, Checkout, Version
 from vllm_fork.rebase.verify.typecheck.comparison import Comparison
@@ -94,12 +94,12 @@ def _findings(
             message = "" if fault.rule == UNDEFINED else fault.message
             groups[number, fault.path, fault.key, message].append(fault)
     firsts = [faults[0] for faults in groups.values()]
-    notes = checkout.explain(comparison.after, [f for f in firsts if f.rule in wording.NEED_NOTES])
+    notes = checkout.explain(comparison.after, [f for f in firsts if f.rule in judging.NEED_NOTES])
     for (number, path, *_), faults in groups.items():
         old_files, files = checkout.files(comparison.before), checkout.files(comparison.after)
         fault, note = faults[0], notes.get(faults[0], "")
-        is_certain = wording.is_certain(fault, note, old_files, files)
-        finding = wording.finding(faults, files[path], note)
+        is_certain = judging.is_certain(fault, note, old_files, files)
+        finding = judging.finding(faults, files[path], note)
         if finding and (is_certain or fault not in own):
             yield number, finding, is_certain and fault not in own
 

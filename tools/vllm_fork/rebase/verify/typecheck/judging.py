@@ -41,18 +41,25 @@ def finding(faults: list[Fault], text: bytes, note: str) -> Finding | None:
     return Finding(kind, fault.path, where, f"{message[0].lower()}{message[1:]} {lines}")
 
 
+def is_about_annotations(fault: Fault) -> bool:
+    """Return whether ty's message alone shows that the code may well work."""
+    if fault.rule == "invalid-argument-type":
+        return "Expected `" not in fault.message or not _are_unrelated(*fault.quoted[-2:])
+    if fault.rule == "invalid-assignment":
+        return "values to unpack" not in fault.message
+    if fault.rule in ("not-callable", "not-iterable", "not-subscriptable", "invalid-await"):
+        return bool(re.search(r"\bmay\b|\||`(None|object)`", fault.message))
+    return fault.rule in _MAY_WORK
+
+
 def is_certain(
     fault: Fault, note: str, old_files: Mapping[str, bytes], files: Mapping[str, bytes]
 ) -> bool:
     """Return whether the code fails or is skipped when run, and not just its annotations differ."""
-    if fault.rule == "invalid-argument-type":
-        return _are_unrelated(*fault.quoted[-2:]) if "Expected `" in fault.message else False
     if fault.rule == "incompatible-method-override":
         return "Coroutine" in note or not re.search("incompatible (return )?type", note)
     if fault.rule == "lost-keyword-for-regular-parameter":
         return _is_called_with(fault.quoted[0], set(re.findall("`(.+?)`", note)), files)
-    if fault.rule == "invalid-assignment":
-        return "values to unpack" in fault.message
     if fault.rule == "missing-attribute":
         name = fault.quoted[0 if fault.message.startswith("Unresolved") else -1]
         return _registrations(name, files) <= _registrations(name, old_files)
@@ -61,9 +68,7 @@ def is_certain(
         use = re.compile(rb"\.%b\b" % fault.key[-1].encode())
         texts = [files[fault.path], *old_files.values()]
         return fault.code.startswith("def ") and any(map(use.search, texts))
-    if fault.rule in ("not-callable", "not-iterable", "not-subscriptable", "invalid-await"):
-        return not re.search(r"\bmay\b|\||`(None|object)`", fault.message)
-    return fault.rule not in _MAY_WORK
+    return not is_about_annotations(fault)
 
 
 def _positional_fields(owner: ast.stmt, last_line: int) -> list[ast.AnnAssign]:
