@@ -100,6 +100,14 @@ BROKEN = {
         [("base", "limit", "cap")],
         uses("Base().limit(1)"),
     ),
+    "renamed in one class of two": (
+        *("attribute", "`fast`", {}),
+        [("base", "fast", "quick")],
+        [
+            ("user", "# 0", "from pkg.base import Base\nclass Ours:\n    fast = True"),
+            ("user", "go():\n    return 0", "go(x: Base | Ours):\n    return x.fast"),
+        ],
+    ),
     "renamed in a torch module": ("attribute", "`size`", MODULE, RESIZED, uses("Base().size")),
     "renamed in a pydantic model": ("attribute", "`size`", MODEL, RESIZED, uses("Base().size")),
     "renamed in a struct": ("signature", "`size`", STRUCT, RESIZED, uses("Base(size=2)")),
@@ -231,6 +239,10 @@ DOUBTFUL = {
     "a method that was waiting for its base": (
         *("override", {}, [("base", "fast = False", "def reset(self): ...")]),
         [("cuda", "pass", "def reset(self): ...")],
+    ),
+    "a result that may now be None": (
+        *("attribute", {"ops": "def topk() -> str: ..."}, [("ops", "str", "str | None")]),
+        [("user", "return 0", "return topk().upper()")],
     ),
     "an override's annotation": ("override", {}, [("base", "int", "int | None")], OVERRIDE),
     "a parameter that nobody names": ("override", {}, [("base", "n:", "count:")], OVERRIDE),

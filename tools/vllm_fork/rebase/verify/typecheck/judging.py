@@ -14,12 +14,7 @@ NEED_NOTES = ("incompatible-method-override", "lost-keyword-for-regular-paramete
 
 _BUILT_IN = {"None", "bool", "bytes", "dict", "float", "int", "list", "set", "str", "tuple"}
 _NUMBERS = {"bool", "float", "int"}
-_MAY_WORK = (
-    "missing-union-attribute",
-    "no-matching-overload",
-    "incompatible-property-override",
-    "unsupported-operator",
-)
+_MAY_WORK = ("no-matching-overload", "incompatible-property-override", "unsupported-operator")
 
 
 def finding(faults: list[Fault], text: bytes, note: str) -> Finding | None:
@@ -45,6 +40,8 @@ def is_about_annotations(fault: Fault) -> bool:
     """Return whether ty's message alone shows that the code may well work."""
     if fault.rule == "invalid-argument-type":
         return "Expected `" not in fault.message or not _are_unrelated(*fault.quoted[-2:])
+    if fault.rule == "missing-union-attribute":
+        return "defined on `None` in" in fault.message
     if fault.rule == "invalid-assignment":
         return "values to unpack" not in fault.message
     if fault.rule in ("not-callable", "not-iterable", "not-subscriptable", "invalid-await"):
@@ -59,7 +56,8 @@ def is_certain(
     if fault.rule == "incompatible-method-override":
         return "Coroutine" in note or not re.search("incompatible (return )?type", note)
     if fault.rule == "lost-keyword-for-regular-parameter":
-        return _is_called_with(fault.quoted[0], set(re.findall("`(.+?)`", note)), files)
+        method = "".join(re.findall(r"method `(\w+)`", fault.message)[:1])
+        return _is_called_with(method, set(re.findall("`(.+?)`", note)), files)
     if fault.rule == "missing-attribute":
         name = fault.quoted[0 if fault.message.startswith("Unresolved") else -1]
         return _registrations(name, files) <= _registrations(name, old_files)
