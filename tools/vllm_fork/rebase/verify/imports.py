@@ -4,6 +4,7 @@ import ast
 import difflib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from vllm_fork.pysource import modules, walking
 from vllm_fork.pysource.modules import Availability, Modules
@@ -110,15 +111,9 @@ def _find_new_home(
         homes = [m.rpartition(".")[0] for m in found] if name else found
         was_defined_in = [module]
     else:
-        was_defined_in, homes = (
-            [
-                modules.name_of_file(p)
-                for p in modules.definers(
-                    repository, tree, name, modules.top_folder(old.path(module))
-                )
-            ]
-            for tree in (old.tree, new.tree)
-        )
+        folder = modules.top_folder(old.path(module))
+        homes = _defining(new, name, folder)
+        was_defined_in = _defining(old, name, folder) if homes else []
     homes = [home for home in homes if home.partition(".")[0] == root]
     was_defined_in = [home for home in was_defined_in if home.partition(".")[0] == root]
     # A namesake that was there all along is something else, unless it is all there ever was.
@@ -134,6 +129,13 @@ def _find_new_home(
     if close := difflib.get_close_matches(name or "", offered, n=1):
         return f"the nearest name in that module is `{close[0]}`", None
     return "nothing of that name is defined elsewhere", None
+
+
+@lru_cache(maxsize=64)
+def _defining(tree: Modules, name: str, folder: str) -> list[str]:
+    """The modules that define a name. Each search reads the whole folder."""
+    paths = modules.definers(tree.repository, tree.tree, name, folder)
+    return [modules.name_of_file(path) for path in paths]
 
 
 def _statement(use: _Use, home: str) -> str:
