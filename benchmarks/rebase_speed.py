@@ -116,7 +116,7 @@ def beside_git(scratch: Path, rounds: int) -> bool:
     ours = summarize("rebase --check, 6 patches", checks)
     ratio = ours.seconds / summarize("git checkout + git am -3", applications).seconds
     print(f"With its type check, rebase --check takes {ratio:.2f} times as long as git.")
-    return True
+    return ours.megabytes < MOST_MEGABYTES
 
 
 def this_fork(_scratch: Path, rounds: int) -> bool:
