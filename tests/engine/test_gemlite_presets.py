@@ -135,10 +135,15 @@ def test_damaged_experts_are_refused(tmp_path, change, message):
     [
         ({"quantization_config": {"ignore": ["*.experts"]}}, "skipped"),
         ({"hf_overrides": {"moe_intermediate_size": 48}}, "need widths that 32 divides"),
+        (
+            {"hf_overrides": {"moe_intermediate_size": 48}, "quantization": "MXFP4_WEIGHTONLY"},
+            "needs widths that 32 divides",
+        ),
     ],
 )
 def test_experts_that_cannot_be_taken_stay_in_16_bits(models, options, reason):
-    with loaded(models / "qwen3_moe", quantization=INT4, load_format="dummy", **options) as model:
+    options = {"quantization": INT4, "load_format": "dummy"} | options
+    with loaded(models / "qwen3_moe", **options) as model:
         assert reason in state.find(experts_of(model)).fallback_reason
         assert experts_of(model).w13_weight.dtype == torch.bfloat16
 

@@ -11,6 +11,7 @@ from vllm.model_executor.layers.quantization.online.moe_base import OnlineMoEMet
 from vllm.model_executor.layers.quantization.utils.quant_utils import kMxfp8Dynamic
 from vllm.model_executor.model_loader.utils import get_model_cls
 
+from vllm_gemlite.formats.catalog import FORMATS
 from vllm_gemlite.layers import direct_reads, state, weight_checks
 from vllm_gemlite.layers.state import Declined
 from vllm_gemlite.quantization import integer_experts, load_time
@@ -72,8 +73,11 @@ def record(layer: RoutedExperts, setting: Setting, method: FusedMoEMethodBase) -
 def _vllms_method(layer: RoutedExperts, format: str) -> FusedMoEMethodBase:
     """vLLM's method, which would quantize zeros in place of a missing tensor, with our check."""
     base, options = _VLLMS_METHODS[format]
-    if base is nvfp4.Nvfp4OnlineMoEMethod and layer.moe_config.has_bias:
+    moe, group = layer.moe_config, FORMATS[format].microscaled_group
+    if base is nvfp4.Nvfp4OnlineMoEMethod and moe.has_bias:
         raise ValueError("it takes no biases")
+    if group and (moe.hidden_dim % group or moe.intermediate_size_per_partition % group):
+        raise ValueError(f"it needs widths that {group} divides")
 
     def process(method: OnlineMoEMethodBase, layer: torch.nn.Module) -> None:
         assert isinstance(layer, RoutedExperts)
@@ -82,7 +86,7 @@ def _vllms_method(layer: RoutedExperts, format: str) -> FusedMoEMethodBase:
 
     # Models tell methods apart by their names.
     checked = type(base.__name__, (base,), {"process_weights_after_loading": process})
-    method = cast(Callable[..., FusedMoEMethodBase], checked)(moe=layer.moe_config, **options)
+    method = cast(Callable[..., FusedMoEMethodBase], checked)(moe=moe, **options)
     if _kernel(method) is None:
         raise ValueError("it has none for this kind of device")
     return method

@@ -47,8 +47,15 @@ class GemLiteLoadTimeLinearMethod(GemLiteLinearMethod, OnlineLinearBase):
         params_dtype: torch.dtype,
         **extra_weight_attrs: object,
     ) -> None:
-        sizes = input_size_per_partition, output_partition_sizes, input_size, output_size
-        OnlineLinearBase.create_weights(self, layer, *sizes, params_dtype, **extra_weight_attrs)
+        super().create_weights(
+            layer,
+            input_size_per_partition,
+            output_partition_sizes,
+            input_size,
+            output_size,
+            params_dtype,
+            **extra_weight_attrs,
+        )
         if _undecided.get():
             weight = tensor(layer, "weight")
             assert isinstance(weight, BasevLLMParameter)
