@@ -63,7 +63,7 @@ def contents(folder, **options):
     with loaded(folder, enable_prefix_caching=False, **options) as model:
         ours = gemlite_layers(model)
         for name, layer in model.named_modules():
-            tensors = dict(layer.named_parameters(recurse=False))
+            tensors = dict(layer.named_parameters(recurse=False, remove_duplicate=False))
             if isinstance(layer, RoutedExperts):
                 found[name] = sum(expert_sizes(tensors, stem) for stem in ("w13", "w2")).cpu()
             elif name in ours or "weight" in tensors:
