@@ -160,3 +160,18 @@ def test_the_job_that_ran_upstreams_code_cannot_choose_what_is_pushed(nights, ga
         assert cause in gated.fails("nightly", "publish", cwd=second)
     assert gated.github["writes"] == []
     assert BRANCH not in gated.git("branch", cwd=nights.origin)
+
+
+def test_a_kept_resolution_is_replayed(nights, gated):
+    gated.upstream("1.2.0", engine_with(line_9="theirs"))
+    assert nights.attempt()[0] == "conflict"
+    gated.run("rebase", status=1)
+    write(gated.work, both := engine_with(line_9="both"))
+    gated.git("add", *both)
+    gated.run("rebase", "--abort", "--keep-resolutions")
+    gated.save()
+    gated.git("push", "-q", nights.origin, "HEAD", cwd=gated.root)
+
+    assert nights.night()[0] == "ready"
+
+    assert "+line_9 = 'both'" in nights.show(":patchset/vllm/ours.patch")

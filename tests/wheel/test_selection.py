@@ -14,10 +14,11 @@ def test_the_series_brings_its_tests_and_a_gpu_adds_more(fork):
     assert on_cpu.upstream["tests/engine/test_arg_utils.py"].startswith("bears on vllm/")
     assert on_cpu.users.keys() == {change.path for change in applied.changes}
     unused = {path for path, users in on_cpu.users.items() if users.isdisjoint(on_cpu.upstream)}
-    # Only tests that start an engine import these.
+    # No test that runs without an engine imports these directly.
     assert {path.rpartition("/")[2] for path in unused} == {
         "api_router.py",
         "compressed_tensors_w4a4_mxfp4.py",
+        "inc_wna16_scheme.py",
     }
 
     def start_an_engine(files):
