@@ -56,7 +56,8 @@ def test_spawned_workers_agree_with_transformers(spawned, name, length):
 def test_one_line_says_what_gemlite_took_and_tuning_ends_before_the_server_is_ready(spawned):
     server, _, cache = spawned
     assert re.findall("gemlite took.*", server.log) == [
-        "gemlite took 8 of 8 layers (8 uint4.a16). Kernels: 8 int4."
+        "gemlite took 8 of 8 layers (8 uint4.a16). Kernels: 8 int4. "
+        "Weights: 0.66 MiB in 16 bits, 0.35 MiB now."
     ]
     steps = (
         "Preparing gemlite's kernels (autotune fast): 100%",
