@@ -76,7 +76,7 @@ def weights(source, target, bits, group):
 def read(folder, target):
     """The weights that Transformers finds in a checkpoint, and its logits."""
     model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float16, device_map="cpu"
+        folder, dtype=torch.float32, device_map="cpu"
     )
     logits = model(torch.arange(3, 23)[None]).logits.detach()
     layers = (each for each in model.named_modules() if isinstance(each[1], HQQLinear))
