@@ -74,7 +74,10 @@ def weights(source, target, bits, group):
 
 
 def read(folder, target):
-    """The weights that Transformers finds in a checkpoint, and its logits."""
+    """The weights that Transformers finds in a checkpoint, and its logits.
+
+    This version loads any HQQ layer in float32, its own too, so the rest must be in float32.
+    """
     model = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, device_map="cpu"
     )
