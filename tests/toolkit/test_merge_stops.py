@@ -339,3 +339,14 @@ def test_what_is_not_newly_wrong_passes(bench, name):
 def test_what_deserves_a_look_is_flagged(bench, kind, text):
     step = bench.carry(*versions(text)[:3])
     assert (step.outcome, [note.kind for note in step.warnings]) == ("clean", [kind])
+
+
+@pytest.mark.parametrize("remover", ["upstream", "the patch"])
+def test_an_import_that_one_side_removes_and_the_other_changes_stops(bench, remover):
+    def module(*names):
+        return {"module.py": "from m import (\n" + "".join(f"    {n},\n" for n in names) + ")\n"}
+
+    sides = [module("a"), module("a", "new as b")]
+    assert bench.carry(
+        module("a", "old as b"), *sides[:: 1 if remover == "upstream" else -1]
+    ).outcome.stops

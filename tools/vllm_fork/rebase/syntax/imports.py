@@ -16,8 +16,13 @@ _Binding = tuple[bool, str, str]
 
 
 def without_those_both_removed(base: bytes, upstream: bytes, ours: bytes) -> bytes:
-    """Return the base without the imports that neither side has kept."""
-    kept = _bindings(upstream) | _bindings(ours)
+    """Return the base without the imports that neither side has kept.
+
+    One stays if the sides disagree on what its name now means: one of them has changed it.
+    """
+    theirs, mine = _bindings(upstream), _bindings(ours)
+    disputed = set(map(_bound_name, theirs ^ mine))
+    kept = theirs | mine | {each for each in _bindings(base) if _bound_name(each) in disputed}
     for guarded, item, node in reversed(list(_statements(base))):
         gone = [alias for alias in node.names if _binding(guarded, node, alias) not in kept]
         base = _without(base, item, node, gone)
@@ -72,6 +77,10 @@ def _head(node: _Import) -> str:
 
 def _binding(guarded: bool, node: _Import, alias: ast.alias) -> _Binding:
     return guarded, _head(node), ast.unparse(alias)
+
+
+def _bound_name(binding: _Binding) -> str:
+    return binding[2].rpartition(" as ")[2]
 
 
 def _titles(aliases: list[ast.alias]) -> str:
