@@ -1,25 +1,98 @@
-"""The cache folder, locks, and writes that appear whole or not at all."""
+"""The cache folder, locks, and writes that appear whole or not at all.
 
+An entry of the cache is a file or a folder, such as `downloads/SHA256`. `cache prune` removes
+entries that have gone unused, so a command says which ones it uses: with `hold` for a folder, and
+with `renew` for a small file that it reads in one go.
+"""
+
+import fcntl
 import glob
 import hashlib
 import os
 import secrets
 import shutil
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import filelock
 import platformdirs
 
 from vllm_fork import console
 
+_holds: dict[Path, int] = {}
+_locks: set[tuple[int, Path]] = set()
+"""Each thread with each lock that it has, so that it can ask for one again."""
+
+
+def cache_root() -> Path:
+    """Return the cache's folder, which may not exist yet."""
+    return platformdirs.user_cache_path("vllm-fork").absolute()
+
 
 def cache(*parts: str) -> Path:
-    """Create a folder in the user's cache if need be, and return it."""
-    folder = platformdirs.user_cache_path("vllm-fork").absolute().joinpath(*parts)
+    """Create a folder in the user's cache if need be, and return it.
+
+    With a kind and a name, that folder is an entry, and is held.
+    """
+    if len(parts) > 1:
+        hold(cache_root().joinpath(*parts[:2]))
+    folder = cache_root().joinpath(*parts)
     folder.mkdir(parents=True, exist_ok=True)
     return folder
+
+
+def hold(entry: Path) -> Path:
+    """Keep `cache prune` from an entry until this process ends, record the use, and return it.
+
+    Call this before looking whether the entry is there.
+    """
+    file = hold_file(entry)
+    if file not in _holds:
+        _holds[file] = open_lock(file, fcntl.LOCK_SH)
+    os.utime(_holds[file])
+    return entry
+
+
+def renew(file: Path) -> bool:
+    """Record the use of an entry that is one file, and return whether it is there."""
+    with suppress(OSError):  # It may be another user's.
+        os.utime(file)
+    return file.exists()
+
+
+def note_fork(root: Path) -> None:
+    """Tell `cache prune` of a fork, whose work under way may need entries for a long time."""
+    note = cache("forks") / key(str(root))
+    if not renew(note):
+        with locked(note):
+            write(note, os.fsencode(root))
+
+
+def hold_file(entry: Path) -> Path:
+    """Return the file that an entry's users lock together. Its time is that of the last use."""
+    return cache_root() / "locks" / f"{key(str(entry.relative_to(cache_root())))}.held"
+
+
+def lock_file(subject: Path) -> Path:
+    """Return the file that `locked` locks."""
+    return cache_root() / "locks" / key(str(subject.resolve()))
+
+
+def open_lock(file: Path, operation: int) -> int:
+    """Lock a file with `flock`, and return the descriptor. Whoever has it alone may delete it."""
+    while True:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(file, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            fcntl.flock(descriptor, operation)
+            with suppress(FileNotFoundError):
+                if os.path.samestat(os.fstat(descriptor), file.stat()):
+                    return descriptor
+        except BaseException:
+            os.close(descriptor)
+            raise
+        os.close(descriptor)
 
 
 def key(*parts: object) -> str:
@@ -35,16 +108,23 @@ def sha256_of(path: Path) -> str:
 @contextmanager
 def locked(subject: Path) -> Iterator[None]:
     """Keep other vllm-fork processes away from `subject`, which may be read-only or absent."""
-    lock = filelock.FileLock(cache("locks") / key(str(subject.resolve())), is_singleton=True)
+    file = lock_file(subject)
+    owner = (threading.get_ident(), file)
+    if owner in _locks:
+        yield
+        return
     try:
-        lock.acquire(blocking=False)
-    except filelock.Timeout:
+        descriptor = open_lock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
         console.say(f"Waiting for another vllm-fork that is using {subject}")
-        lock.acquire()
+        descriptor = open_lock(file, fcntl.LOCK_EX)
     try:
+        _locks.add(owner)
         yield
     finally:
-        lock.release()
+        _locks.discard(owner)
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # A forked child may still have the descriptor.
+        os.close(descriptor)
 
 
 @contextmanager

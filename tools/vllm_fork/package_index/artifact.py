@@ -40,7 +40,7 @@ class Artifact:
 
     def ensure_downloaded(self) -> Path:
         """Download the file unless the cache has an intact copy, and return its path."""
-        folder = storage.cache("downloads") / self.sha256
+        folder = storage.hold(storage.cache("downloads") / self.sha256)
         with storage.locked(folder):
             for cached in folder.glob("[!.]*"):
                 if self.is_named(cached.name):

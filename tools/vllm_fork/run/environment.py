@@ -14,7 +14,7 @@ import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -51,6 +51,10 @@ class Environment:
     @property
     def python(self) -> Path:
         return self.path / "bin" / "python"
+
+    @property
+    def lock_file(self) -> Path:
+        return self.path.with_suffix(".lock")
 
     @property
     def site_packages(self) -> Path:
@@ -95,14 +99,15 @@ def reserve(
     and returns the file to install. With `verify`, an installed wheel counts only if none of its
     files has been edited.
     """
-    folder = storage.cache("environments", storage.key(family, sys.base_prefix, sys.version))
+    folder = storage.cache("environments") / storage.key(family, sys.base_prefix, sys.version)
     with storage.locked(folder):
+        folder.mkdir(exist_ok=True)
         environment = None if verify else _find(folder, wanted)
         if environment is None:
             with tempfile.TemporaryDirectory(prefix="wheel-", dir=folder) as scratch:
                 environment = _provide(folder, wanted, wheel(Path(scratch)), verify)
-        lock = _open_lock(environment)
-        fcntl.flock(lock, fcntl.LOCK_SH)
+        storage.hold(environment.path)
+        lock = _lock(environment, fcntl.LOCK_SH)
     try:
         yield environment
     finally:
@@ -154,16 +159,12 @@ def _lock_idle(folder: Path, wanted: Contents) -> tuple[Environment, int]:
     candidates = itertools.chain(same_wheel, reversed(existing), numbered)
     while True:
         environment = next(candidates)
-        lock = _open_lock(environment)
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return environment, lock
-        except BlockingIOError:
-            os.close(lock)
+        with suppress(BlockingIOError):
+            return environment, _lock(environment, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
-def _open_lock(environment: Environment) -> int:
-    descriptor = os.open(f"{environment.path}.lock", os.O_RDWR | os.O_CREAT, 0o666)
+def _lock(environment: Environment, operation: int) -> int:
+    descriptor = storage.open_lock(environment.lock_file, operation)
     os.set_inheritable(descriptor, True)
     return descriptor
 

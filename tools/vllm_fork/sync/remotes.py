@@ -49,6 +49,7 @@ def fetch_pin(current: Pin, remote: str, ref: str | None) -> Pin:
         return current
     new = Pin(current.name, commit, git=remote, rev=rev, vendor=current.vendor)
     repository = store.open_repository()
+    storage.hold(repository.git_dir / store.source_ref(new))
     with store.lock_for_writing(repository, store.source_ref(new)):
         repository.run("update-ref", store.source_ref(new), commit)
     version = releases.as_version(rev and rev.removeprefix("refs/tags/"))
@@ -109,6 +110,8 @@ def _fetch(remote: str, wanted: str) -> tuple[str | None, str]:
     if releases.as_version(wanted):
         names.append(wanted[1:] if wanted.startswith("v") else f"v{wanted}")
     refs = {name: f"refs/fetched/{storage.key(remote, name)}" for name in names}
+    for ref in refs.values():
+        storage.hold(repository.git_dir / ref)
     is_id = bool(re.fullmatch("[0-9a-f]{40}", wanted))
     needs_history = bool(re.search(r"^[0-9a-f]{4,40}$|[~^]", wanted))
     if is_id and repository.resolve(refs[wanted]):

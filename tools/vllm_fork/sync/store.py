@@ -13,7 +13,7 @@ from vllm_fork.process import CommandFailed
 
 def open_repository(name: str = "store.git") -> Repository:
     """Return a bare repository in the cache, creating it if need be."""
-    path = storage.cache() / name
+    path = storage.hold(storage.cache() / name)
     if not path.exists():
         with storage.locked(path):
             if not path.exists():
@@ -39,6 +39,7 @@ def import_source(pin: Pin) -> str | None:
     An archive's pin need not name its commit yet.
     """
     store, ref = open_repository(), source_ref(pin)
+    storage.hold(store.git_dir / ref)
 
     def known() -> str | None:
         found = store.resolve(ref)
