@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import pytest
@@ -64,6 +65,13 @@ def test_a_wheel_from_other_source_is_refused(fork):
     assert "vllm/engine.py differs" in message
     assert "vllm/cli.py is not in the wheel" in message
     assert "vllm/extra.py is not in the source" in message
+
+
+def test_a_releases_own_pair_is_accepted_when_only_its_stamps_differ(fork):
+    assert "stamps" not in json.loads(members(fork.build())["dist-info/fork-manifest.json"])
+    fork.publish(WHEEL_NAME, official_wheel(stamp="abcdef123"))
+    manifest = json.loads(members(fork.build())["dist-info/fork-manifest.json"])
+    assert manifest["stamps"] == {"wheel": "abcdef123", "source": miniature.STAMP}
 
 
 def test_a_git_pin_builds_only_on_the_wheel_of_that_very_commit(fork):

@@ -3,12 +3,16 @@
 from dataclasses import dataclass
 from typing import Literal, TypedDict
 
+from msgspec import UNSET, UnsetType
+
 from vllm_fork import records
 from vllm_fork.build import version
 from vllm_fork.build.official import OfficialWheel
+from vllm_fork.build.provenance import Stamps
 from vllm_fork.patchset.config import PinSummary
 from vllm_fork.patchset.fork import Patchset
 from vllm_fork.patchset.patch import Patch
+from vllm_fork.patchset.variant import Variant, WheelId
 from vllm_fork.text import encode
 
 MANIFEST = "fork-manifest.json"
@@ -34,14 +38,12 @@ class Build:
 
 
 @dataclass(frozen=True)
-class WheelId:
-    name: str
-    sha256: str
-
-
-@dataclass(frozen=True)
 class Manifest:
-    """`fork-manifest.json`. The order of its fields is part of the wheel's bytes."""
+    """`fork-manifest.json`. The order of its fields is part of the wheel's bytes.
+
+    So an optional field is left out where it has nothing to say, and a patchset that makes no use
+    of it keeps its wheel.
+    """
 
     format: Literal[1]
     version: str
@@ -51,6 +53,10 @@ class Manifest:
     pins: dict[str, PinSummary]
     series: dict[str, list[PatchSummary]]
     overlay: list[str]
+    features: list[str] | UnsetType = UNSET
+    parked: dict[str, list[str]] | UnsetType = UNSET
+    stamps: Stamps | UnsetType = UNSET
+    variant: Variant | UnsetType = UNSET
 
 
 def describe_patch(patch: Patch) -> PatchSummary:
@@ -66,7 +72,9 @@ def describe_patch(patch: Patch) -> PatchSummary:
     }
 
 
-def manifest(patchset: Patchset, ours: str, mode: str, wheel: OfficialWheel) -> bytes:
+def manifest(
+    patchset: Patchset, ours: str, mode: str, wheel: OfficialWheel, stamps: Stamps | None
+) -> bytes:
     """Return the bytes of `fork-manifest.json`."""
     record = Manifest(
         format=1,
@@ -80,6 +88,9 @@ def manifest(patchset: Patchset, ours: str, mode: str, wheel: OfficialWheel) -> 
             for name, series in patchset.series.items()
         },
         overlay=list(patchset.overlay),
+        features=sorted(patchset.config.features) or UNSET,
+        stamps=stamps or UNSET,
+        variant=patchset.config.variant or UNSET,
     )
     return records.encode(record, indent=2) + b"\n"
 

@@ -1,6 +1,7 @@
 """Check that the official wheel was built from the pinned source."""
 
 import hashlib
+from dataclasses import dataclass
 
 from vllm_fork import console, storage
 from vllm_fork.build import version
@@ -11,8 +12,27 @@ from vllm_fork.patchset.config import Pin
 from vllm_fork.sync import archive
 
 
+@dataclass(frozen=True)
+class Stamps:
+    """The commits that upstream's builds recorded in the wheel and in the source."""
+
+    wheel: str
+    source: str
+
+
+def differing_stamps(wheel: OfficialWheel, store: Repository, pin: Pin) -> Stamps | None:
+    """Return the stamps of the wheel and the source, if both have one and they differ."""
+    theirs, ours = _stamp(wheel), archive.upstream_commit(store, pin.commit)
+    if theirs and ours and not (ours.startswith(theirs) or theirs.startswith(ours)):
+        return Stamps(theirs, ours)
+    return None
+
+
 def verify(wheel: OfficialWheel, store: Repository, pin: Pin) -> None:
     """Raise unless the wheel was built from the pinned source.
+
+    The commit stamp is the only witness for the compiled members, whose sources a wheel lacks. A
+    release's own pair needs none, and upstream has at times built it from two commits.
 
     Both inputs are immutable, so a pair that has passed is not compared again.
     """
@@ -20,7 +40,9 @@ def verify(wheel: OfficialWheel, store: Repository, pin: Pin) -> None:
     if passed.exists():
         return
     with console.progress(f"Comparing {wheel.path.name} with the source"):
-        problems = _commit_problems(wheel, store, pin) + _file_problems(wheel, store, pin)
+        problems = _file_problems(wheel, store, pin)
+        if problems or not _is_the_releases_own(wheel, pin):
+            problems = _commit_problems(wheel, store, pin) + problems
     if problems:
         raise ForkError(
             f"{wheel.path.name} was not built from the pinned source:{itemize(problems)}",
@@ -30,14 +52,22 @@ def verify(wheel: OfficialWheel, store: Repository, pin: Pin) -> None:
 
 
 def _commit_problems(wheel: OfficialWheel, store: Repository, pin: Pin) -> list[str]:
-    """The stamp is the only witness for the compiled members, whose sources a wheel lacks."""
-    theirs = archive.stamped_commit(wheel.read(VERSION_MODULE))
-    ours = archive.upstream_commit(store, pin.commit)
-    if theirs and ours and not (ours.startswith(theirs) or theirs.startswith(ours)):
-        return [f"it was built from commit {theirs}, and the source is commit {ours}"]
-    if ours == pin.commit and not theirs:
+    if stamps := differing_stamps(wheel, store, pin):
+        return [
+            f"it was built from commit {stamps.wheel}, and the source is commit {stamps.source}"
+        ]
+    if archive.upstream_commit(store, pin.commit) == pin.commit and not _stamp(wheel):
         return ["it does not record its commit, so only the release's archive can stand for it"]
     return []
+
+
+def _is_the_releases_own(wheel: OfficialWheel, pin: Pin) -> bool:
+    """Whether upstream published this wheel and the pinned source as one release."""
+    return not pin.git and wheel.sha256 in pin.wheels.values()
+
+
+def _stamp(wheel: OfficialWheel) -> str | None:
+    return archive.stamped_commit(wheel.read(VERSION_MODULE))
 
 
 def _file_problems(wheel: OfficialWheel, store: Repository, pin: Pin) -> list[str]:

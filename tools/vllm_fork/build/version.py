@@ -1,12 +1,14 @@
-"""The wheel's version: `<upstream>+<label>.<number>.g<digest>`."""
+"""The wheel's version: `<upstream>+<label>.<number>.[<variant>.]g<digest>`."""
 
 import re
 from hashlib import sha256
 
 from packaging.version import Version
 
+from vllm_fork import records
 from vllm_fork.patchset.config import VLLM
 from vllm_fork.patchset.fork import Patchset
+from vllm_fork.patchset.variant import NO_FEATURE, Variant
 from vllm_fork.text import encode
 
 FORMAT = 1
@@ -15,6 +17,7 @@ SPLICE = "splice"
 """The default build's mode. That of a build from source names its tools and its output."""
 
 _DIGITS = 10
+_LONGEST_FEATURES = 40
 
 
 def digest(patchset: Patchset, mode: str = SPLICE) -> str:
@@ -23,17 +26,39 @@ def digest(patchset: Patchset, mode: str = SPLICE) -> str:
     for path, file in sorted(patchset.files.items()):
         total.update(encode(f"{path}\0{file.executable:d} {len(file.content)}\0"))
         total.update(file.content)
+    if variant := patchset.config.variant:
+        pin = patchset.config.pins[VLLM]
+        total.update(records.encode([variant, pin.describe(), sorted(pin.wheels.items())]))
     return total.hexdigest()
 
 
 def of(patchset: Patchset, upstream: str, mode: str = SPLICE) -> str:
     """Return the version of the wheel that this patchset builds."""
     config = patchset.config
-    local = f"{config.label}.{config.number}.g{digest(patchset, mode)[:_DIGITS]}"
-    return f"{Version(upstream).public}+{local}"
+    local = [config.label, str(config.number)]
+    if config.variant:
+        local += _segments(config.variant, Version(upstream))
+    local.append(f"g{digest(patchset, mode)[:_DIGITS]}")
+    return str(Version(f"{Version(upstream).public}+{'.'.join(local)}"))
+
+
+def _segments(variant: Variant, base: Version) -> list[str]:
+    """`base` and `features` sort before `g`, so an installer prefers a release's default wheel.
+
+    vLLM takes a version with "cpu" in it for that of a CPU build: the base's stays, and a
+    feature's must not get in.
+    """
+    segments = []
+    if variant.base_wheel:
+        segments += ["base", base.local] if base.local else ["base"]
+    if variant.features is not None:
+        names = ".".join(variant.features).replace("-", ".") or NO_FEATURE
+        fits = len(names) <= _LONGEST_FEATURES and "cpu" not in names
+        segments += ["features", names] if fits else ["features"]
+    return segments
 
 
 def in_file_name(name: str, label: str) -> str | None:
     """Return the version of a wheel that a fork with this label built; None for any other file."""
-    found = re.fullmatch(rf"{VLLM}-([^-+]+\+{label}\.\d+\.g[0-9a-f]+)-.+\.whl", name)
+    found = re.fullmatch(rf"{VLLM}-([^-+]+\+{label}\.\d+\.(?:\w+\.)*g[0-9a-f]+)-.+\.whl", name)
     return found[1] if found else None

@@ -118,7 +118,10 @@ class Assembly:
 
         info = f"{VLLM}-{ours}.dist-info"
         metadata = dist_info.rewrite(base, vllm, changed, ours, licenses, new)
-        metadata[manifest.MANIFEST] = manifest.manifest(patchset, ours, mode, base)
+        stamps = None
+        if base.sha256:
+            stamps = provenance.differing_stamps(base, vllm.repository, vllm.pin)
+        metadata[manifest.MANIFEST] = manifest.manifest(patchset, ours, mode, base, stamps)
         new |= {f"{info}/{name}": File(content) for name, content in sorted(metadata.items())}
         listing = record_file.rewrite(
             base.read(f"{base.dist_info}/RECORD"), keep, new, f"{info}/RECORD"

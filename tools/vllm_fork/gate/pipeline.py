@@ -10,7 +10,6 @@ from pathlib import Path
 
 from vllm_fork import console, machine, records, storage
 from vllm_fork.build import official
-from vllm_fork.build.manifest import WheelId
 from vllm_fork.build.wheel_info import BuiltWheel
 from vllm_fork.gate import comparison, isolation, reports, selection, settings, verdict
 from vllm_fork.gate.baseline import Baseline
@@ -34,6 +33,7 @@ from vllm_fork.gate.settings import GateSettings
 from vllm_fork.gate.verdict import NotableTest, Verdict
 from vllm_fork.patchset.config import VLLM
 from vllm_fork.patchset.fork import Fork, Patchset
+from vllm_fork.patchset.variant import WheelId
 from vllm_fork.run import cpu_kernels, launch, testbed
 from vllm_fork.series import stack
 from vllm_fork.sync import store

@@ -8,8 +8,8 @@ from typing import Literal
 from msgspec import UNSET, UnsetType
 
 from vllm_fork import records
-from vllm_fork.build.manifest import WheelId
 from vllm_fork.gate.comparison import Status
+from vllm_fork.patchset.variant import WheelId
 
 VERDICT, SUMMARY, JUNIT = "verdict.json", "summary.md", "junit.xml"
 

@@ -1,4 +1,4 @@
-"""`fork.toml`: the pins and the release label."""
+"""`fork.toml`: the pins, the features and the release label."""
 
 import re
 from dataclasses import dataclass, field
@@ -8,6 +8,7 @@ from packaging.version import Version
 
 from vllm_fork.console import redact
 from vllm_fork.patchset import toml_schema
+from vllm_fork.patchset.variant import NO_FEATURE, Variant
 
 FORMAT = 1
 VLLM = "vllm"
@@ -19,6 +20,9 @@ _COMMIT = ("[0-9a-fA-F]{40}", "a full commit id of 40 hexadecimal digits")
 _LABEL = ("(?!.*cpu)[a-z][a-z0-9]*", 'lower-case letters and digits, without "cpu"')
 _RELATIVE = (r"\w[\w.-]*(/\w[\w.-]*)*", "a relative path such as a/b")
 _ARGUMENT = (r"[^-\s].*", "text that does not start with a dash")
+_FEATURE = ("[a-z][a-z0-9]*(-[a-z0-9]+)*", "a name of lower-case letters, digits and dashes")
+_PATCH = (r"([\w-]+/)?[^/]+", "a patch's file name, in which * may stand for any text")
+_OVERLAY_PATH = (r"[^/]+(/[^/]+)*/?", "a path in the overlay, in which * may stand for any text")
 
 
 @dataclass(frozen=True)
@@ -77,21 +81,56 @@ class Pin:
 
 
 @dataclass(frozen=True)
+class Feature:
+    """A part of the patchset that a wheel can do without."""
+
+    patches: tuple[str, ...]
+    overlay: tuple[str, ...]
+    pins: tuple[str, ...]
+    needs: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Config:
     label: str
     number: int
     pins: dict[str, Pin]
+    features: dict[str, Feature] = field(default_factory=dict)
+    variant: Variant | None = None
+    """Never in the file: how the command line made this config from the fork's."""
 
 
 def parse(raw: bytes, name: str) -> Config:
     """Read and check the bytes of a `fork.toml`. Errors call it `name`."""
     with toml_schema.read(raw, name, FORMAT) as top:
         release, pins = top.table("release"), top.table("pins")
+        features = top.table("features", required=False)
         return Config(
             label=release.text("label", _LABEL) or "",
             number=release.number("number"),
             pins={project: _pin(project, pins) for project in dict.fromkeys([VLLM, *pins.values])},
+            features={each: _feature(each, features, pins) for each in features.values},
         )
+
+
+def _feature(name: str, features: toml_schema.Table, pins: toml_schema.Table) -> Feature:
+    table = features.table(name)
+    if not re.fullmatch(_FEATURE[0], name):
+        table.problems.append(f"`features.{name}` must have {_FEATURE[1]}")
+    if name == NO_FEATURE:
+        table.problems.append(f"`features.{name}` is taken: `--only {name}` chooses no feature")
+    vendored = [each for each in pins.values if each != VLLM]
+    return Feature(
+        patches=table.texts("patches", _PATCH),
+        overlay=table.texts("overlay", _OVERLAY_PATH),
+        pins=table.texts("pins", _one_of("a vendored pin", vendored)),
+        needs=table.texts("needs", _one_of("a feature", list(features.values))),
+    )
+
+
+def _one_of(kind: str, names: list[str]) -> tuple[str, str]:
+    listing = ", ".join(names) or "there is none"
+    return "|".join(map(re.escape, names)) or "(?!)", f"the name of {kind} ({listing})"
 
 
 def _pin(name: str, pins: toml_schema.Table) -> Pin:
