@@ -79,6 +79,19 @@ def fetch_checksums(
     }
 
 
+def fetch_versions(project: str) -> list[Version]:
+    """Return the final releases that have a source archive, oldest first."""
+    try:
+        listed = {str(version): set(files) for version, files in _fetch_listing(project).items()}
+    except ForkError as error:
+        listed = {version: set(files) for version, files in _known(project).items()}
+        if not listed:
+            raise
+        console.warn(f"{error.cause} Going on with what the cache knows.")
+    found = (Version(name) for name, kinds in listed.items() if _SOURCE in kinds)
+    return sorted(version for version in found if not version.is_prerelease)
+
+
 def _fetch_newest(project: str) -> Version:
     """One that is final and not yanked, and for vLLM has a wheel to build on."""
     complete = [

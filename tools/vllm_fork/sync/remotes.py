@@ -4,6 +4,8 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+from packaging.version import Version
+
 from vllm_fork import console, credentials, git, storage
 from vllm_fork.errors import ForkError
 from vllm_fork.git import Repository
@@ -154,17 +156,24 @@ def _last_fetched(
     raise _unreachable(remote, failure)
 
 
-def _newest_tag(remote: str) -> str:
+def fetch_release_tags(remote: str) -> dict[Version, str]:
+    """Return the tag of each final release on a remote."""
     try:
         listing = store.open_repository().run_remote("ls-remote", "--tags", "--refs", "--", remote)
     except CommandFailed as failure:
         raise _unreachable(remote, failure) from None
     names: list[str] = re.findall(r"\trefs/tags/(.*)", listing)
     tags = {releases.as_version(name): name for name in names}
-    final = [version for version in tags if version and not version.is_prerelease]
-    if not final:
+    return {
+        version: name for version, name in tags.items() if version and not version.is_prerelease
+    }
+
+
+def _newest_tag(remote: str) -> str:
+    tags = fetch_release_tags(remote)
+    if not tags:
         raise ForkError(f"{remote} has no tag that names a release.", "Name a branch or a commit.")
-    return tags[max(final)]
+    return tags[max(tags)]
 
 
 def _unreachable(remote: str, failure: CommandFailed) -> ForkError:
