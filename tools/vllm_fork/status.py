@@ -29,6 +29,10 @@ def collect(fork: Fork) -> dict[str, Any]:
             name: [manifest.describe_patch(patch) for patch in series.patches]
             for name, series in patchset.series.items()
         },
+        "parked": {
+            name: [each.describe() for each in series.parked]
+            for name, series in patchset.series.items()
+        },
         "upstream": vars(upstream),
         "edits": edits,
         "rebase": rebase,
@@ -76,13 +80,15 @@ def render(status: dict[str, Any]) -> str:
             + console.count(len(patches), "patch")
         )
         lines += _table([_patch_row(patch) for patch in patches])
+        for parked in status["parked"][name]:
+            lines.append(f"  {parked['name']} is parked. {parked['reason']}".rstrip())
         if (rebase := status["rebase"]) and rebase["series"] == name:
             to = rebase["to"]["version"] or rebase["to"]["rev"] or rebase["to"]["commit"][:12]
             at = f"stopped at {rebase['patch'] or 'the overlay'}"
             state = "cut short" if rebase["interrupted"] else at
             lines.append(
                 f"  A rebase onto {to} is under way, {state}."
-                " Run `vllm-fork rebase --continue`, `--skip` or `--abort`."
+                " Run `vllm-fork rebase --continue`, `--skip`, `--park` or `--abort`."
             )
         elif edit := status["edits"].get(name):
             state = edit["unexported"] or "nothing to export"

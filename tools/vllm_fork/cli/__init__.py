@@ -17,6 +17,7 @@ from vllm_fork.cli import (
     gate,
     init,
     nightly,
+    park,
     rebase,
     release,
     run,
@@ -53,11 +54,13 @@ cli.add_command(export.export)
 cli.add_command(gate.gate)
 cli.add_command(init.init)
 cli.add_command(nightly.nightly)
+cli.add_command(park.park)
 cli.add_command(rebase.rebase)
 cli.add_command(release.release)
 cli.add_command(run.run)
 cli.add_command(status.status)
 cli.add_command(sync.sync)
+cli.add_command(park.unpark)
 
 
 def main() -> NoReturn:

@@ -1,4 +1,4 @@
-"""How `rebase`, `add` and `init` end: the report, and what to do next."""
+"""How `rebase`, `add`, `unpark` and `init` end: the report, and what to do next."""
 
 import json
 from pathlib import Path
@@ -27,7 +27,7 @@ def conclude(plan: "Plan", as_json: bool, markdown: str | None) -> None:
         Path(markdown).write_text(as_markdown.render(document), encoding="utf-8")
 
     if plan.is_complete:
-        if job.command == "add" and all(step.outcome.drops for step in plan.steps):
+        if job.command == "add" and not job.parked and all(s.outcome.drops for s in plan.steps):
             raise CheckFailed("Nothing was added.")
         if job.command == "rebase" and job.source == job.target:
             console.say(f"The series is on {job.target} already.")
@@ -42,11 +42,15 @@ def conclude(plan: "Plan", as_json: bool, markdown: str | None) -> None:
         raise CheckFailed(
             f"Stopped at {step.patch.name}. The patchset is not changed yet.",
             f"Fix it in work/{job.series}, `git add` the files, and run `vllm-fork rebase "
-            f"--continue`.{accept}\n`--skip` drops the patch, and `--abort` gives up.",
+            f"--continue`.{accept}\n"
+            "`--park` sets the patch aside, `--skip` drops it, and `--abort` gives up.",
         )
     else:
+        unused = ""
+        if any(patch["outcome"] == "parked" for patch in document["patches"]):
+            unused = " If it is code that only a parked patch calls, add --no-verify."
         raise CheckFailed(
             f"The overlay does not hold on {job.target}. The patchset is not changed yet.",
             "Edit patchset/overlay and run `vllm-fork rebase --continue`; with --fix-imports, that "
-            "makes the mechanical fixes for you. `--abort` gives up.",
+            f"makes the mechanical fixes for you.{unused} `--abort` gives up.",
         )

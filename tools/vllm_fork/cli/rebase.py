@@ -25,6 +25,11 @@ from vllm_fork.cli import conclusion, forks, parameters
 @parameters.report_options
 @click.option("--continue", "resume", is_flag=True, help="Go on with what is staged in work/.")
 @click.option("--skip", is_flag=True, help="Drop the patch that stopped, and go on.")
+@click.option(
+    "--park",
+    is_flag=True,
+    help="Park the patch that stopped, and go on. In a new rebase, park each that stops.",
+)
 @click.option("--abort", is_flag=True, help="Give up, and leave the fork as it was.")
 @click.pass_obj
 def rebase(
@@ -42,6 +47,7 @@ def rebase(
     markdown: str | None,
     resume: bool,
     skip: bool,
+    park: bool,
     abort: bool,
 ) -> None:
     """Move a series to another upstream."""
@@ -49,12 +55,14 @@ def rebase(
     from vllm_fork.rebase import sequencer
 
     starts = any((to is not None, remote, archive, check, no_auto))
-    if starts + resume + skip + abort > 1:
+    if (starts or park) + resume + skip + abort > 1:
         raise click.UsageError(
-            "Give one of --continue, --skip and --abort, and no option that starts a rebase."
+            "Give one of --continue, --skip and --abort, and neither --park nor an option that "
+            "starts a rebase."
         )
     fork = Fork.find(start)
-    if forks.recover_interrupted(fork) and (resume or skip or abort):
+    goes_on = resume or skip or (park and not starts and fork.rebase_record.exists())
+    if forks.recover_interrupted(fork) and (goes_on or abort):
         return
     if abort:
         sequencer.abort(fork, keep=keep)
@@ -62,8 +70,10 @@ def rebase(
             f"The rebase is given up, and the {'series' if keep else 'patchset'} is as it was."
         )
         return
-    if resume or skip:
-        plan = sequencer.resume(fork, skip=skip, verify=not no_verify, fix_imports=fix_imports)
+    if goes_on:
+        plan = sequencer.resume(
+            fork, skip=skip, park=park, verify=not no_verify, fix_imports=fix_imports
+        )
     else:
         from vllm_fork.sync import resolve_pin
 
@@ -78,6 +88,7 @@ def rebase(
                 auto=not no_auto,
                 verify=not no_verify,
                 fix_imports=fix_imports,
+                park=park,
             )
     if keep:
         sequencer.keep_resolutions(fork, plan)

@@ -18,6 +18,17 @@ from vllm_fork.series import patch_files, stack
 from vllm_fork.series.patch_files import FileUpdates
 from vllm_fork.sync import store
 
+_REFUSALS = {
+    "drop": (
+        "dropped",
+        "Drop or change that first, or do both with `git rebase -i` in `vllm-fork edit`.",
+    ),
+    "park": (
+        "parked",
+        "Park or change that first. If it is code that only this patch calls, add --no-verify.",
+    ),
+}
+
 
 def drop(fork: Fork, series_name: str, given: str, *, auto: bool, verify: bool) -> list[str]:
     """Remove a patch from its series, and return a line for each file changed."""
@@ -26,7 +37,10 @@ def drop(fork: Fork, series_name: str, given: str, *, auto: bool, verify: bool) 
         sequencer.require_ready(fork, series_name)
         listing = Series(series_name, (folder / series.LISTING).read_bytes(), [])
         names = series.listed(listing.listing)
-        name, repository = _meant(given, names), store.ensure(pin)
+        parked = series.parked_in(folder)
+        name, repository = find_name(given, names + parked), store.ensure(pin)
+        if name in parked:
+            return _remove_parked(fork, fork.series(series_name), name)
         try:
             stack.apply(repository, pin, fork.series(series_name))
         except ForkError:
@@ -43,21 +57,26 @@ def drop(fork: Fork, series_name: str, given: str, *, auto: bool, verify: bool) 
 
         task = RebaseJob("drop", pin, pin, job.origin(fork, series_name), auto=auto, verify=verify)
         task.decisions[name] = Decision()
-        made = plan.make(fork, task, trial=False)
-        document = report.of(made)
-        entries = [(p["name"], r) for p in document["patches"] for r in report.patch_lines(p)]
-        entries += [("the overlay", entry) for entry in report.overlay_lines(document)]
-        if not made.is_complete:
-            reasons = [f"{n}: {r.text}" for n, r in entries if r.label in ("conflict", "problem")]
-            raise CheckFailed(
-                f"{name} is not dropped, because the rest depends on it:{itemize(reasons)}",
-                "Drop or change that first, or do both with `git rebase -i` in `vllm-fork edit`.",
-            )
-        changes = sequencer.changes_for(fork, made)
-        lines = patch_files.describe(fork, changes)
-        task.decisions.clear()
-        sequencer.land(fork, task, changes)
-        return lines + [f"{n}: {r.text}" for n, r in entries if r.label in ("auto", "problem")]
+        return take_out(fork, task, name)
+
+
+def take_out(fork: Fork, task: RebaseJob, name: str) -> list[str]:
+    """Land a job that drops or parks one patch, or raise if the rest depends on that patch."""
+    made = plan.make(fork, task, trial=False)
+    document = report.of(made)
+    entries = [(p["name"], r) for p in document["patches"] for r in report.patch_lines(p)]
+    entries += [("the overlay", entry) for entry in report.overlay_lines(document)]
+    if not made.is_complete:
+        reasons = [f"{n}: {r.text}" for n, r in entries if r.label in ("conflict", "problem")]
+        done, remedy = _REFUSALS[task.command]
+        raise CheckFailed(
+            f"{name} is not {done}, because the rest depends on it:{itemize(reasons)}", remedy
+        )
+    changes = sequencer.changes_for(fork, made)
+    lines = patch_files.describe(fork, changes)
+    task.decisions.clear()
+    sequencer.land(fork, task, changes)
+    return lines + [f"{n}: {r.text}" for n, r in entries if r.label in ("auto", "problem")]
 
 
 def _not_applying(repository: Repository, pin: Pin, folder: Path, names: list[str]) -> list[str]:
@@ -88,13 +107,27 @@ def _remove(fork: Fork, listing: Series, name: str, rest: list[str]) -> list[str
     changes: FileUpdates = {f"{listing.name}/{series.LISTING}": listing.relisted(rest)}
     if (fork.patchset / listing.name / name).is_file() and "/" not in name:
         changes[f"{listing.name}/{name}"] = None
+    return _write(fork, changes)
+
+
+def _remove_parked(fork: Fork, current: Series, name: str) -> list[str]:
+    rest = current.patches
+    listing = current.unpark(name).relisted([each.name for each in rest])
+    parked = tuple(each for each in current.parked if each.name != name)
+    without = Series(current.name, listing, rest, parked)
+    return _write(fork, patch_files.difference(current, without))
+
+
+def _write(fork: Fork, changes: FileUpdates) -> list[str]:
     lines = patch_files.describe(fork, changes)
     sequencer.keep_copies(fork, changes)
     transaction.commit(fork.patchset, changes)
     return lines
 
 
-def _meant(given: str, names: list[str]) -> str:
+def find_name(given: str, names: list[str]) -> str:
+    """Return the patch that a user means: by its path, its name, or that without the suffix."""
+
     def stem(name: str) -> str:
         return name.removesuffix(".patch").removesuffix(".diff")
 

@@ -3,18 +3,21 @@
 import collections
 import difflib
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from vllm_fork import storage
 from vllm_fork.errors import ForkError, itemize
 from vllm_fork.patchset import patch
+from vllm_fork.patchset.parked import SUFFIX, ParkedPatch
 from vllm_fork.patchset.patch import Patch
 from vllm_fork.text import as_text
 
 LISTING = "series"
 MAX_PATCHES = 2000
 MAX_PATCH_BYTES = 50 * 2**20
+_PARKED = "# parked: "
+"""What comments out the line of a parked patch, which so keeps its place."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,15 @@ class Series:
     name: str
     listing: bytes
     patches: list[Patch]
+    parked: tuple[ParkedPatch, ...] = ()
+
+    @property
+    def files(self) -> dict[str, bytes]:
+        """Every file of the series as it is stored, by name."""
+        files = {LISTING: self.listing} | {each.name: each.raw for each in self.patches}
+        for each in self.parked:
+            files |= each.files
+        return files
 
     @property
     def fingerprint(self) -> str:
@@ -45,6 +57,42 @@ class Series:
         if not blocks:
             heading, pending = heading + pending, []
         lines = [*heading, *(line for n in names for line in blocks.get(n, [n])), *pending]
+        return self._listing_of(lines)
+
+    def find_parked(self, name: str) -> ParkedPatch | None:
+        return next((each for each in self.parked if each.name == name), None)
+
+    def park(self, parked: ParkedPatch) -> "Series":
+        """Return the series with a patch parked, whether it was one of its own or is new."""
+        lines = self._lines_with(parked.name)
+        lines = [_PARKED + line if _entry(line) == parked.name else line for line in lines]
+        patches = [each for each in self.patches if each.name != parked.name]
+        return Series(self.name, self._listing_of(lines), patches, (*self.parked, parked))
+
+    def unpark(self, name: str) -> "Series":
+        """Return the series with a parked patch listed again, where its line was."""
+        listing = self._listing_of(self._lines_with(name))
+        patches = {each.name: each for each in self.patches}
+        patches |= {each.name: each.patch for each in self.parked}
+        return replace(
+            self,
+            listing=listing,
+            patches=[patches[each] for each in listed(listing)],
+            parked=tuple(each for each in self.parked if each.name != name),
+        )
+
+    def _lines_with(self, name: str) -> list[str]:
+        """The listing's lines with one for this patch: its own, its parked one, or a new one."""
+        lines = as_text(self.listing, LISTING).splitlines()
+        if name in listed(self.listing):
+            return lines
+        for number, line in enumerate(lines):
+            if _entry(active := line.removeprefix(_PARKED)) == name:
+                lines[number] = active
+                return lines
+        return [*lines, name]
+
+    def _listing_of(self, lines: list[str]) -> bytes:
         ending = "\r\n" if b"\r\n" in self.listing else "\n"
         return "".join(line + ending for line in lines).encode()
 
@@ -59,7 +107,9 @@ def load(folder: Path) -> Series:
     check_length(title, len(names))
 
     present = {path.name for path in folder.iterdir() if path.is_file()} - {LISTING}
-    unlisted = sorted(n for n in present - set(names) if re.fullmatch(r"[^.].*\.(patch|diff)", n))
+    parked = parked_in(folder)
+    others = present - {*names, *parked}
+    unlisted = sorted(n for n in others if re.fullmatch(r"[^.].*\.(patch|diff)", n))
     problems = [f"{n} is listed twice" for n, k in collections.Counter(names).items() if k > 1]
     for name in names:
         if name not in present:
@@ -67,12 +117,18 @@ def load(folder: Path) -> Series:
             hint = f"; did you mean {meant[0]}?" if meant else ""
             problems.append(f"{name} is listed, but the folder has no such file{hint}")
     problems += [f"{name} is in the folder, but is not listed" for name in unlisted]
+    for name in parked:
+        if name in names:
+            problems.append(f"{name} is parked; take its line out, and run `vllm-fork unpark`")
+        elif name not in present:
+            problems.append(f"{name}{SUFFIX} is in the folder, but {name} is not")
     if problems:
         raise ForkError(
             f"{title} does not match its folder:{itemize(problems)}",
             "List each patch once, on a line of its own, and move the others out of the folder.",
         )
-    return Series(folder.name, listing, [read_patch(folder, name) for name in names])
+    patches = [read_patch(folder, name) for name in names]
+    return Series(folder.name, listing, patches, tuple(_read_parked(folder, n) for n in parked))
 
 
 def read_patch(folder: Path, name: str) -> Patch:
@@ -88,6 +144,11 @@ def listed(listing: bytes, title: str = LISTING) -> list[str]:
     return [entry for line in as_text(listing, title).splitlines() if (entry := _entry(line))]
 
 
+def parked_in(folder: Path) -> list[str]:
+    """Return the names of the patches that have a record of being parked."""
+    return sorted(record.stem for record in folder.glob(f"[!.]*{SUFFIX}"))
+
+
 def check_length(title: str, patches: int) -> None:
     if patches > MAX_PATCHES:
         raise ForkError(f"{title} has {patches} patches; the limit is {MAX_PATCHES}.")
@@ -96,6 +157,13 @@ def check_length(title: str, patches: int) -> None:
 def check_size(name: str, size: int) -> None:
     if size > MAX_PATCH_BYTES:
         raise ForkError(f"{name} is larger than the limit of {MAX_PATCH_BYTES >> 20} MiB.")
+
+
+def _read_parked(folder: Path, name: str) -> ParkedPatch:
+    record = folder / (name + SUFFIX)
+    check_size(record.name, record.stat().st_size)
+    title = f"patchset/{folder.name}/{record.name}"
+    return ParkedPatch.parse(read_patch(folder, name), record.read_bytes(), title)
 
 
 def _entry(line: str) -> str:

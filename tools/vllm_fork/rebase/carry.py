@@ -1,7 +1,7 @@
 """Carry patches one after another onto a new tree, and check each alone. Nothing is written."""
 
 import enum
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from vllm_fork.patchset.patch import Patch
@@ -28,6 +28,7 @@ class Outcome(enum.StrEnum):
     MANUAL = "manual"
     MERGED = "merged"
     SKIPPED = "skipped"
+    PARKED = "parked"
     CONFLICT = "conflict"
     FAILED = "failed"
 
@@ -37,7 +38,7 @@ class Outcome(enum.StrEnum):
 
     @property
     def drops(self) -> bool:
-        return self in (Outcome.MERGED, Outcome.SKIPPED)
+        return self in (Outcome.MERGED, Outcome.SKIPPED, Outcome.PARKED)
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,8 @@ class Step:
     """Whether a person's decision, or one that is remembered, has been looked for."""
     conflict_key: object = None
     """If it was resolved by hand, now or earlier: what it had stopped for."""
+    stopped: "Step | None" = None
+    """If it was parked because it stopped: the attempt that did."""
 
     @property
     def patch(self) -> Patch:
@@ -94,6 +97,10 @@ class Carrier:
     """Whether a problem stops the patch. It is reported either way."""
     is_addition: bool = False
     """Whether the patches are new to the fork, so that nobody has accepted their faults."""
+    parked: Collection[str] = ()
+    """The patches that a person has parked."""
+    parks_stops: bool = False
+    """Whether every patch that stops is parked."""
 
     def carry(self, old: Stack, onto: str, start: int = 0) -> Iterator[Step]:
         """Yield a step for each patch from the position `start` on.
@@ -116,8 +123,17 @@ class Carrier:
             return None
         return self._by_hand(step, [])
 
+    def park(self, step: Step) -> Step | None:
+        """Return a step that has stopped as parked, if that was asked for."""
+        if not (self.parks_stops and step.outcome.stops) or step.stopped:
+            return None
+        parent = step.parent
+        return Step(step.original, parent, parent, Outcome.PARKED, is_settled=True, stopped=step)
+
     def _step(self, original: Original, onto: str) -> Step:
         repository, decision = self.index.repository, self.decisions.get(original.patch.name)
+        if original.patch.name in self.parked:
+            return Step(original, onto, onto, Outcome.PARKED, is_settled=True)
         if decision and not decision.diff:
             return Step(original, onto, onto, Outcome.SKIPPED, is_settled=True)
         base, commit, old = original.base, original.commit, original.files

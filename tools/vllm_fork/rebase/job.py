@@ -23,17 +23,17 @@ class Stop:
 
 @dataclass
 class RebaseJob:
-    """A rebase, add or drop, with the decisions made so far."""
+    """A command that carries patches, with the decisions made so far."""
 
     command: str
-    """`rebase`, `add` or `drop`."""
+    """`rebase`, `add`, `drop`, `park` or `unpark`."""
     source: Pin
     """What the patches were written for."""
     target: Pin
     origin: str
     """The state of the patchset at the start. If it changes, the job is over or void."""
     incoming: list[Patch] = field(default_factory=list)
-    """For `add`: the patches to carry onto the series, instead of the series itself."""
+    """For `add` and `unpark`: the patches to carry onto the series, instead of the series."""
     on_series: bool = False
     """Whether those were written on top of the series."""
     auto: bool = True
@@ -43,10 +43,19 @@ class RebaseJob:
     owns_workspace: bool = False
     stop: Stop | None = None
     """None while a command is at work, and so after one was killed."""
+    parked: dict[str, str] = field(default_factory=dict)
+    """The patches that a person has parked, each with the reason."""
+    parks_stops: bool = False
+    """Whether every patch that stops is parked."""
 
     @property
     def series(self) -> str:
         return self.target.name
+
+    @property
+    def stop_reason(self) -> str:
+        """The reason that is recorded for a patch that is parked because it stopped."""
+        return f"It does not carry to {self.target}."
 
 
 def origin(fork: Fork, series: str) -> str:
@@ -71,6 +80,8 @@ class _StoredJob:
     decisions: dict[str, tuple[str | None, bytes]]
     owns_workspace: bool
     stop: Stop | None
+    parked: dict[str, str] = field(default_factory=dict)
+    parks_stops: bool = False
 
 
 def save(fork: Fork, job: RebaseJob) -> None:
@@ -88,6 +99,8 @@ def save(fork: Fork, job: RebaseJob) -> None:
         decisions={name: (each.parent, each.diff) for name, each in job.decisions.items()},
         owns_workspace=job.owns_workspace,
         stop=job.stop,
+        parked=job.parked,
+        parks_stops=job.parks_stops,
     )
     records.write(fork.rebase_record, stored)
 
@@ -114,4 +127,6 @@ def load(fork: Fork) -> RebaseJob | None:
         decisions={name: Decision(*pair) for name, pair in stored.decisions.items()},
         owns_workspace=stored.owns_workspace,
         stop=stored.stop,
+        parked=stored.parked,
+        parks_stops=stored.parks_stops,
     )

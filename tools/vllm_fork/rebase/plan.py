@@ -4,13 +4,15 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from vllm_fork.errors import ForkError
 from vllm_fork.filetree import read_folder
 from vllm_fork.git import Repository
 from vllm_fork.patchset import config
 from vllm_fork.patchset.fork import Fork
 from vllm_fork.patchset.series import Series
+from vllm_fork.process import CommandFailed
 from vllm_fork.pysource.modules import Modules
-from vllm_fork.rebase import diagnosis, kept, overlay_imports, upstream_changes
+from vllm_fork.rebase import diagnosis, git_merge, kept, overlay_imports, upstream_changes
 from vllm_fork.rebase.carry import Carrier, Step
 from vllm_fork.rebase.diagnosis import Diagnosis
 from vllm_fork.rebase.finding import Finding, Findings
@@ -70,15 +72,14 @@ def make(fork: Fork, job: RebaseJob, *, trial: bool) -> Plan:
         if job.incoming:
             plan.start = stack.apply(repository, job.target, plan.current).commits
             incoming = Series(job.series, b"", job.incoming)
-            old = stack.apply(
-                repository, job.source, incoming, plan.start[-1] if job.on_series else None
-            )
+            old = stack.apply(repository, job.source, incoming, _incoming_base(plan, index))
         else:
             old = stack.apply(repository, job.source, plan.current)
         rerere = RecordedResolutions(fork.state / "resolutions", index, fork.patchset / kept.FOLDER)
         onto, is_addition = repository.tree_of(plan.start[-1]), bool(job.incoming)
+        options = job.auto, job.verify, is_addition, job.parked, job.parks_stops
         carrier = VerifiedCarrier(
-            Carrier(index, rerere, job.decisions, job.auto, job.verify, is_addition),
+            Carrier(index, rerere, job.decisions, *options),
             TypeCheck(old, onto, job.target, overlay, is_addition, Path(scratch)),
             is_trial=trial,
         )
@@ -99,8 +100,26 @@ def make(fork: Fork, job: RebaseJob, *, trial: bool) -> Plan:
     return plan
 
 
+def _incoming_base(plan: Plan, index: stack.Index) -> str | None:
+    """The commit that the incoming patches apply to, unless it is their pin's."""
+    job = plan.job
+    if job.on_series:
+        return plan.start[-1]
+    parked = plan.current.find_parked(job.incoming[0].name) if job.command == "unpark" else None
+    if not (parked and parked.base):
+        return None
+    try:
+        tree = index.apply(job.source.commit, parked.base)
+    except CommandFailed as failure:
+        raise ForkError(
+            f"The record of {parked.name} does not fit {job.source}:{failure.tail}", "Restore it."
+        ) from None
+    return git_merge.commit_on(index.repository, tree, job.source.commit)
+
+
 def _explain_stops(plan: Plan, repository: Repository) -> None:
-    job, stopped = plan.job, [step for step in plan.steps if step.outcome.stops]
+    attempts = (step.stopped or step for step in plan.steps)
+    job, stopped = plan.job, [step for step in attempts if step.outcome.stops]
     other_side = "The series" if job.source == job.target else "Upstream"
     for position, step in enumerate(stopped):
         found = diagnosis.of(repository, step, stopped[:position], other_side)

@@ -24,6 +24,7 @@ _OUTCOMES = {
     "manual": "resolved by hand",
     "merged": "dropped, as upstream has merged it",
     "skipped": "dropped on request",
+    "parked": "parked",
     "conflict": "conflict",
     "failed": "failed verification",
     "waiting": "not tried yet",
@@ -71,6 +72,8 @@ def _state(plan: Plan) -> str:
 
 
 def _patch(plan: Plan, step: Step) -> dict[str, object]:
+    if step.stopped:
+        return _patch(plan, step.stopped) | {"outcome": step.outcome.value, "effect": None}
     conflicts, found = [], plan.diagnoses.get(step.patch.name)
     for conflict in step.conflicts:
         changes = plan.upstream_side[step.patch.name, conflict.unmerged.path]
@@ -109,6 +112,10 @@ def _stop(plan: Plan, step: Step, found: Diagnosis) -> dict[str, str]:
         fix = (
             f"run `vllm-fork rebase{series}{remote}{archive} --to {target}`, and fix it at the stop"
         )
+        drop = f"`vllm-fork drop{series} {shlex.quote(step.patch.name)}`"
+    elif job.parks_stops:
+        unpark = f"vllm-fork unpark{series} {shlex.quote(step.patch.name)}"
+        fix = f"run `{unpark}`, and fix it at the stop"
         drop = f"`vllm-fork drop{series} {shlex.quote(step.patch.name)}`"
     advice = {
         Cause.ADOPTED: f"compare the two; {drop} drops the patch, or else {fix}",

@@ -12,7 +12,7 @@ from vllm_fork.errors import CheckFailed, ForkError, itemize
 from vllm_fork.patchset import transaction
 from vllm_fork.patchset.config import VLLM, Pin
 from vllm_fork.patchset.fork import CONFIG, Fork
-from vllm_fork.rebase import conflict_workspace, job, kept, plan, report, terminal
+from vllm_fork.rebase import conflict_workspace, job, kept, parking, plan, report, terminal
 from vllm_fork.rebase.carry import Decision, Outcome
 from vllm_fork.rebase.job import RebaseJob
 from vllm_fork.rebase.plan import Plan
@@ -40,13 +40,18 @@ def rebase(
     auto: bool = True,
     verify: bool = True,
     fix_imports: bool = False,
+    park: bool = False,
 ) -> Plan:
-    """Move a series to `target`, or with `check` only plan it. Return the plan."""
+    """Move a series to `target`, or with `check` only plan it. Return the plan.
+
+    With `park`, each patch that stops is parked.
+    """
     with fork.locked():
         source, origin = fork.pin(target.name), job.origin(fork, target.name)
         new = RebaseJob(
             "rebase", source, target, origin, auto=auto, verify=verify, fix_imports=fix_imports
         )
+        new.parks_stops = park
         if check or source == target:
             return plan.make(fork, new, trial=True)
         if target.name == VLLM:
@@ -54,8 +59,8 @@ def rebase(
         return advance(fork, new)
 
 
-def resume(fork: Fork, *, skip: bool, verify: bool, fix_imports: bool) -> Plan:
-    """Go on with a stopped job, with what is staged or without the stopped patch."""
+def resume(fork: Fork, *, skip: bool, verify: bool, fix_imports: bool, park: bool = False) -> Plan:
+    """Go on with a stopped job, with what is staged, or with its patch skipped or parked."""
     with fork.locked():
         current = _require_job(fork)
         if job.origin(fork, current.series) != current.origin:
@@ -65,9 +70,11 @@ def resume(fork: Fork, *, skip: bool, verify: bool, fix_imports: bool) -> Plan:
                 "you have resolved and continued from are remembered.",
             )
         stop, opened = current.stop, Workspace.find(fork, current.series)
-        if skip and not (stop and stop.patch):
+        if (skip or park) and not (stop and stop.patch):
             raise ForkError("The rebase is not stopped at a patch.", "Use --continue or --abort.")
-        if stop and (skip or opened):
+        if park and stop and stop.patch:
+            current.parked[stop.patch] = current.stop_reason
+        elif stop and (skip or opened):
             decision = Decision()
             if opened and not skip:
                 decision = conflict_workspace.read_resolution(
@@ -111,7 +118,7 @@ def abort(fork: Fork, *, keep: bool = False) -> None:
         current = _require_job(fork)
         if keep:
             keep_resolutions(fork, _plan_with_what_is_staged(fork, current))
-        current.stop, current.decisions = None, {}
+        current.stop, current.decisions, current.parked = None, {}, {}
         job.save(fork, current)
         _close(fork, current)
 
@@ -160,7 +167,11 @@ def changes_for(fork: Fork, finished: Plan) -> FileUpdates:
     for step in finished.steps:
         if not step.outcome.drops:
             commits[step.patch.name] = Commit(step.parent, step.tree, step.patch.description)
-    changes = patch_files.changes(repository, finished.current, commits) | finished.overlay_changes
+    series = parking.apply(finished)
+    if current.command == "unpark" and current.incoming[0].name in commits:
+        commits = parking.restore_order(repository, series, commits)
+    changes = patch_files.difference(finished.current, series)
+    changes |= patch_files.changes(repository, series, commits) | finished.overlay_changes
     if current.target != fork.pin(current.series):
         from vllm_fork.patchset import edit_config  # Slow to import.
 

@@ -25,8 +25,8 @@ class VerifiedCarrier:
     def carry(self) -> tuple[list[Step], Findings]:
         """Return the steps, and what the type check found in the overlay.
 
-        One round is enough, unless a patch that merged is replaced by a resolution: the patches
-        after that one are then merged and checked again.
+        One round is enough, unless a patch that merged is replaced by a resolution, or a patch
+        is parked: those after it are then merged and checked again.
         """
         merged: list[Step] = []
         while True:
@@ -37,7 +37,7 @@ class VerifiedCarrier:
             if not self.is_trial:
                 steps = list(_up_to_a_stop(steps))
             for position, automatic in enumerate(steps):
-                if step := self.carrier.settle(automatic):
+                if step := self.carrier.settle(automatic) or self.carrier.park(automatic):
                     merged[position:] = [step]
                     break
             else:

@@ -132,7 +132,7 @@ def _commits(repository: Repository, workspace: Workspace, pin: Pin, head: str) 
 
 def _changes(repository: Repository, current: Series, commits: list[Commit]) -> FileUpdates:
     predecessors = _match([patch_files.render(repository, c) for c in commits], current.patches)
-    taken = {each.name for each in current.patches}
+    taken = set(current.files)
     names = []
     for position, commit in enumerate(commits):
         if position in predecessors:

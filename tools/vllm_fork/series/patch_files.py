@@ -46,6 +46,13 @@ def changes(repository: Repository, current: Series, commits: dict[str, Commit])
     return {f"{current.name}/{name}": content for name, content in files.items()}
 
 
+def difference(old: Series, new: Series) -> FileUpdates:
+    """Return the file updates that make one series the other."""
+    before, after = old.files, new.files
+    changed = [name for name in before | after if before.get(name) != after.get(name)]
+    return {f"{new.name}/{name}": after.get(name) for name in changed}
+
+
 def describe(fork: Fork, pending: FileUpdates) -> list[str]:
     """Return a line for each file. Call it before the changes are made."""
 
