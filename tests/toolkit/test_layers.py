@@ -10,8 +10,8 @@ ORDER = [
     *("errors", "text", "credentials", "filetree", "console", "markup", "machine", "bundled"),
     *("process", "storage", "records", "git"),
     *("package_index", "pysource", "patchset", "sync", "series", "build", "run", "gate"),
-    *("rebase", "intake", "release", "nightly"),
-    *("status", "doctor", "cli", "__main__"),
+    *("rebase", "variants", "intake", "release", "nightly"),
+    *("cache", "status", "doctor", "cli", "__main__"),
 ]
 
 

@@ -44,6 +44,7 @@ def read(file: Path, kind: type[_Record], remedy: str) -> _Record:
 
 def read_cached(file: Path, kind: type[_Record]) -> _Record | None:
     """Return the record in a file of the cache, or None if it has to be made again."""
+    storage.renew(file)
     try:
         return read(file, kind, "")
     except (OSError, UnreadableRecord):

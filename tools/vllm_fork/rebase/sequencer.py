@@ -158,6 +158,16 @@ def land(fork: Fork, current: RebaseJob, changes: FileUpdates) -> None:
 
 def changes_for(fork: Fork, finished: Plan) -> FileUpdates:
     """Return the files of the patchset that a finished plan changes."""
+    changes, target = series_changes(finished) | finished.overlay_changes, finished.job.target
+    if target != fork.pin(target.name):
+        from vllm_fork.patchset import edit_config  # Slow to import.
+
+        changes[CONFIG] = edit_config.with_pin((fork.patchset / CONFIG).read_bytes(), target)
+    return changes
+
+
+def series_changes(finished: Plan) -> FileUpdates:
+    """Return the files of its series that a finished plan changes."""
     repository, current = finished.repository, finished.job
     kept = zip(finished.current.patches, finished.start, finished.start[1:], strict=False)
     commits = {
@@ -171,14 +181,7 @@ def changes_for(fork: Fork, finished: Plan) -> FileUpdates:
     if current.command == "unpark" and current.incoming[0].name in commits:
         commits = parking.restore_order(repository, series, commits)
     changes = patch_files.difference(finished.current, series)
-    changes |= patch_files.changes(repository, series, commits) | finished.overlay_changes
-    if current.target != fork.pin(current.series):
-        from vllm_fork.patchset import edit_config  # Slow to import.
-
-        changes[CONFIG] = edit_config.with_pin(
-            (fork.patchset / CONFIG).read_bytes(), current.target
-        )
-    return changes
+    return changes | patch_files.changes(repository, series, commits)
 
 
 def advance(fork: Fork, current: RebaseJob) -> Plan:

@@ -74,7 +74,7 @@ class _Checker:
     vllm: Pin
 
     def problems(self, sources: list[Source]) -> Iterator[str]:
-        unseen = [source for source in sources if not self._marker(source).exists()]
+        unseen = [source for source in sources if not storage.renew(self._marker(source))]
         if not unseen:
             return
         oldest = min(self._pythons)

@@ -119,6 +119,7 @@ def create(fork: Fork, applied: Stack) -> Workspace:
         raise ForkError(
             f"{path} exists, but `vllm-fork edit` did not make it.", "Move it away first."
         )
+    storage.write(path.parent / ".gitignore", b"*\n")  # Or `git add` would record a gitlink.
     with storage.staged(path) as draft:
         new = Workspace(name, draft)
         new.repository.create()
