@@ -84,6 +84,18 @@ class Repository:
             return None
         return cls(Path(found), work_tree)
 
+    @classmethod
+    def enclosing(cls, folder: Path) -> "Repository | None":
+        """Return the nearest repository above `folder`, which need not exist.
+
+        Like git, this passes over a stranger's repository, whose settings could run commands.
+        """
+        owners = {os.geteuid(), folder.stat().st_uid} if folder.exists() else {os.geteuid()}
+        for parent in folder.parents:
+            if os.path.exists(parent / ".git") and (found := cls.of(parent)):
+                return found if (parent / ".git").stat().st_uid in owners else None
+        return None
+
     def create(self) -> None:
         """Make the repository, or complete it. Its checkouts hold each blob byte for byte."""
         (self.git_dir / "info").mkdir(parents=True, exist_ok=True)
@@ -151,6 +163,23 @@ class Repository:
             mode, _, object_id = facts.split()
             found[path] = Entry(mode, object_id)
         return found
+
+    def staged(self, path: str) -> dict[str, Entry]:
+        """Return what the index holds at or under `path`."""
+        found = {}
+        for record in self.text("ls-files", "--stage", "-z", "--", path).split("\0")[:-1]:
+            facts, _, name = record.partition("\t")
+            mode, object_id, _ = facts.split()
+            found[name] = Entry(mode, object_id)
+        return found
+
+    def ignores(self, path: str) -> bool:
+        """Return whether a path is untracked, and `git add` would leave it so."""
+        try:  # This command refuses literal pathspecs, and expands no pattern anyway.
+            self.run("check-ignore", "--quiet", f"./{path}", env={"GIT_LITERAL_PATHSPECS": "0"})
+        except CommandFailed:
+            return False
+        return True
 
     def blobs(self, names: Iterable[str]) -> list[bytes]:
         """Return the contents of objects that are known to exist, through one process."""

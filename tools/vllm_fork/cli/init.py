@@ -27,7 +27,11 @@ def init(
     rev: str | None,
     label: str | None,
 ) -> None:
-    """Start a new fork in DIR, from this patchset or with none."""
+    """Start a new fork in DIR, from this patchset or with none.
+
+    Inside a git repository, the fork becomes a sub-folder of it. For a repository of its own
+    there, run `git init DIR` first.
+    """
     from vllm_fork.intake import init
 
     if version and (remote or rev):

@@ -16,8 +16,13 @@ def sync(start: Path, check: bool, force: bool) -> None:
     """Make upstream/ and its gitlink match the pin."""
     from vllm_fork.sync import submodule
 
-    if check:
-        submodule.check(forks.find(start))
+    fork = forks.find(start)
+    if not check:
+        console.say(f"upstream/ is at {submodule.sync(fork, force)}.")
+        return
+    submodule.check(fork)
+    if submodule.has_gitlink(fork):
         console.say("The submodule agrees with the pin.")
     else:
-        console.say(f"upstream/ is at {submodule.sync(forks.find(start), force)}.")
+        place = "in a sub-folder of its repository" if fork.subfolder else "not in a repository"
+        console.say(f"Nothing to sync. The fork is {place}, so upstream/ has no gitlink.")

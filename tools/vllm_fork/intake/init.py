@@ -8,10 +8,11 @@ from pathlib import Path
 import tomlkit
 from tomlkit.exceptions import TOMLKitError
 
-from vllm_fork import bundled, process, storage
+from vllm_fork import bundled, console, process, storage
 from vllm_fork.errors import ForkError
-from vllm_fork.filetree import File, read_folder
+from vllm_fork.filetree import File
 from vllm_fork.git import Repository
+from vllm_fork.intake import workflows
 from vllm_fork.patchset import config, edit_config, series
 from vllm_fork.patchset.config import VLLM, Pin
 from vllm_fork.patchset.fork import CONFIG, GATE, Fork
@@ -20,7 +21,6 @@ from vllm_fork.rebase.plan import Plan
 from vllm_fork.sync import releases, remotes, store, submodule
 from vllm_fork.text import as_text
 
-_WORKFLOWS = ".github"
 _IGNORED = b"/.venv/\n/dist/\n/work/\n/patchset/.pending/\n__pycache__/\n"
 _ATTRIBUTES = b"# The wheel's digest covers these bytes, so keep them.\n/patchset/** -text\n"
 _EMPTY = f"""\
@@ -62,14 +62,18 @@ def init(
     if label is not None:
         files[CONFIG] = File(edit_config.with_release(files[CONFIG].content, "label", label))
     store.ensure(wanted if empty else current)
+    fork = Fork(folder, folder / "patchset")
+    github = workflows.files_for(fork, template)
+    workflows.require_no_others(github, "Remove them, or name another folder.")
 
-    own = template.patchset.parent
     contents = {
-        f"{_WORKFLOWS}/{path}": file for path, file in read_folder(own / _WORKFLOWS).items()
+        str(path.relative_to(folder)): file
+        for path, file in github.items()
+        if path.is_relative_to(folder)
     }
     contents |= {
         ".gitattributes": File(_ATTRIBUTES),
-        ".gitignore": File(_IGNORED),
+        ".gitignore": File(_IGNORED + b"/upstream/\n" if fork.subfolder else _IGNORED),
         "tools/rebase.py": File(bundled.REBASE_SCRIPT.read_bytes(), executable=True),
     }
     contents |= {f"patchset/{path}": file for path, file in reversed(files.items())}
@@ -79,16 +83,22 @@ def init(
         nullcontext(folder) if folder.exists() else storage.staged(folder) as root,
     ):
         root.mkdir(exist_ok=True)
-        Repository(root / ".git", root).run(
-            "init", "--quiet", "--template=", "--initial-branch=main"
-        )
+        if fork.subfolder:  # A fork that was here before may have left a rebase under way.
+            fork.rebase_record.unlink(missing_ok=True)
+        else:
+            Repository(root / ".git", root).run(
+                "init", "--quiet", "--template=", "--initial-branch=main"
+            )
         for path, file in contents.items():
             storage.write(root / path, file.content)
             if file.executable:
                 mode = (root / path).stat().st_mode
                 (root / path).chmod(mode | (mode & 0o444) >> 2)
 
-    fork = Fork(folder, folder / "patchset")
+    for written in workflows.write(github):
+        console.say(f"Wrote {written}, where GitHub reads it.")
+
+    fork = Fork(folder, folder / "patchset")  # It may have a repository of its own now.
     submodule.sync(fork)
     if empty or wanted in (current, fork.pin(VLLM)):
         return None

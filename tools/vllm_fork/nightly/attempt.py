@@ -8,7 +8,6 @@ from vllm_fork.build import version, wheel, wheel_info
 from vllm_fork.errors import ForkError
 from vllm_fork.gate import pipeline, reports
 from vllm_fork.gate.options import GateOptions
-from vllm_fork.git import Repository
 from vllm_fork.nightly import type_check
 from vllm_fork.nightly.outcome import CONFLICT, FAILED, QUIET, READY, NightlyOutcome
 from vllm_fork.patchset import edit_config
@@ -23,7 +22,7 @@ _TESTS_LISTED = 30
 
 def try_newest(fork: Fork, branch: str) -> NightlyOutcome:
     """Rebase this checkout onto the newest release, test it, and return what was found."""
-    repository, _ = preconditions.require_committed(fork, fork.load())
+    preconditions.require_committed(fork, fork.load())
     pinned = fork.pin(VLLM)
     newest = resolve_pin.resolve(fork.root, pinned, None)
     found = NightlyOutcome(format=1, state=QUIET, release=newest.release)
@@ -31,7 +30,7 @@ def try_newest(fork: Fork, branch: str) -> NightlyOutcome:
         carries, text = _check(fork, newest)
         found = replace(found, state=CONFLICT, report=text)
         if carries:
-            rebase_and_renumber(fork, repository, newest)
+            rebase_and_renumber(fork, newest)
             found = _test(fork, found)
     try:
         carries, text = _check(fork, resolve_pin.resolve(fork.root, fork.pin(VLLM), branch))
@@ -41,12 +40,12 @@ def try_newest(fork: Fork, branch: str) -> NightlyOutcome:
     return replace(found, warning="" if carries else text)
 
 
-def rebase_and_renumber(fork: Fork, repository: Repository, newest: Pin) -> None:
+def rebase_and_renumber(fork: Fork, newest: Pin) -> None:
     """Rebase, and take the next release number if this one is spent."""
     if not sequencer.rebase(fork, newest, fix_imports=True).is_complete:
         sequencer.abort(fork)
         raise ForkError(f"The series does not carry to {newest} here.")
-    last = max((release.number for release in history.from_tags(repository)), default=0)
+    last = max((release.number for release in history.from_tags(fork)), default=0)
     if fork.config().number <= last:
         with fork.locked():
             file = fork.patchset / CONFIG

@@ -4,6 +4,7 @@ The job that ran it is trusted for words only: the rebase is made again, and mus
 patchset.
 """
 
+import tempfile
 from collections.abc import Iterator
 
 from vllm_fork import git
@@ -16,13 +17,12 @@ from vllm_fork.patchset.config import VLLM
 from vllm_fork.patchset.fork import Fork
 from vllm_fork.release import github, preconditions
 from vllm_fork.release.github import GitHub
-from vllm_fork.sync import resolve_pin
+from vllm_fork.sync import resolve_pin, submodule
 
 BRANCH = "nightly-rebase"
 LABEL = "nightly"
 
 _REMOTE = "origin"
-_FETCHED = "refs/vllm-fork/nightly"
 _EARLY_WARNING = "Early warning: the series will not carry to upstream's next release"
 
 
@@ -31,89 +31,103 @@ def publish(fork: Fork, found: NightlyOutcome) -> Iterator[str]:
     client = GitHub(fork.root)
     if found.state == READY:
         yield from _update_pull_request(fork, client, found)
-    yield from _update_issue(client, found)
+    yield from _update_issue(fork, client, found)
 
 
 def _update_pull_request(fork: Fork, client: GitHub, found: NightlyOutcome) -> Iterator[str]:
-    title = f"Rebase onto vLLM {found.release}"
+    title, branch = _title(fork, f"Rebase onto vLLM {found.release}"), fork.qualify(BRANCH)
     fields = "number,state,title,isCrossRepository"
-    listed = client.list("pr", "--head", BRANCH, "--state", "all", fields=fields)
+    listed = client.list("pr", "--head", branch, "--state", "all", fields=fields)
     ours = [each for each in listed if not each["isCrossRepository"]]
     opened = next((each for each in ours if each["state"] == "OPEN"), None)
     if not opened and any(each["title"] == title for each in ours):
         return  # A maintainer has closed it.
 
     repository, head = preconditions.require_committed(fork, fork.load())
-    theirs = _fetch_branch(repository)
+    theirs = _fetch_branch(repository, branch)
     if opened and theirs and repository.text("log", "-1", "--format=%ce", theirs) != git.EMAIL:
-        yield f"Left #{opened['number']} as it is: someone has added commits to {BRANCH}."
+        yield f"Left #{opened['number']} as it is: someone has added commits to {branch}."
         return
     commit = _commit_rebase(fork, repository, head, found, title)
     is_new = not theirs or any(
-        change.path.startswith("patchset/") for change in repository.changes(theirs, commit)
+        change.path.startswith(fork.in_repository("patchset/"))
+        for change in repository.changes(theirs, commit)
     )
     if opened and not is_new and opened["title"] == title:
         return
-    lease = f"--force-with-lease=refs/heads/{BRANCH}:{theirs or ''}"
-    repository.run_remote("push", "--quiet", lease, _REMOTE, f"{commit}:refs/heads/{BRANCH}")
+    lease = f"--force-with-lease=refs/heads/{branch}:{theirs or ''}"
+    repository.run_remote("push", "--quiet", lease, _REMOTE, f"{commit}:refs/heads/{branch}")
     body = github.truncate_body(found.report)
     if opened:
         client.run("pr", "edit", str(opened["number"]), "--title", title, body=body)
         yield f"Updated #{opened['number']}: {title}"
     else:
-        url = client.run("pr", "create", "--head", BRANCH, "--title", title, body=body)
+        url = client.run("pr", "create", "--head", branch, "--title", title, body=body)
         yield f"Opened {url}"
     # What the default token opens or pushes starts no workflow, but one that it dispatches runs.
-    client.run("workflow", "run", "ci.yml", "--ref", BRANCH)
+    client.run("workflow", "run", fork.qualify("ci.yml"), "--ref", branch)
 
 
-def _fetch_branch(repository: Repository) -> str | None:
-    if not repository.run_remote("ls-remote", _REMOTE, f"refs/heads/{BRANCH}"):
+def _title(fork: Fork, text: str) -> str:
+    return f"{fork.subfolder}: {text}" if fork.subfolder else text
+
+
+def _fetch_branch(repository: Repository, branch: str) -> str | None:
+    if not repository.run_remote("ls-remote", _REMOTE, f"refs/heads/{branch}"):
         return None
-    repository.fetch(_REMOTE, f"+refs/heads/{BRANCH}:{_FETCHED}", depth=())
-    return repository.resolve(_FETCHED)
+    fetched = f"refs/vllm-fork/{branch}"
+    repository.fetch(_REMOTE, f"+refs/heads/{branch}:{fetched}", depth=())
+    return repository.resolve(fetched)
 
 
 def _commit_rebase(
     fork: Fork, repository: Repository, head: str, found: NightlyOutcome, title: str
 ) -> str:
-    attempt.rebase_and_renumber(
-        fork, repository, resolve_pin.resolve(fork.root, fork.pin(VLLM), found.release)
-    )
+    """Rebase, and commit that alone: whatever else is staged stays out."""
+    attempt.rebase_and_renumber(fork, resolve_pin.resolve(fork.root, fork.pin(VLLM), found.release))
     if version.digest(fork.load()) != found.digest:
         raise ForkError(
             f"Rebasing onto {found.release} here gives another patchset than passed the gate.",
             "Run both steps of the nightly on the same commit.",
         )
-    repository.run("add", "--all", "--", "patchset")
+    paths = [fork.in_repository("patchset")]
+    if submodule.has_gitlink(fork):
+        paths.append(fork.in_repository(submodule.PATH))
+    if not fork.subfolder:
+        paths.append(".gitmodules")
+    with tempfile.TemporaryDirectory() as scratch:
+        index = {"GIT_INDEX_FILE": f"{scratch}/index"}
+        repository.run("read-tree", head, env=index)
+        repository.run("add", "--all", "--", *paths, env=index)
+        tree = repository.text("write-tree", env=index)
     author = {"GIT_AUTHOR_NAME": git.NAME, "GIT_AUTHOR_EMAIL": git.EMAIL}
-    tree = repository.text("write-tree")
     return repository.text("commit-tree", "-p", head, "-m", title, tree, env=author)
 
 
-def _update_issue(client: GitHub, found: NightlyOutcome) -> Iterator[str]:
+def _update_issue(fork: Fork, client: GitHub, found: NightlyOutcome) -> Iterator[str]:
     check = "type check" if found.types_passed is False else "gate"
     titles: dict[str, str] = {
         CONFLICT: f"The series does not carry to vLLM {found.release}",
         FAILED: f"The series fails the {check} on vLLM {found.release}",
     }
-    title = titles.get(found.state)
+    label, early_warning = fork.qualify(LABEL), _title(fork, _EARLY_WARNING)
+    title = _title(fork, titles[found.state]) if found.state in titles else None
     parts = [found.report] if title else []
     if found.warning:
-        title = title or _EARLY_WARNING
+        title = title or early_warning
         parts.append(f"# {_EARLY_WARNING}\n\n{found.warning}")
     body = github.truncate_body("\n".join(parts))
-    listed = client.list("issue", "--label", LABEL, "--state", "open", fields="number,title,body")
+    listed = client.list("issue", "--label", label, "--state", "open", fields="number,title,body")
     opened = listed[0] if listed else None
     if title and not opened:
-        client.run("label", "create", LABEL, "--force")
-        url = client.run("issue", "create", "--label", LABEL, "--title", title, body=body)
+        client.run("label", "create", label, "--force")
+        url = client.run("issue", "create", "--label", label, "--title", title, body=body)
         yield f"Opened {url}"
     elif title and opened and (opened["title"], opened["body"].strip()) != (title, body):
         client.run("issue", "edit", str(opened["number"]), "--title", title, body=body)
         if opened["title"] != title:  # An edit notifies nobody.
             client.run("issue", "comment", str(opened["number"]), body=f"{title}.")
         yield f"Updated #{opened['number']}: {title}"
-    elif opened and not title and (found.warning is not None or opened["title"] != _EARLY_WARNING):
+    elif opened and not title and (found.warning is not None or opened["title"] != early_warning):
         client.run("issue", "close", str(opened["number"]))
         yield f"Closed #{opened['number']}."

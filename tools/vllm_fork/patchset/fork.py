@@ -1,10 +1,12 @@
 """A fork on disk, and a consistent snapshot of its patchset."""
 
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from urllib.parse import quote
 
 from vllm_fork import bundled, console, storage
 from vllm_fork.errors import ForkError
@@ -13,9 +15,13 @@ from vllm_fork.git import Repository
 from vllm_fork.patchset import config, series, transaction
 from vllm_fork.patchset.config import Config, Pin
 from vllm_fork.patchset.series import Series
+from vllm_fork.text import encode
 
 CONFIG = "fork.toml"
 GATE = "gate.toml"
+LOCAL_STATE = ".vllm-fork"
+
+_LONGEST_QUALIFIER = 40  # A label on GitHub has at most 50 characters.
 
 
 @dataclass(frozen=True)
@@ -63,15 +69,62 @@ class Fork:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Lock the fork, and finish or discard any change that was cut short."""
+        if self.patchset.parent == self.root:
+            storage.note_fork(self.root)
         with storage.locked(self.patchset):
             transaction.recover(self.patchset)
+            self._ignore_local_state()
             yield
 
     @cached_property
+    def repository(self) -> Repository | None:
+        """The fork's own repository, or else a larger one that has it and does not ignore it."""
+        if own := Repository.of(self.root):
+            return own
+        larger = Repository.enclosing(self.root)
+        if larger is None or larger.ignores(f"{self._path_in(larger)}/patchset/{CONFIG}"):
+            return None
+        return larger
+
+    @property
+    def subfolder(self) -> str:
+        """The fork's path in a larger repository. It is empty for any other fork."""
+        if self.repository is None or self.repository.work_tree == self.root:
+            return ""
+        return self._path_in(self.repository)
+
+    def in_repository(self, path: str) -> str:
+        """Return a path of the fork as its repository names it."""
+        return f"{self.subfolder}/{path}" if self.subfolder else path
+
+    def qualify(self, name: str) -> str:
+        """Return the name of a tag, branch, label or workflow that is this fork's alone."""
+        if not self.subfolder:
+            return name
+        qualifier = re.sub(r"[^A-Za-z0-9_]+", "-", self.subfolder).strip("-")
+        if not 0 < len(qualifier) <= _LONGEST_QUALIFIER or not self.subfolder.isascii():
+            qualifier = f"{qualifier[-30:]}-{storage.key(self.subfolder)[:8]}".strip("-")
+        return f"{qualifier}-{name}"
+
+    @cached_property
     def state(self) -> Path:
-        """The folder of this clone's own state, where `git clean` cannot reach it."""
-        repository = Repository.of(self.root)
-        return repository.git_dir / "vllm-fork" if repository else self.root / ".vllm-fork"
+        """The folder of this clone's own state: if possible, where `git clean` cannot reach it."""
+        local = self.root / LOCAL_STATE
+        if self.repository is None or (self.subfolder and local.is_dir()):
+            return local
+        if self.subfolder:
+            return self.repository.git_dir / "vllm-forks" / quote(encode(self.subfolder), safe="")
+        return self.repository.git_dir / "vllm-fork"
+
+    def _path_in(self, repository: Repository) -> str:
+        assert repository.work_tree is not None
+        return self.root.relative_to(repository.work_tree).as_posix()
+
+    def _ignore_local_state(self) -> None:
+        file = self.root / LOCAL_STATE / ".gitignore"
+        if file.parent.is_dir() and not file.exists():
+            with suppress(OSError):  # The fork may be read-only.
+                file.write_bytes(b"*\n")
 
     @property
     def dist(self) -> Path:

@@ -25,7 +25,7 @@ def release(
     on_github: bool,
 ) -> Path:
     """Write the release's folder and the index, if the wheel is fit. Return the folder."""
-    repository, commit = preconditions.require_committed(fork, patchset)
+    _, commit = preconditions.require_committed(fork, patchset)
     wheel = (
         wheel_info.read(path)
         if path
@@ -38,10 +38,10 @@ def release(
         )
     wheel.require_from(patchset)
     verdicts, number = preconditions.require_passing_verdicts(fork, wheel), patchset.config.number
-    elsewhere = history.from_tags(repository, but_at=commit)
+    elsewhere = history.from_tags(fork, but_at=commit)
     if on_github:
         github = GitHub(fork.root)
-        elsewhere += history.from_github(github)
+        elsewhere += history.from_github(fork, github)
         base_url = base_url or f"{github.url()}/releases/download"
 
     files = {
@@ -52,10 +52,10 @@ def release(
         kind = "gpu" if verdict.hardware.gpus else "cpu"
         files[f"gate-{kind}.md"] = reports.summary(verdict)
         files[f"gate-{kind}.json"] = verdict.to_json() + "\n"
-    folder = out / history.tag(number)
+    folder = out / history.tag(fork, number)
     with storage.locked(out), process.uninterrupted():
-        here = history.from_folder(out, base_url)
-        preconditions.require_unused_number(number, elsewhere + here, tag)
+        here = history.from_folder(fork, out, base_url)
+        preconditions.require_unused_number(fork, number, elsewhere + here, tag)
         with storage.staged(folder) as draft:
             for name, text in files.items():
                 storage.write(draft / name, encode(text))
@@ -65,7 +65,7 @@ def release(
                 raise ForkError(f"{wheel.path} changed while it was being copied.")
             (draft / history.CHECKSUMS).write_text("".join(f"{s}  {n}\n" for n, s in sums.items()))
             # The index comes first: if the folder never appears, the next run writes it anew.
-            url = history.address(base_url, number, wheel.path.name)
+            url = history.address(base_url, folder.name, wheel.path.name)
             ours = history.ReleasedWheel(wheel.path.name, url, sums[wheel.path.name])
             simple_index.write(
                 out / "simple", [*here, *elsewhere, history.Release(number, "", (ours,))]

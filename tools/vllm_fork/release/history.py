@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
-from vllm_fork.git import Repository
+from vllm_fork.patchset.fork import Fork
 from vllm_fork.release.github import GitHub
 
 CHECKSUMS = "SHA256SUMS"
@@ -25,38 +25,42 @@ class Release:
     wheels: tuple[ReleasedWheel, ...] = ()
 
 
-def tag(number: int) -> str:
-    return f"release-{number}"
+def tag(fork: Fork, number: int) -> str:
+    """Return the name of a release's tag and of its folder."""
+    return fork.qualify(f"release-{number}")
 
 
-def from_tags(repository: Repository, but_at: str | None = None) -> list[Release]:
+def from_tags(fork: Fork, but_at: str | None = None) -> list[Release]:
     """Return the releases that have a tag, except one on the commit `but_at`."""
-    names = repository.text("tag", "--list", "release-*").split()
+    repository = fork.repository
+    assert repository is not None
+    names = repository.text("tag", "--list", fork.qualify("release-*")).split()
     return [
         Release(number, f"the tag {name}")
         for name in names
-        if (number := _number(name)) and repository.resolve(f"refs/tags/{name}") != but_at
+        if (number := _number(fork, name)) and repository.resolve(f"refs/tags/{name}") != but_at
     ]
 
 
-def from_folder(folder: Path, base_url: str | None) -> list[Release]:
+def from_folder(fork: Fork, folder: Path, base_url: str | None) -> list[Release]:
     """Return the releases that have been assembled in `folder`."""
     found = []
-    for listing in sorted(folder.glob(f"release-*/{CHECKSUMS}")):
-        if number := _number(listing.parent.name):
+    for listing in sorted(folder.glob(fork.qualify(f"release-*/{CHECKSUMS}"))):
+        if number := _number(fork, listing.parent.name):
             rows = re.findall(r"(?m)^(\w+)  (.*\.whl)$", listing.read_text())
             wheels = (
-                ReleasedWheel(name, address(base_url, number, name), sha) for sha, name in rows
+                ReleasedWheel(name, address(base_url, listing.parent.name, name), sha)
+                for sha, name in rows
             )
             found.append(Release(number, str(listing.parent), tuple(wheels)))
     return found
 
 
-def from_github(github: GitHub) -> list[Release]:
+def from_github(fork: Fork, github: GitHub) -> list[Release]:
     """Ask GitHub for the releases that it has."""
     found = []
     for release in github.releases():
-        if number := _number(release["tag_name"]):
+        if number := _number(fork, release["tag_name"]):
             wheels = (
                 ReleasedWheel(
                     a["name"], a["browser_download_url"], (a.get("digest") or "")[7:] or None
@@ -68,11 +72,11 @@ def from_github(github: GitHub) -> list[Release]:
     return found
 
 
-def address(base_url: str | None, number: int, name: str) -> str:
+def address(base_url: str | None, release: str, name: str) -> str:
     """Return a wheel's URL. With no base, it is relative to the project's page in the index."""
-    return f"{(base_url or '../..').rstrip('/')}/{tag(number)}/{quote(name)}"
+    return f"{(base_url or '../..').rstrip('/')}/{release}/{quote(name)}"
 
 
-def _number(name: str) -> int | None:
-    found = re.fullmatch(r"release-(\d+)", name)
+def _number(fork: Fork, name: str) -> int | None:
+    found = re.fullmatch(fork.qualify(r"release-(\d+)"), name)
     return int(found[1]) if found else None

@@ -18,10 +18,15 @@ def require_committed(fork: Fork, patchset: Patchset) -> tuple[Repository, str]:
     Bytes are compared, so that no ignored file hides.
     """
     fork.require_no_rebase()
-    repository = Repository.of(fork.root)
+    repository = fork.repository
     if not repository or not (head := repository.resolve("HEAD")):
         raise CheckFailed("The patchset is not committed.", "Commit the fork with git first.")
-    entries = repository.entries(head, "patchset")
+    entries = {
+        path.removeprefix(fork.in_repository("")): entry
+        for path, entry in repository.entries(head, fork.in_repository("patchset")).items()
+    }
+    if not entries:
+        raise CheckFailed("The patchset is not committed.", "Commit the fork with git first.")
     stored = dict(zip(entries, repository.blobs(e.id for e in entries.values()), strict=True))
     dirty = []
     for path in sorted({*stored, *(f"patchset/{name}" for name in (*patchset.files, GATE))}):
@@ -62,12 +67,12 @@ def require_passing_verdicts(fork: Fork, wheel: BuiltWheel) -> list[Verdict]:
     return whole
 
 
-def require_unused_number(number: int, earlier: list[Release], tag: str | None) -> None:
+def require_unused_number(fork: Fork, number: int, earlier: list[Release], tag: str | None) -> None:
     """Raise if this release number or a higher one is used, or if `tag` is another's."""
-    if tag not in (None, history.tag(number)):
+    if tag not in (None, history.tag(fork, number)):
         raise ForkError(
-            f"The tag is {tag}, but {CONFIG} has release number {number}.",
-            f"Tag that commit {history.tag(number)}, or change the number.",
+            f"The tag is {tag}, but this fork's {CONFIG} has release number {number}.",
+            f"Tag that commit {history.tag(fork, number)}, or change the number.",
         )
     if spent := [release for release in earlier if release.number >= number]:
         last = max(spent, key=lambda release: release.number)

@@ -9,7 +9,7 @@ from vllm_fork.errors import CheckFailed, ForkError, itemize
 from vllm_fork.git import Repository
 from vllm_fork.patchset.config import VLLM, Pin
 from vllm_fork.patchset.fork import Fork
-from vllm_fork.sync import store
+from vllm_fork.sync import store, subfolder
 from vllm_fork.text import encode
 
 PATH = "upstream"
@@ -23,7 +23,7 @@ class SubmoduleState:
     commit: str | None
     """What is checked out, or None while `upstream/` is empty."""
     gitlink: str | None
-    """What the fork's index records, or None if the fork is not a git repository."""
+    """What the fork's index records, or None if it has no gitlink."""
     problems: list[str]
 
 
@@ -38,12 +38,24 @@ def inspect(fork: Fork, pin: Pin) -> SubmoduleState:
             problems.append(f"{PATH}/ is at {commit}, not at the pin")
         elif checkout.is_dirty():
             problems.append(f"{PATH}/ has local changes")
-    if parent := Repository.of(fork.root):
-        gitlink = _gitlink(parent)
+    if (parent := fork.repository) is None:
+        return SubmoduleState(commit, gitlink, problems)
+    if has_gitlink(fork):
+        gitlink = _gitlink(fork, parent)
         if gitlink != pin.commit:
             problems.append(f"the gitlink is {gitlink or 'missing'}, not the pin {pin.commit}")
+    if fork.subfolder:
+        problems += subfolder.problems(fork, parent)
+    else:
         problems += [f".gitmodules lacks {k} = {v}" for k, v in _unset(parent, pin).items()]
     return SubmoduleState(commit, gitlink, problems)
+
+
+def has_gitlink(fork: Fork) -> bool:
+    """Return whether `upstream/` is a submodule. In a sub-folder, only its user makes it one."""
+    if fork.repository is None:
+        return False
+    return not fork.subfolder or subfolder.is_submodule(fork, fork.repository, PATH)
 
 
 def check(fork: Fork) -> None:
@@ -53,19 +65,26 @@ def check(fork: Fork) -> None:
         store.ensure(pin)
         if problems := inspect(fork, pin).problems:
             raise CheckFailed(
-                f"The submodule does not match fork.toml:{itemize(problems)}",
-                "Run `vllm-fork sync`, and commit what it stages.",
+                f"{PATH}/ is not as fork.toml and git need it:{itemize(problems)}"
+                if fork.subfolder
+                else f"The submodule does not match fork.toml:{itemize(problems)}",
+                "Run `vllm-fork sync`, and commit what it changes.",
             )
 
 
 def sync(fork: Fork, force: bool = False) -> Pin:
-    """Check out the pin in `upstream/`, stage the gitlink, and return the pin."""
+    """Check out the pin in `upstream/`, stage any gitlink, and return the pin."""
     with fork.locked():
         pin = fork.pin(VLLM)
-        source, parent = store.ensure(pin), Repository.of(fork.root)
-        _check_out(source, _open(fork.root / PATH, parent), pin, force)
-        if parent:
-            _record(parent, pin)
+        source, parent = store.ensure(pin), fork.repository
+        if parent and fork.subfolder:
+            with storage.locked(parent.git_dir):  # Other forks share its index.
+                subfolder.keep_out(fork, parent)
+        checkout = _open(fork.root / PATH, None if fork.subfolder else parent)
+        _check_out(source, checkout, pin, force)
+        if parent and has_gitlink(fork):
+            with storage.locked(parent.git_dir):
+                _record(fork, parent, pin)
         return pin
 
 
@@ -86,7 +105,7 @@ def url(root: Path, pin: Pin) -> str | None:
 
 def warn_if_stale(fork: Fork, pin: Pin) -> None:
     checkout = Repository.of(fork.root / PATH)
-    if checkout and checkout.resolve("HEAD") != pin.commit:
+    if checkout and checkout.resolve("HEAD") != pin.commit and has_gitlink(fork):
         console.warn(
             f"{PATH}/ is not at the pin, so `git commit -a` would record the wrong gitlink. "
             "Run `vllm-fork sync`."
@@ -147,22 +166,26 @@ def _check_out(source: Repository, checkout: Repository, pin: Pin, force: bool) 
             unfinished.unlink()
 
 
-def _record(parent: Repository, pin: Pin) -> None:
+def _record(fork: Fork, parent: Repository, pin: Pin) -> None:
     with process.uninterrupted():
+        if _gitlink(fork, parent) != pin.commit:
+            entry = f"{git.GITLINK},{pin.commit},{fork.in_repository(PATH)}"
+            parent.run("update-index", "--add", "--cacheinfo", entry)
+            console.say(f"Staged the gitlink {pin.commit}.")
+        if fork.subfolder:
+            return  # The larger repository's `.gitmodules` is its owner's.
         if unset := _unset(parent, pin):
             for key, value in unset.items():
                 parent.run("config", "--file=.gitmodules", f"submodule.{PATH}.{key}", value)
             parent.run("update-index", "--add", ".gitmodules")
-        if _gitlink(parent) != pin.commit:
-            parent.run("update-index", "--add", "--cacheinfo", f"{git.GITLINK},{pin.commit},{PATH}")
-            console.say(f"Staged the gitlink {pin.commit}.")
         if parent.text_or_none("config", f"submodule.{PATH}.url") is None:
             parent.run("submodule", "--quiet", "init", PATH)
 
 
-def _gitlink(parent: Repository) -> str | None:
-    fields = parent.text("ls-files", "--stage", "--", PATH).split()
-    return fields[1] if fields[:1] == [git.GITLINK] else None
+def _gitlink(fork: Fork, parent: Repository) -> str | None:
+    path = fork.in_repository(PATH)
+    entry = parent.staged(path).get(path)
+    return entry.id if entry and entry.mode == git.GITLINK else None
 
 
 def _unset(parent: Repository, pin: Pin) -> dict[str, str]:

@@ -1,0 +1,27 @@
+"""`vllm-fork workflows`."""
+
+from pathlib import Path
+
+import click
+
+from vllm_fork import console
+from vllm_fork.cli import forks
+
+
+@click.command()
+@click.option("--force", is_flag=True, help="Replace the files that differ.")
+@click.pass_obj
+def workflows(start: Path, force: bool) -> None:
+    """Write this toolkit's GitHub workflows for the fork, and print the files that changed.
+
+    For a fork in a sub-folder, they go to the root of the repository.
+    """
+    from vllm_fork.intake import workflows
+
+    files = workflows.files_for(forks.find(start))
+    if not force:
+        workflows.require_no_others(files, "--force replaces them. Commit your own changes first.")
+    written = workflows.write(files)
+    for path in written:
+        print(path)
+    console.say("Review these, and commit them." if written else "The workflows are up to date.")
