@@ -23,6 +23,7 @@ from vllm_fork.cli import (
     run,
     status,
     sync,
+    workflows,
 )
 
 
@@ -61,6 +62,7 @@ cli.add_command(run.run)
 cli.add_command(status.status)
 cli.add_command(sync.sync)
 cli.add_command(park.unpark)
+cli.add_command(workflows.workflows)
 
 
 def main() -> NoReturn:
