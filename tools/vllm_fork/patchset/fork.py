@@ -138,7 +138,7 @@ class Fork:
         if self.rebase_record.exists():
             raise ForkError(
                 "A rebase is under way.",
-                "End it with `vllm-fork rebase --continue`, `--skip` or `--abort`.",
+                "End it with `vllm-fork rebase --continue`, `--skip`, `--park` or `--abort`.",
             )
 
     def pin(self, name: str) -> Pin:
@@ -168,6 +168,5 @@ class Fork:
             own = read_folder(self.patchset / config.OVERLAY)
         files = {CONFIG: File(raw)} | {f"{config.OVERLAY}/{p}": file for p, file in own.items()}
         for name, one in every.items():
-            files[f"{name}/{series.LISTING}"] = File(one.listing)
-            files |= {f"{name}/{patch.name}": File(patch.raw) for patch in one.patches}
+            files |= {f"{name}/{path}": File(raw) for path, raw in one.files.items()}
         return Patchset(settings, every, own, files)
