@@ -6,26 +6,109 @@ import click
 
 from vllm_fork.cli import conclusion, forks, parameters
 
+_FOLDER = click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path)
+
 
 @click.command()
-@click.argument("sources", metavar="FILE|URL|PR...", nargs=-1, required=True)
-@click.option("--base", metavar="VERSION|REF", help="The upstream that the patch was written for.")
+@click.argument("arguments", metavar="[FILE|DIR|URL|PR]...", nargs=-1)
+@click.option(
+    "--script",
+    metavar="FILE [-- ARGS...]",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="Run this Python or shell script, with your rights, on a scratch install of the patched "
+    "vLLM, and take what it changes. In ARGS, {vllm} and {site-packages} stand for its folders.",
+)
+@click.option(
+    "--with",
+    "requirements",
+    metavar="REQUIREMENT",
+    multiple=True,
+    help="Install this for the script; vllm stands for all of vLLM's dependencies. Repeatable.",
+)
+@click.option(
+    "--cwd", metavar="DIR", type=_FOLDER, help="Run the script here, not in the site-packages."
+)
+@click.option(
+    "--installed",
+    metavar="PATH",
+    type=_FOLDER,
+    help="Take how this vllm folder, site-packages or environment differs from its release.",
+)
+@click.option(
+    "--git",
+    "commits",
+    metavar="REPO RANGE",
+    nargs=2,
+    help="Take the commits BASE..BRANCH of a repository's folder or URL.",
+)
+@click.option(
+    "--base",
+    metavar="VERSION|REF|auto",
+    help="The upstream that the patch was written for; auto searches the releases.",
+)
+@click.option("--fuzzy", is_flag=True, help="Take what `patch -p1` takes, and report each guess.")
+@click.option("--exclude", metavar="GLOB", multiple=True, help="Leave these files out. Repeatable.")
+@click.option("-m", "--message", metavar="TEXT", help="The commit message of the one new patch.")
 @parameters.series_option
 @parameters.merge_options
 @parameters.report_options
 @click.pass_obj
 def add(
     start: Path,
-    sources: tuple[str, ...],
+    arguments: tuple[str, ...],
+    script: Path | None,
+    requirements: tuple[str, ...],
+    cwd: Path | None,
+    installed: Path | None,
+    commits: tuple[str, str] | None,
     base: str | None,
+    fuzzy: bool,
+    exclude: tuple[str, ...],
+    message: str | None,
     series: str,
     no_auto: bool,
     no_verify: bool,
     as_json: bool,
     markdown: str | None,
 ) -> None:
-    """Take in patches from a file (- for stdin), a URL or an upstream pull request."""
-    from vllm_fork.intake import add
+    """Take in patches, a script's edits, an edited install or a branch.
 
-    plan = add.add(forks.find(start), series, sources, base, auto=not no_auto, verify=not no_verify)
+    Patches come from files (- for stdin), folders, URLs or upstream's pull requests.
+    """
+    from vllm_fork.intake import add
+    from vllm_fork.intake.base_search import AUTO
+    from vllm_fork.intake.branch import Branch
+    from vllm_fork.intake.installed import Installed
+    from vllm_fork.intake.script import Script
+
+    if sum(map(bool, (script or arguments, installed, commits))) != 1:
+        raise click.UsageError("Give one of: patches, --script, --installed or --git.")
+    if (requirements or cwd) and not script:
+        raise click.UsageError("--with and --cwd go with --script.")
+    if fuzzy and (script or installed):
+        raise click.UsageError("--fuzzy is for patches, not for --script or --installed.")
+    if script and base == AUTO:
+        raise click.UsageError("A script runs once, so name its release: --base VERSION.")
+    if message is not None and not message.strip():
+        raise click.UsageError("The message is empty.")
+
+    intake: add.Intake
+    if script:
+        intake = Script(script, arguments, requirements, cwd)
+    elif installed:
+        intake = Installed(installed)
+    elif commits:
+        intake = Branch(*commits, fuzzy)
+    else:
+        intake = add.PatchFiles(arguments, fuzzy)
+    plan = add.add(
+        forks.find(start),
+        series,
+        intake,
+        base,
+        auto=not no_auto,
+        verify=not no_verify,
+        exclude=exclude,
+        message=message,
+    )
     conclusion.conclude(plan, as_json, markdown)

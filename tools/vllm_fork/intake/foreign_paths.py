@@ -46,6 +46,19 @@ def locate(found: Patch, tree: Tree) -> Patch:
     )
 
 
+def likeliest_paths(found: Patch, tree: Tree) -> list[str]:
+    """Return the path that each file most likely has in the repository, even if it is not there."""
+
+    def likeliest(file: FileDiff) -> str:
+        if not (guesses := _guesses(file, tree)):
+            return file.paths[-1]
+        existing = (path for path, _ in guesses if tree.read(path) is not None)
+        nearest = max(guesses, key=lambda guess: tree.count_folders(guess[0]) - guess[1])
+        return next(existing, nearest[0])
+
+    return list(map(likeliest, enclosing_folders.remove(found.files, tree)))
+
+
 def old_lines(file: FileDiff) -> Iterator[tuple[int, bytes]]:
     """Yield the line at which each hunk says it starts, and the text that it expects."""
     for hunk in file.hunks:

@@ -1,14 +1,16 @@
-"""Get patches from a file, a URL or a pull request, one for each mail."""
+"""Get patches from a file, a folder, a URL or a pull request, one for each mail."""
 
 import re
 import sys
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from urllib.parse import urlsplit
 
 from vllm_fork import console, credentials
-from vllm_fork.errors import ForkError
+from vllm_fork.errors import ForkError, itemize
 from vllm_fork.filetree import is_leftover
+from vllm_fork.intake import loose_diff, patch_folder, subjects
 from vllm_fork.patchset import patch, series
 from vllm_fork.patchset.patch import Patch
 from vllm_fork.text import decode
@@ -27,11 +29,15 @@ class IncomingPatch:
     """What to name its file after."""
 
 
-def read(source: str, remote: str | None) -> list[IncomingPatch]:
-    """Return the patches in a file, a URL or a pull request.
+def read(source: str, remote: str | None, fuzzy: bool = False) -> list[IncomingPatch]:
+    """Return the patches in a file, a folder, a URL or a pull request.
 
-    `remote` is the repository whose pull requests a bare number names.
+    `remote` is the repository whose pull requests a bare number names. With `fuzzy`, a diff may
+    have any form that `patch` reads.
     """
+    if source not in ("", "-") and Path(source).is_dir():
+        files = patch_folder.list_patches(Path(source))
+        return [each for file in files for each in read(str(file), remote, fuzzy)]
     title, stem, url = console.redact(source), None, None
     if source == "-":
         title, raw = "stdin", sys.stdin.buffer.read(series.MAX_PATCH_BYTES + 1)
@@ -63,11 +69,13 @@ def read(source: str, remote: str | None) -> list[IncomingPatch]:
             )
     incoming_patches = []
     for position, mail in enumerate(mails, 1):
-        found = patch.parse(title if len(mails) == 1 else f"{title}, patch {position}", mail, True)
+        found = _parse(title if len(mails) == 1 else f"{title}, patch {position}", mail, fuzzy)
         description = found.description
         is_bare = not re.search(rb"(?mi)^Subject: *\S", mail.partition(b"\n\n")[0])
         if is_bare:
-            description = replace(description, subject=" ".join((stem or "").split()) or "Change")
+            named = " ".join(unnumbered(stem or "").split()) or "Change"
+            subject = subjects.first_sentence(description.body) or named
+            description = replace(description, subject=subject)
         if url and (page := re.match(r".*/pull/\d+", url)) and not description.upstream_status:
             status = f"Upstream-Status: Submitted [{console.redact(page[0])}]"
             description = replace(description, body=f"{description.body}\n\n{status}".strip("\n"))
@@ -82,6 +90,31 @@ def read(source: str, remote: str | None) -> list[IncomingPatch]:
 def unnumbered(name: str) -> str:
     """Return a name without the number that `git format-patch` puts first."""
     return re.sub(r"^(v\d+-)?\d{4}-(?=.)", "", name)
+
+
+def _parse(title: str, mail: bytes, fuzzy: bool) -> Patch:
+    try:
+        found = patch.parse(title, mail, foreign=True)
+    except ForkError as refusal:
+        tidied, lost = loose_diff.tidy(mail)
+        if not fuzzy:
+            with suppress(ForkError):
+                if not lost and patch.parse(title, tidied, foreign=True):
+                    refusal.remedy = "`patch` would read it, and so does --fuzzy."
+            raise
+    else:
+        if loose_diff.has_context_diff(found.description.body):
+            if not fuzzy:
+                raise ForkError(f"{title} starts with a context diff.", "Add it with --fuzzy.")
+        elif not fuzzy or all(file.is_git for file in found.files):
+            return found
+        tidied, lost = loose_diff.tidy(mail)
+    if lost:
+        console.warn(
+            f"these lines of {title} are outside every hunk, so they are ignored, as `patch` "
+            f"ignores them:{itemize(lost)}"
+        )
+    return patch.parse(title, tidied, foreign=True)
 
 
 def _pull_request(remote: str | None, number: str) -> str:

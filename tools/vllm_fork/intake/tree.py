@@ -1,10 +1,12 @@
 """The source tree in which a foreign patch's paths are looked up."""
 
+import hashlib
 import re
 from dataclasses import dataclass
 
 from vllm_fork.filetree import is_inside_tree
 from vllm_fork.git import Repository
+from vllm_fork.patchset.config import Pin
 
 
 @dataclass(frozen=True)
@@ -13,6 +15,10 @@ class Tree:
     id: str
     package: str
     """The folder of the project's Python package."""
+
+    @classmethod
+    def of(cls, repository: Repository, tree: str, pin: Pin) -> "Tree":
+        return cls(repository, tree, pin.vendor.package if pin.vendor else pin.name)
 
     def has(self, path: str) -> bool:
         return self.repository.find(f"{self.id}:{path}") is not None
@@ -26,3 +32,8 @@ class Tree:
 
     def read(self, path: str) -> bytes | None:
         return self.repository.read(self.id, path)
+
+
+def blob_id(content: bytes) -> str:
+    """Return the id that git gives a file with this content."""
+    return hashlib.sha1(b"blob %d\0%b" % (len(content), content), usedforsecurity=False).hexdigest()

@@ -15,15 +15,16 @@ from vllm_fork.text import decode
 
 NO_FILE = "/dev/null"
 
-_HUNK = re.compile(rb"@@ -(\d{1,18})(?:,(\d{1,18}))? \+(\d{1,18})(?:,(\d{1,18}))? @@")
-_EXTENDED_HEADER = re.compile(
+HUNK = re.compile(rb"@@ -(\d{1,18})(?:,(\d{1,18}))? \+(\d{1,18})(?:,(\d{1,18}))? @@")
+EXTENDED_HEADER = re.compile(
     rb"(old|new|deleted file|new file) mode |(dis)?similarity index |index "
     rb"|(rename|copy) (from|to) "
 )
-_BINARY_LINE = re.compile(rb"(literal|delta) \d+|[A-Za-z][!-~]+|")
+BINARY_LINE = re.compile(rb"(literal|delta) \d+|[A-Za-z][!-~]+|")
 _CHATTER = re.compile(
     rb"Only in .*: |Index: |={20}|Common subdirectories: |Binary files .*\.pyc differ"
 )
+_BINARY_FILES = re.compile(rb"Binary files (.+) and (.+) differ")
 _SIGNATURE = (b"-- ", b"--")
 
 
@@ -39,7 +40,7 @@ class Dialect(enum.Enum):
     PATCH = enum.auto()
     """A stored patch, which must be complete and stay inside the source tree."""
     FOREIGN = enum.auto()
-    """The output of any diff program. Its paths are left for the caller to locate."""
+    """The output of any diff program. The caller locates its paths, and checks `lacks_content`."""
     GIT_OUTPUT = enum.auto()
     """What git has just printed. It may leave out the content of a binary file."""
 
@@ -84,6 +85,8 @@ class FileDiff:
     headers: list[bytes] = field(default_factory=list)
     """Git's lines about modes, renames and blobs."""
     body: list[bytes] = field(default_factory=list)
+    lacks_content: bool = False
+    """Whether the diff says no more than that a binary file differs."""
 
     @property
     def added(self) -> int:
@@ -159,7 +162,7 @@ class _Reader:
         found, first = FileDiff(), self.index
         opening = self.take() if self.peek().startswith(b"diff ") else b""
         found.is_git = opening.startswith(b"diff --git ")
-        while _EXTENDED_HEADER.match(self.peek()):
+        while EXTENDED_HEADER.match(self.peek()):
             found.headers.append(self.take())
             kind, *rest = found.headers[-1].split(b" ", 2)
             if kind in (b"rename", b"copy"):
@@ -168,6 +171,8 @@ class _Reader:
             if self.peek().startswith(marker):
                 quoted, tab, time = self.take()[4:].partition(b"\t")
                 found.names.append(_unquote(quoted) + decode(tab + time).rstrip("\t"))
+        if self.foreign and not found.is_git and (binary := _BINARY_FILES.fullmatch(self.peek())):
+            found.names = list(map(_unquote, binary.groups()))
         if not found.is_git and len(found.names) != 2:
             if self.peek().startswith(b"Binary files "):
                 raise MalformedDiff(
@@ -199,16 +204,17 @@ class _Reader:
 
     def _body(self, found: FileDiff) -> None:
         if self.peek().startswith(b"Binary files "):
-            if self.from_git:
+            if self.from_git or self.foreign:
+                found.lacks_content = True
                 self.index += 1
                 return
             problem = f"the content of {found.paths[-1]} is missing (it needs git diff --binary)"
             raise MalformedDiff(self.index, problem)
         if self.peek() == b"GIT binary patch":
             self.index += 1
-            while _BINARY_LINE.fullmatch(self.peek()):
+            while BINARY_LINE.fullmatch(self.peek()):
                 self.index += 1
-        while header := _HUNK.match(self.peek()):
+        while header := HUNK.match(self.peek()):
             found.hunks.append(Hunk(decode(header[0]), int(header[1]), int(header[3]), []))
             self._hunk(found, old=int(header[2] or 1), new=int(header[4] or 1))
 

@@ -1,0 +1,85 @@
+"""`--base auto`: find the release that patches, or an edited copy of vLLM, started from."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from packaging.version import Version
+
+from vllm_fork import console
+from vllm_fork.errors import ForkError
+from vllm_fork.intake.fitting import MISFITS, Fitted, Fitter
+from vllm_fork.patchset.config import Pin
+from vllm_fork.sync import releases, remotes, resolve_pin, store
+
+AUTO = "auto"
+_MOST_RELEASES = 30
+_TRIES_FOR_A_BETTER_FIT = 5
+
+
+def for_patches(root: Path, pin: Pin, fitter: Fitter, on_pin: Fitted | None) -> Fitted | None:
+    """Return the patches on the release that they fit best, or None if they fit none.
+
+    Blob ids and line numbers that all agree end the search. Each release is a download, so only
+    a few more are tried once one fits at all.
+    """
+    best, tries = on_pin, _TRIES_FOR_A_BETTER_FIT
+    candidates = _nearest_first(root, pin, _mentioned_versions(fitter))
+    while not best or (any(_doubts(best)) and (tries := tries - 1) >= 0):
+        if (candidate := next(candidates, None)) is None:
+            break
+        console.say(f"Trying {candidate}")
+        with store.ensure(candidate).open_reader() as repository, suppress(*MISFITS):
+            fitted = fitter.fit(repository, candidate, [candidate.commit])
+            if not best or _doubts(fitted) < _doubts(best):
+                best = fitted
+    return best
+
+
+def for_copy(root: Path, pin: Pin, count_differences: Callable[[Pin], int]) -> Pin:
+    """Return the release from which a copy differs least, going from the pin while that falls."""
+    versions, best, least = _fetch_versions(pin), pin, count_differences(pin)
+    own = releases.as_version(pin.version) or versions[-1]
+    for direction in [v for v in reversed(versions) if v < own], [v for v in versions if v > own]:
+        for candidate in _fetch_each(root, pin, direction):
+            if (differences := count_differences(candidate)) > least:
+                break
+            if differences < least:
+                best, least = candidate, differences
+    return best
+
+
+def _doubts(fitted: Fitted) -> tuple[int, int]:
+    return fitted.guesses, fitted.discrepancies
+
+
+def _mentioned_versions(fitter: Fitter) -> set[Version]:
+    """People often name the release in a patch's message, in its file's name or in a path."""
+    words: list[str] = []
+    for each in fitter.incoming:
+        words += [each.patch.name, each.patch.description.message]
+        words += [name for file in each.patch.files for name in file.names]
+    return set(map(Version, re.findall(r"\d{1,4}\.\d{1,4}(?:\.\d{1,4})?", " ".join(words))))
+
+
+def _nearest_first(root: Path, pin: Pin, mentioned: set[Version]) -> Iterator[Pin]:
+    versions, own = _fetch_versions(pin), releases.as_version(pin.version)
+    place = sum(version < own for version in versions) if own else len(versions)
+    ranked = sorted(
+        (version for version in versions if version != own),
+        key=lambda version: (version not in mentioned, abs(versions.index(version) - place)),
+    )
+    yield from _fetch_each(root, pin, ranked[:_MOST_RELEASES])
+
+
+def _fetch_each(root: Path, pin: Pin, versions: list[Version]) -> Iterator[Pin]:
+    for version in versions:
+        yield resolve_pin.resolve(root, pin, str(version))
+
+
+def _fetch_versions(pin: Pin) -> list[Version]:
+    found = remotes.fetch_release_tags(pin.git) if pin.git else releases.fetch_versions(pin.name)
+    if not found:
+        raise ForkError(f"{pin.name} has no releases to search.", "Name a commit with --base.")
+    return sorted(found)

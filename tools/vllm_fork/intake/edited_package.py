@@ -1,0 +1,167 @@
+"""Turn what was done to an installed `vllm` folder into a patch of the source."""
+
+import codecs
+import os
+import platform
+import re
+import stat
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from pathlib import Path
+
+from vllm_fork import console, git
+from vllm_fork.build import official
+from vllm_fork.build.official import FETCHED_FOLDERS, OfficialWheel
+from vllm_fork.errors import ForkError, itemize
+from vllm_fork.filetree import File, is_leftover
+from vllm_fork.git import Entry
+from vllm_fork.intake import exclusions, subjects
+from vllm_fork.intake.fitting import Fitted
+from vllm_fork.intake.sources import IncomingPatch
+from vllm_fork.intake.tree import blob_id
+from vllm_fork.patchset import patch, series
+from vllm_fork.patchset.config import VLLM, Pin
+from vllm_fork.patchset.patch import Description
+from vllm_fork.series import patch_files, stack
+from vllm_fork.sync import store
+
+Edits = Mapping[str, File | None]
+"""The files that differ, by their path in the repository. None is one that is gone."""
+
+_COMPILED = re.compile(r".*\.(so(\.\d+)*|a|o|cubin|hsaco)")
+# Such as engine.py.backup, engine.py.2026-01-01 and engine.py_old; and markers such as .patched.
+_BACKUP = re.compile(
+    r".*\.py[._-][^/]*(?<!\.py)|.*\.(backup|old|original|save|tmp)|.*[._-]bak[._-][^/]*(?<!\.py)"
+    r"|.*/\.[^/]*|.*/\.(git|ipynb_checkpoints|\w+_cache)/.*"
+)
+
+
+def require_vllm(pin: Pin, option: str) -> None:
+    if pin.name != VLLM:
+        raise ForkError(f"{option} reads an installed vLLM, so it cannot add to {pin.name}.")
+
+
+def open_official_wheel(pin: Pin) -> AbstractContextManager[OfficialWheel]:
+    """Open the wheel for this machine, or else any that the pin has."""
+    architecture = platform.machine()
+    if architecture not in pin.wheels:
+        architecture = next(iter(pin.wheels), architecture)
+    return official.open_wheel(official.resolve_artifact(pin, architecture))
+
+
+def list_files(folder: Path, prefix: str = "") -> dict[str, Path]:
+    """Return the files under a folder by relative path, without bytecode. Links are followed."""
+
+    def fail(error: OSError) -> None:
+        raise error  # The files of a folder that cannot be read would count as deleted.
+
+    found = {}
+    for parent, folders, names in os.walk(folder, onerror=fail, followlinks=True):
+        folders[:] = [name for name in folders if name not in ("__pycache__", ".git")]
+        inner = parent.removeprefix(str(folder)).strip("/")
+        for name in names:
+            if (file := Path(parent, name)).is_file():
+                found[prefix + (f"{inner}/{name}" if inner else name)] = file
+    return found
+
+
+def read_file(file: Path) -> File:
+    return File(file.read_bytes(), bool(file.stat().st_mode & stat.S_IXUSR))
+
+
+def is_compiled(path: str) -> bool:
+    return bool(_COMPILED.fullmatch(path))
+
+
+def is_built(path: str, source: Mapping[str, Entry], wheel: OfficialWheel) -> bool:
+    """Return whether a file comes from upstream's build, and not from its source."""
+    if path in source:
+        return False
+    if path in wheel.members or is_compiled(path):
+        return True
+    for folder in FETCHED_FOLDERS:
+        project, is_folder, _ = path.removeprefix(folder).partition("/")
+        if path.startswith(folder) and is_folder:
+            return not any(each.startswith(f"{folder}{project}/") for each in source)
+    return False
+
+
+def as_patch(
+    pin: Pin,
+    start: str,
+    wheel: OfficialWheel,
+    edits: Edits,
+    exclude: Sequence[str],
+    description: Description,
+    stem: str | None = None,
+) -> Fitted:
+    """Return the edits as one patch on the commit `start`, or none if nothing is left of them.
+
+    A description with no subject gets one that names the files.
+    """
+    fitted, repository = Fitted(pin, start, start), store.ensure(pin)
+    source = repository.entries(start, f"{VLLM}/")
+    wanted = {}
+    for path, file in sorted(edits.items()):
+        if exclusions.covers(exclude, path):
+            fitted.excluded.append(path)
+        elif path not in source and path not in wheel.members and _is_leftover(path):
+            fitted.leftovers.append(path)
+        else:
+            wanted[path] = file
+    _require_source([path for path in wanted if is_built(path, source, wheel)])
+
+    entries: dict[str, Entry | None] = {}
+    converted = []
+    for path, file in wanted.items():
+        if file is None:
+            entries[path] = None
+            continue
+        series.check_size(path, len(file.content))
+        content = _saved_like(repository.content(source.get(path)), file.content)
+        if content != file.content:
+            converted.append(path)
+        blob = blob_id(content)
+        if path not in source or blob != source[path].id:
+            blob = repository.store(content)
+        entries[path] = Entry(git.EXECUTABLE if file.executable else git.FILE, blob)
+    if converted:
+        console.say(f"These keep the line ends and encoding of the source:{itemize(converted)}")
+    with stack.scratch_index(repository) as index:
+        fitted.tree = index.put(start, entries)
+    if changes := patch_files.diff(repository, start, fitted.tree):
+        paths = [change.path for change in repository.changes(start, fitted.tree)]
+        subject = description.subject or subjects.of_paths(paths)
+        described = replace(description, subject=subject)
+        found = patch.parse(f'"{subject}"', patch.render(described, changes))
+        fitted.patches.append(IncomingPatch(found, stem or subject))
+    return fitted
+
+
+def _is_leftover(path: str) -> bool:
+    return is_leftover(path) or bool(_BACKUP.fullmatch(path))
+
+
+def _require_source(built: Iterable[str]) -> None:
+    if paths := list(built):
+        globs = paths if len(paths) <= 3 else [f"{os.path.commonpath(paths)}/*"]
+        options = exclusions.as_options(globs) if globs != [f"{VLLM}/*"] else "--exclude GLOB"
+        raise ForkError(
+            "These files were changed, but they are not in the source: they are compiled, or "
+            f"upstream's build generates or fetches them:{itemize(paths)}",
+            f"A series can change only what is in the source. To take the rest, add {options}.",
+        )
+
+
+def _saved_like(original: bytes, content: bytes) -> bytes:
+    """Undo a change of line ends or a new byte-order mark, which would touch every line."""
+    if not original or b"\0" in original or b"\0" in content:
+        return content
+    if not original.startswith(codecs.BOM_UTF8):
+        content = content.removeprefix(codecs.BOM_UTF8)
+    if b"\r" not in original:
+        return content.replace(b"\r\n", b"\n")
+    if original.count(b"\r\n") == original.count(b"\n"):
+        return re.sub(rb"\r?\n", b"\r\n", content)
+    return content

@@ -1,0 +1,1 @@
+"""What runs in the interpreter of a script, where vllm-fork is not installed."""

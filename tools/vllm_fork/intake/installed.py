@@ -1,0 +1,180 @@
+"""`add --installed`: how an installed or unpacked `vllm` folder differs from its release."""
+
+import base64
+import csv
+import hashlib
+import re
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from packaging.version import Version
+
+from vllm_fork import console, git
+from vllm_fork.build.official import VERSION_MODULE, OfficialWheel
+from vllm_fork.errors import ForkError, itemize
+from vllm_fork.filetree import File
+from vllm_fork.git import Entry
+from vllm_fork.intake import base_search, edited_package
+from vllm_fork.intake.base_search import AUTO
+from vllm_fork.intake.fitting import Fitted
+from vllm_fork.intake.tree import blob_id
+from vllm_fork.patchset.config import VLLM, Pin
+from vllm_fork.patchset.fork import Fork
+from vllm_fork.patchset.patch import Description
+from vllm_fork.sync import releases, resolve_pin, store
+from vllm_fork.text import decode
+
+_PLACES = ("vllm", "lib*/python*/*-packages/vllm", "local/lib/python*/*-packages/vllm")
+
+
+@dataclass(frozen=True)
+class Installed:
+    """The way in for a `vllm` folder, or the site-packages or environment that holds one."""
+
+    path: Path
+
+    def __call__(self, fork: Fork, pin: Pin, base: str | None, exclude: Sequence[str]) -> Fitted:
+        edited_package.require_vllm(pin, "--installed")
+        copy = _Copy(_find_package(self.path))
+        release = _find_release(fork, pin, copy, base)
+        with edited_package.open_official_wheel(release) as wheel:
+            with console.progress(f"Comparing {copy.folder} with {release}"):
+                edits = copy.edits(_source_of(release), wheel)
+            body = f"Taken from an installed {release} that was edited in place."
+            description = Description(git.NAME, git.EMAIL, git.DATE, "", body)
+            fitted = edited_package.as_patch(
+                release, release.commit, wheel, edits, exclude, description
+            )
+        if not (fitted.patches or fitted.excluded):
+            raise ForkError(f"{copy.folder} does not differ from {release}.")
+        return fitted
+
+
+@dataclass(frozen=True)
+class _Copy:
+    folder: Path
+
+    @cached_property
+    def files(self) -> dict[str, Path]:
+        return edited_package.list_files(self.folder, f"{VLLM}/")
+
+    @cached_property
+    def version(self) -> Version | None:
+        """The package's own word comes first, since a stale dist-info may lie beside it."""
+        if module := self.files.get(VERSION_MODULE):
+            stamp = re.search(rb"""(?m)^__version__ = .*?['"](.*?)['"]""", module.read_bytes())
+            if stamp and (version := releases.as_version(decode(stamp[1]))):
+                return version
+        return next(iter(self._dist_infos)) if len(self._dist_infos) == 1 else None
+
+    @cached_property
+    def _dist_infos(self) -> dict[Version | None, Path]:
+        folders = self.folder.parent.glob(f"{VLLM}-*.dist-info")
+        return {releases.as_version(each.stem.partition("-")[2]): each for each in folders}
+
+    @cached_property
+    def _record(self) -> dict[str, str]:
+        """The checksum with which each file was installed, if the dist-info is there."""
+        public = self.version and self.version.public
+        for version, folder in self._dist_infos.items():
+            if version and version.public == public and (folder / "RECORD").is_file():
+                rows = csv.reader(decode((folder / "RECORD").read_bytes()).splitlines())
+                return {row[0]: row[1] for row in rows if len(row) > 1}
+        return {}
+
+    def count_differences(self, release: Pin) -> int:
+        """Return how many Python files differ from a release's."""
+        source = _source_of(release)
+        ids = {path: entry.id for path, entry in source.items() if path.endswith(".py")}
+        return sum(ids.get(path) != self._ids.get(path) for path in ids.keys() | self._ids.keys())
+
+    @cached_property
+    def _ids(self) -> dict[str, str]:
+        return {
+            path: blob_id(file.read_bytes().replace(b"\r\n", b"\n"))
+            for path, file in self.files.items()
+            if path.endswith(".py")
+        }
+
+    def edits(self, source: Mapping[str, Entry], wheel: OfficialWheel) -> dict[str, File | None]:
+        """Return the files that were changed. Modes are ignored, as copying often loses them."""
+        edits: dict[str, File | None] = {
+            path: None for path in source if path in wheel.members and path not in self.files
+        }
+        of_another_build = []
+        for path, location in self.files.items():
+            if path == VERSION_MODULE:
+                continue
+            file = edited_package.read_file(location)
+            if entry := source.get(path):
+                if blob_id(file.content) != entry.id:
+                    edits[path] = replace(file, executable=entry.mode == git.EXECUTABLE)
+            elif not edited_package.is_built(path, source, wheel):
+                edits[path] = replace(file, executable=file.content.startswith(b"#!"))
+            elif path not in wheel.members or zlib.crc32(file.content) != wheel.members[path].CRC:
+                if self._was_edited(path, file.content):
+                    edits[path] = file
+                else:
+                    of_another_build.append(path)
+        if of_another_build:
+            console.warn(
+                f"these are compiled or generated, and are not as in {wheel.path.name}. They seem "
+                f"to come from another build, and are left out:{itemize(sorted(of_another_build))}"
+            )
+        return edits
+
+    def _was_edited(self, path: str, content: bytes) -> bool:
+        """Whether a file that the source lacks has changed since it was installed."""
+        if self._record:
+            digest = base64.urlsafe_b64encode(hashlib.sha256(content).digest()).rstrip(b"=")
+            return self._record.get(path) != f"sha256={digest.decode()}"
+        is_default_build = not (self.version and self.version.local)
+        return is_default_build and b"\0" not in content and not edited_package.is_compiled(path)
+
+
+def _source_of(release: Pin) -> dict[str, Entry]:
+    return store.ensure(release).entries(release.commit, f"{VLLM}/")
+
+
+def _find_package(path: Path) -> Path:
+    folders = [folder for place in _PLACES for folder in path.glob(place)]
+    found = {folder.resolve() for folder in folders if (folder / "__init__.py").is_file()}
+    if len(found) > 1:
+        raise ForkError(f"{path} holds several:{itemize(sorted(map(str, found)))}", "Name one.")
+    if found:
+        return found.pop()
+    if (path / "__init__.py").is_file():
+        return path.resolve()
+    raise ForkError(
+        f"{path} is not a vllm folder, nor a site-packages or an environment that has one.",
+        "`pip show vllm` gives its location. For an editable install, that is the checkout.",
+    )
+
+
+def _find_release(fork: Fork, pin: Pin, copy: _Copy, base: str | None) -> Pin:
+    version = copy.version
+    if base is not None and base != AUTO:
+        release = resolve_pin.resolve(fork.root, pin, base)
+    elif version and Version(version.public) == releases.as_version(pin.version):
+        release = pin
+    elif version and not version.is_devrelease:
+        release = resolve_pin.resolve(fork.root, pin, version.public)
+    elif version and base is None:
+        raise ForkError(
+            f"{copy.folder} is vllm {version}, which is not a release.",
+            "Name the commit that it was built from with --base COMMIT. Or --base auto takes the "
+            "nearest release, and upstream's own changes since then become part of the patch.",
+        )
+    else:
+        release = base_search.for_copy(fork.root, pin, copy.count_differences)
+        console.say(f"The release that is nearest to {copy.folder} is {release}.")
+    modules = {path for path in _source_of(release) if path.endswith(".py")}
+    if len(missing := modules - copy.files.keys()) > len(modules) / 2:
+        raise ForkError(
+            f"{copy.folder} lacks {len(missing)} of the {len(modules)} modules of {release}.",
+            "Name a whole vllm folder. For a few files that are copied over one, use --script.",
+        )
+    return release

@@ -1,0 +1,119 @@
+"""Choose the tree to which incoming patches are applied, or explain why there is none."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from vllm_fork import console
+from vllm_fork.build import official
+from vllm_fork.errors import ForkError
+from vllm_fork.git import Repository
+from vllm_fork.intake import base_search, exclusions, foreign_paths
+from vllm_fork.intake.base_search import AUTO
+from vllm_fork.intake.fitting import MISFITS, Fitted, Fitter
+from vllm_fork.intake.foreign_paths import NoSuchFile
+from vllm_fork.intake.tree import Tree
+from vllm_fork.patchset.config import VLLM, Pin
+from vllm_fork.patchset.fork import Fork
+from vllm_fork.series import stack
+from vllm_fork.sync import resolve_pin, store
+
+
+def place(fork: Fork, pin: Pin, fitter: Fitter, base: str | Pin | None) -> Fitted:
+    """Apply patches to `base`, which is by default the pin with or without its series."""
+    source = pin
+    if isinstance(base, Pin):
+        source = base
+    elif base not in (None, AUTO):
+        source = resolve_pin.resolve(fork.root, pin, base)
+    with store.ensure(source).open_reader() as repository:
+        starts = [source.commit]
+        if source == pin and (current := fork.series(pin.name)).patches:
+            tip = stack.apply(repository, pin, current).tip
+            starts.insert(0 if _names_blobs_of(repository, tip, pin, fitter) else 1, tip)
+        fitted: Fitted | None
+        try:
+            fitted = fitter.fit(repository, source, starts)
+        except MISFITS as failure:
+            refusal = _explain(failure, repository, source, starts, fitter, base == AUTO)
+            if base != AUTO:
+                raise refusal from None
+            fitted = None
+    if base == AUTO:
+        fitted = base_search.for_patches(fork.root, pin, fitter, fitted)
+        if fitted is None:
+            cause = f"None of the releases that were tried takes every patch. {refusal.cause}"
+            raise ForkError(cause, refusal.remedy)
+        how = "best, though not line for line" if fitted.discrepancies else "exactly"
+        console.say(f"The base is {fitted.pin}, which fits {how}.")
+    assert fitted is not None
+    return fitted
+
+
+def _names_blobs_of(repository: Repository, tip: str, pin: Pin, fitter: Fitter) -> bool:
+    """Whether the `index` lines show that the patches were made on our patched files."""
+    patched = [change.new.id for change in repository.changes(pin.commit, tip) if change.new]
+    named = {file.blobs[0] for each in fitter.incoming for file in each.patch.files if file.blobs}
+    return any(blob.startswith(prefix) for blob in patched for prefix in named)
+
+
+def _explain(
+    failure: ForkError,
+    repository: Repository,
+    pin: Pin,
+    starts: list[str],
+    fitter: Fitter,
+    is_searching: bool,
+) -> ForkError:
+    """Return the refusal, with each option that has been found to get past it."""
+
+    def fits(other: Fitter) -> bool:
+        try:
+            return bool(other.fit(repository, pin, starts).patches)
+        except ForkError:
+            return False
+
+    if isinstance(failure, NoSuchFile) and (path := _only_in_the_wheel(pin, failure.guesses)):
+        return ForkError(
+            f"The patch changes {path}, which the wheel has but the source lacks: upstream's build "
+            "generates it, or fetches it from another repository.",
+            "A series can change only what is in the source. To take the rest, add "
+            f"{exclusions.as_options([path])}.",
+        )
+    if failure.remedy:
+        remedies = [failure.remedy]
+    elif is_searching:
+        remedies = ["If it was written for a commit or a distant release, name that with --base."]
+    else:
+        remedies = ["If it was written for another release, use --base VERSION or --base auto."]
+    if globs := _enough_to_exclude(fitter, Tree.of(repository, pin.commit, pin), pin, fits):
+        options = exclusions.as_options(globs)
+        remedies.insert(0, f"Only files that do not ship are at fault: it applies with {options}.")
+    elif not (fitter.fuzzy or failure.remedy) and fits(replace(fitter, fuzzy=True)):
+        remedies.append("`patch` would take it, and so does --fuzzy, which reports each guess.")
+    return ForkError(failure.cause, "\n".join(remedies))
+
+
+def _enough_to_exclude(
+    fitter: Fitter, tree: Tree, pin: Pin, fits: Callable[[Fitter], bool]
+) -> list[str]:
+    """Return the fewest globs of unshipped files without which the patches fit, if any."""
+    paths = [p for each in fitter.incoming for p in foreign_paths.likeliest_paths(each.patch, tree)]
+    globs = exclusions.unshipped_globs(pin, paths)
+    if not (globs and fits(replace(fitter, exclude=[*fitter.exclude, *globs]))):
+        return []
+    for glob in list(globs):
+        fewer = [other for other in globs if other != glob]
+        if fewer and fits(replace(fitter, exclude=[*fitter.exclude, *fewer])):
+            globs = fewer
+    return globs
+
+
+def _only_in_the_wheel(pin: Pin, guesses: list[str]) -> str | None:
+    if pin.name != VLLM:
+        return None
+    if official.VERSION_MODULE in guesses:
+        return official.VERSION_MODULE
+    if pin.version and pin.wheels and any(path.startswith(f"{VLLM}/") for path in guesses):
+        with official.open_wheel(official.resolve_artifact(pin, next(iter(pin.wheels)))) as wheel:
+            return next((path for path in guesses if path in wheel.members), None)
+    return None

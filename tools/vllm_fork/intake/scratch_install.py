@@ -1,0 +1,146 @@
+"""A throwaway virtual environment with vLLM in it, for a script to edit."""
+
+import importlib.util
+import os
+import re
+import shutil
+import stat
+import sys
+import sysconfig
+import venv
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from vllm_fork import console
+from vllm_fork.build.official import OfficialWheel
+from vllm_fork.filetree import File
+from vllm_fork.intake import edited_package
+from vllm_fork.package_index import uv
+
+_SITECUSTOMIZE = Path(__file__).with_name("inside") / "sitecustomize.py"
+# Not one that continues a variable or an expression, as in "$VENV"/lib/python3.12/site-packages.
+_SITE_PACKAGES = re.compile(
+    r"(?<![\w})/.*])(?!/lib(64)?/)(~|\$HOME|\$\{HOME\})?/([\w.*+-]+/)+(site|dist)-packages\b"
+)
+_OTHER_INSTALLS = re.compile(
+    r"PYTHON(HOME|STARTUP|SAFEPATH)|CONDA_.*|PIP_(TARGET|PREFIX|ROOT|USER|PYTHON)"
+    r"|UV_(PYTHON|SYSTEM_PYTHON|PROJECT_ENVIRONMENT)"
+)
+
+
+@dataclass(frozen=True)
+class Stamp:
+    """What changes when a file is written to or replaced."""
+
+    executable: bool
+    size: int
+    inode: int
+    changed_at: int
+
+    @classmethod
+    def of(cls, file: Path) -> "Stamp":
+        facts = file.stat()
+        return cls(
+            bool(facts.st_mode & stat.S_IXUSR), facts.st_size, facts.st_ino, facts.st_ctime_ns
+        )
+
+
+Stamps = dict[str, Stamp]
+
+
+@dataclass(frozen=True)
+class ScratchInstall:
+    folder: Path
+
+    @property
+    def prefix(self) -> Path:
+        return self.folder / "venv"
+
+    @property
+    def python(self) -> Path:
+        return self.prefix / "bin" / "python"
+
+    @property
+    def site_packages(self) -> Path:
+        return Path(sysconfig.get_path("purelib", "venv", {"base": str(self.prefix)}))
+
+    def create(self, wheel: OfficialWheel, ours: Mapping[str, File | None]) -> None:
+        """Install the wheel without its dependencies, and put our files over it.
+
+        The version stays the official one, which scripts often check.
+        """
+        venv.create(self.prefix, symlinks=True)
+        (self.folder / "home").mkdir()
+        for name in wheel.members.keys() - ours.keys():
+            extracted = wheel.archive.extract(name, self.site_packages)
+            if wheel.is_executable(name):
+                os.chmod(extracted, 0o755)
+        for name, file in ours.items():
+            if file is not None:
+                _write(self.site_packages / name, file)
+        shutil.copy(_SITECUSTOMIZE, self.site_packages)
+        self._provide_pip()
+
+    def install(self, requirements: Sequence[str], version: str) -> None:
+        """Install packages beside vLLM. `vllm` is there already, so it brings its dependencies."""
+        constraints = self.folder / "constraints.txt"
+        constraints.write_text(f"vllm=={version}\n")
+        # A script that edited a hard link would edit uv's cache, and every install made from it.
+        options = ("--link-mode=copy", f"--constraints={constraints}", f"--python={self.python}")
+        located = [
+            os.path.abspath(r) if "/" in r and os.path.exists(r) else r for r in requirements
+        ]
+        with console.progress(f"Installing {', '.join(requirements)}"):
+            uv.run("pip", "install", *options, "--", *located)
+
+    def redirect(self, text: str) -> str:
+        """Return text in which each absolute path of a site-packages is this one's."""
+        return _SITE_PACKAGES.sub(lambda _: str(self.site_packages), text)
+
+    def variables(self) -> dict[str, str]:
+        """Return this process's variables, with nothing in them that leads to another vLLM."""
+        env = {n: self.redirect(v) for n, v in os.environ.items() if not _OTHER_INSTALLS.match(n)}
+        home = self.folder / "home"
+        env.setdefault("XDG_CONFIG_HOME", str(Path.home() / ".config"))
+        env.setdefault("NETRC", str(Path.home() / ".netrc"))
+        return env | {
+            "HOME": str(home),
+            "PATH": os.pathsep.join([str(self.python.parent), os.environ.get("PATH", os.defpath)]),
+            "PYTHONPATH": str(self.site_packages),
+            "PYTHONNOUSERSITE": "1",
+            "PYTHONUSERBASE": str(home / ".local"),
+            "PYTHONDONTWRITEBYTECODE": "1",
+            "PYTHONUNBUFFERED": "1",
+            "PIP_DISABLE_PIP_VERSION_CHECK": "1",
+            "VIRTUAL_ENV": str(self.prefix),
+            "VLLM_NO_USAGE_STATS": "1",
+            "GIT_CEILING_DIRECTORIES": str(self.folder),
+        }
+
+    def stamps(self) -> Stamps:
+        """Return the stamp of each file in site-packages."""
+        files = edited_package.list_files(self.site_packages)
+        return {name: Stamp.of(file) for name, file in files.items()}
+
+    def _provide_pip(self) -> None:
+        """The `pip` on the user's PATH belongs to a real install. This one costs no download."""
+        wheels = bundled_pip()
+        (self.site_packages / "pip.pth").write_text("".join(f"{wheel}\n" for wheel in wheels))
+        launcher = File(b'#!/bin/sh\nexec "${0%/*}/python" -m pip "$@"\n', executable=True)
+        for name in "pip", "pip3", f"pip3.{sys.version_info.minor}":
+            _write(self.python.with_name(name), launcher)
+
+
+def bundled_pip() -> list[Path]:
+    """Return the wheel that `ensurepip` would install, if this Python has it."""
+    folders = [sysconfig.get_config_var("WHEEL_PKG_DIR")]
+    if (spec := importlib.util.find_spec("ensurepip")) and spec.origin:
+        folders.append(Path(spec.origin).with_name("_bundled"))
+    return [wheel for folder in folders if folder for wheel in Path(folder).glob("pip-*.whl")][:1]
+
+
+def _write(path: Path, file: File) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(file.content)
+    path.chmod(0o755 if file.executable else 0o644)
