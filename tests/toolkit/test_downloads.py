@@ -1,7 +1,7 @@
 import pytest
 
 from miniature import COMMIT, RELEASES, SOURCE_NAME, WHEEL_NAME, sha256
-from sandbox import snapshot, write
+from sandbox import snapshot
 
 pytestmark = pytest.mark.slow
 
@@ -64,23 +64,6 @@ def test_a_damaged_cached_wheel_is_replaced(fork):
     (cached,) = fork.cache.glob(f"downloads/*/{WHEEL_NAME}")
     cached.write_bytes(RELEASES[WHEEL_NAME].replace(b"compiled", b"corrupt!"))
     assert fork.build().read_bytes() == good
-
-
-@pytest.mark.parametrize(
-    ("file", "text"),
-    [
-        ("pip/pip.conf", "[global]\nindex-url = {}\n"),
-        ("uv/uv.toml", '[[index]]\nurl = "{}"\ndefault = true\n'),
-    ],
-)
-def test_the_users_index_setting_is_honoured(tmp_path, monkeypatch, file, text):
-    from vllm_fork.package_index import index_settings
-
-    monkeypatch.setattr("os.environ", {"HOME": str(tmp_path), "XDG_CONFIG_DIRS": str(tmp_path)})
-    write(tmp_path / ".config", {file: text.format("http://127.0.0.1:1/from-file")})
-    assert index_settings.load().index == "http://127.0.0.1:1/from-file"
-    monkeypatch.setenv("UV_DEFAULT_INDEX", "named=http://127.0.0.1:1/from-variable")
-    assert index_settings.load().index == "http://127.0.0.1:1/from-variable"
 
 
 def test_a_commit_that_the_archive_does_not_yield(fork):

@@ -1,12 +1,36 @@
 """The user name and password in an address. `console.redact` hides them in messages."""
 
 import re
-from urllib.parse import quote
+from dataclasses import dataclass
+from urllib.parse import quote, unquote
 
 from vllm_fork.text import encode
 
 _HOST = r"(?:[\w.-]+|\[[\da-fA-F:.]+\])(?::\d+)?(?:[/?#]|$)"
 _ADDRESS = re.compile(rf"(?!file:)(?P<scheme>[\w+]+://)(?!{_HOST})(?P<login>.*?)@(?={_HOST})")
+
+
+@dataclass(frozen=True, repr=False)
+class Login:
+    user: str
+    """Or a token."""
+    password: str | None = None
+
+
+def login(url: str) -> Login | None:
+    """Return the credentials in an address, decoded."""
+    if not (found := _ADDRESS.match(url)):
+        return None
+    return Login(
+        *(unquote(part, errors="surrogateescape") for part in found["login"].split(":", 1))
+    )
+
+
+def add(url: str, user: str, password: str | None) -> str:
+    """Return an address with these credentials in the place of any that it has."""
+    scheme, _, rest = remove(url).partition("://")
+    parts = [user] if password is None else [user, password]
+    return f"{scheme}://{':'.join(quote(encode(part), safe='') for part in parts)}@{rest}"
 
 
 def escape(url: str) -> str:
@@ -16,8 +40,8 @@ def escape(url: str) -> str:
     """
     if not (found := _ADDRESS.match(url)):
         return url
-    login = quote(encode(found["login"]), safe="%:!$&'()*+,;=")
-    return f"{found['scheme']}{login}@{url[found.end() :]}"
+    escaped = quote(encode(found["login"]), safe="%:!$&'()*+,;=")
+    return f"{found['scheme']}{escaped}@{url[found.end() :]}"
 
 
 def remove(url: str) -> str:

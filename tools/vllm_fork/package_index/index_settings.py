@@ -1,123 +1,249 @@
 """Which package indexes to ask and how to reach them, as the user has told pip or uv."""
 
-import configparser
+import enum
 import os
 import re
-import sys
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
-
-import msgspec
+from urllib.parse import unquote, urlsplit
 
 from vllm_fork import credentials
 from vllm_fork.errors import ForkError
-from vllm_fork.text import parse_toml
+from vllm_fork.package_index import pip_config, uv_config
+from vllm_fork.package_index.uv_config import Section
 
-_NEXT_URL = re.compile(r"\s+(?=(?:[\w-]+=)?\w+://)")
-_UV_REMEDY = "Each index is an [[index]] table with a `url`, and [pip] is a table."
+_NAME = re.compile(r"([\w.-]+)=")
+_NEXT_URL = re.compile(r"\s+(?=(?:[\w.-]+=)?\w+://)")
+_BUNDLE_VARIABLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE", "SSL_CERT_DIR")
+
+
+class Origin(enum.Enum):
+    """Where an index is set."""
+
+    PIP = enum.auto()
+    UV = enum.auto()
+    """In a variable, or in the current project's file."""
+    UV_GLOBAL = enum.auto()
+    """In a file that uv reads from any folder, or nowhere."""
+
+
+@dataclass(frozen=True)
+class Index:
+    url: str
+    """With any credentials. A folder has a `file:` URL."""
+    origin: Origin
+    name: str | None = None
+    is_flat: bool = False
+    """Whether it is one page or folder of files, as for `--find-links`."""
+
+    def __str__(self) -> str:
+        return credentials.remove(self.url)
+
+    def __repr__(self) -> str:
+        return f"<Index {self}>"
 
 
 @dataclass(frozen=True)
 class IndexSettings:
-    index: str | None
-    """The main index, or None for the default."""
-    extra_indexes: list[str]
-    certificates: str | None
-    proxy: str | None
+    main: Index | None
+    """None stands for the default index."""
+    extras: list[Index]
+    no_index: bool
+    """Whether only the flat indexes count."""
+    strategy: str | None
+    """uv's `index-strategy`, if the user chose one."""
+    pip_keyring: str
+    uv_keyring: str
+    bundles: list[Path]
+    """Files and folders of certificate authorities."""
+    client_certificate: Path | None
+    trusted_hosts: list[str]
+    proxies: dict[str, str]
+    """By scheme. They win over the usual variables."""
+    no_proxy: list[str]
+    timeout: float | None
 
+    def main_or_default(self) -> Index:
+        from pypi_simple import PYPI_SIMPLE_ENDPOINT  # Slow to import.
 
-class _UvIndex(msgspec.Struct):
-    url: str | None = None
-    default: bool = False
+        return self.main or Index(PYPI_SIMPLE_ENDPOINT.rstrip("/"), Origin.UV_GLOBAL)
 
-
-class _UvSettings(msgspec.Struct, rename="kebab"):
-    """What we read of `uv.toml`, at its top or under `[pip]`."""
-
-    index: list[_UvIndex] = []
-    index_url: str | None = None
-    extra_index_url: list[str] = []
-
-
-class _UvFile(msgspec.Struct):
-    pip: dict[str, Any] = {}
+    def indexes(self) -> list[Index]:
+        """Return every index to ask. uv asks its extra indexes before the main one, pip after."""
+        every = [
+            *(each for each in self.extras if each.origin != Origin.PIP),
+            self.main_or_default(),
+            *(each for each in self.extras if each.origin == Origin.PIP),
+        ]
+        return [each for each in every if each.is_flat or not self.no_index]
 
 
 def load() -> IndexSettings:
-    """Return the user's settings. Variables win over files, and within each, uv wins over pip."""
-    pip, uv = _pip_files(), _uv_files()
-    uv_default = [each.url for each in uv.index if each.default and each.url]
-    uv_others = [each.url for each in uv.index if not each.default and each.url]
-    extras = _variable("UV_INDEX", "UV_EXTRA_INDEX_URL", "PIP_EXTRA_INDEX_URL") or " ".join(
-        [*uv_others, *uv.extra_index_url, pip.get("extra-index-url", "")]
+    """Return the user's settings.
+
+    Lists add up. For one value, variables win over files, and within each, uv wins over pip.
+    """
+    variables, files, uv = (
+        pip_config.read_variables(),
+        pip_config.read_files(),
+        uv_config.read_files(),
     )
-    index = (
-        _variable("UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL")
-        or next(iter(uv_default), None)
-        or uv.index_url
-        or pip.get("index-url")
-    )
-    proxy = _variable("PIP_PROXY") or pip.get("proxy")
+    pip, tables = files | variables, [section.table for section in uv]
+    mains = [
+        *_from_text(_variable("UV_DEFAULT_INDEX", "UV_INDEX_URL"), Origin.UV),
+        *_from_text(variables.get("index-url"), Origin.PIP),
+        *_from_uv_files(uv, default=True),
+        *_from_text(files.get("index-url"), Origin.PIP),
+    ]
+    extras = _extras(pip, uv)
+    uv_has_an_index = any(each.origin != Origin.PIP and not each.is_flat for each in mains + extras)
+    bundles = [pip.get("cert", ""), *(os.environ.get(name, "") for name in _BUNDLE_VARIABLES)]
     return IndexSettings(
-        index=index and _address(index),
-        # Spaces part the addresses, but a password may hold one too.
-        extra_indexes=[url for each in _NEXT_URL.split(extras) for url in _address(each).split()],
-        certificates=_variable("PIP_CERT", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE")
-        or pip.get("cert"),
-        proxy=proxy and credentials.escape(proxy),
+        main=next(iter(mains), None),
+        extras=extras,
+        no_index=any(table.no_index for table in tables)
+        or (uv_config.is_true(pip.get("no-index")) and not uv_has_an_index),
+        strategy=_variable("UV_INDEX_STRATEGY") or _first(t.index_strategy for t in tables),
+        pip_keyring=_pip_keyring(pip),
+        uv_keyring=_variable("UV_KEYRING_PROVIDER")
+        or _first(table.keyring_provider for table in tables)
+        or "disabled",
+        bundles=[_path(each) for text in bundles for each in text.split(os.pathsep) if each],
+        client_certificate=_client_certificate(
+            _variable("SSL_CLIENT_CERT") or pip.get("client-cert")
+        ),
+        trusted_hosts=[
+            *os.environ.get("UV_INSECURE_HOST", "").split(),
+            *(host for table in tables for host in table.allow_insecure_host),
+            *pip.get("trusted-host", "").split(),
+        ],
+        proxies=_proxies(variables.get("proxy"), tables, files.get("proxy")),
+        no_proxy=[
+            *filter(None, [_variable("no_proxy", "NO_PROXY")]),
+            *(host for table in tables for host in table.no_proxy),
+        ],
+        timeout=_seconds(_variable("UV_HTTP_TIMEOUT") or pip.get("timeout")),
     )
 
 
-def _variable(*names: str) -> str | None:
-    return next(filter(None, map(os.environ.get, names)), None)
+def local_path(url: str) -> Path | None:
+    """Return the file or folder of a `file:` URL, or None for any other."""
+    return Path(unquote(urlsplit(url).path)) if url.startswith("file:") else None
 
 
-def _address(index: str) -> str:
-    return credentials.escape(re.sub(r"^[\w-]+=", "", index.strip()))  # uv allows NAME=URL.
+def _extras(pip: dict[str, str], uv: list[Section]) -> list[Index]:
+    links = [
+        _index(each, Origin.UV)
+        for each in os.environ.get("UV_FIND_LINKS", "").split(",")
+        if each.strip()
+    ]
+    for section in uv:
+        links += [_index(e, _origin(section), section.folder) for e in section.table.find_links]
+    links += _from_list(pip.get("find-links"), Origin.PIP)
+    every = [
+        *_from_list(os.environ.get("UV_INDEX"), Origin.UV),
+        *_from_list(os.environ.get("UV_EXTRA_INDEX_URL"), Origin.UV),
+        *_from_uv_files(uv, default=False),
+        *_from_list(pip.get("extra-index-url"), Origin.PIP),
+        *(replace(each, is_flat=True) for each in links),
+    ]
+    distinct: dict[str, Index] = {}
+    for each in every:
+        distinct.setdefault(each.name or each.url, each)
+    return list(distinct.values())
 
 
-def _config_folders() -> list[Path]:
-    """From the least to the most specific."""
-    system = (os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(os.pathsep)
-    return [*map(Path, system), Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")]
+def _from_text(text: str | None, origin: Origin) -> list[Index]:
+    return [_index(text, origin)] if text and text.strip() else []
 
 
-def _pip_files() -> dict[str, str]:
-    chosen = os.environ.get("PIP_CONFIG_FILE")
-    if chosen == os.devnull:
-        return {}
-    *system, user = (folder / "pip" / "pip.conf" for folder in _config_folders())
-    files = [*system, Path("/etc/pip.conf"), Path.home() / ".pip" / "pip.conf", user]
-    files.append(Path(sys.prefix, "pip.conf"))
-    if chosen:
-        files.append(Path(chosen))
-    parser = configparser.RawConfigParser()
-    try:
-        parser.read(files, "utf-8-sig")
-    except (configparser.Error, UnicodeError) as error:
-        raise ForkError(f"Cannot read pip's configuration: {error}") from None
+def _from_list(text: str | None, origin: Origin) -> list[Index]:
+    """Spaces part the addresses, but a password may hold one too."""
+    found = []
+    for part in _NEXT_URL.split((text or "").strip()):
+        name = _NAME.match(part)
+        prefix = name[0] if name else ""
+        escaped = prefix + credentials.escape(part.removeprefix(prefix))
+        found += [_index(each, origin) for each in escaped.split()]
+    return found
+
+
+def _from_uv_files(uv: list[Section], default: bool) -> Iterator[Index]:
+    for section in uv:
+        table, origin = section.table, _origin(section)
+        for each in table.index:
+            is_flat = each.format == "flat"
+            if each.url and not each.explicit and default == (each.default and not is_flat):
+                text = f"{each.name}={each.url}" if each.name else each.url
+                yield replace(_index(text, origin, section.folder), is_flat=is_flat)
+        for url in filter(None, [table.index_url] if default else table.extra_index_url):
+            yield _index(url, origin, section.folder)
+
+
+def _origin(section: Section) -> Origin:
+    return Origin.UV if section.is_projects else Origin.UV_GLOBAL
+
+
+def _index(text: str, origin: Origin, folder: Path | None = None) -> Index:
+    """Parse a URL or a folder's path, with uv's `NAME=` before it if there is one."""
+    address, name = text.strip(), None
+    if named := _NAME.match(address):
+        address, name = address[named.end() :], named[1]
+    if "://" not in address and not address.startswith("file:"):
+        return Index(_path(address, folder).as_uri(), origin, name)
+    url = credentials.escape(address)
+    if name:
+        prefix = f"UV_INDEX_{re.sub(r'[^A-Z0-9]', '_', name.upper())}"
+        user, password = _variable(f"{prefix}_USERNAME"), _variable(f"{prefix}_PASSWORD")
+        if user or password:
+            url = credentials.add(url, user or "", password)
+    return Index(url, origin, name)
+
+
+def _proxies(
+    from_variable: str | None, tables: list[uv_config.Table], from_file: str | None
+) -> dict[str, str]:
+    uvs = {
+        "http": _first(table.http_proxy for table in tables),
+        "https": _first(table.https_proxy for table in tables),
+    }
     return {
-        name.replace("_", "-"): value
-        for section in ("global", "install")
-        if parser.has_section(section)
-        for name, value in parser.items(section)
+        scheme: credentials.escape(proxy if "://" in proxy else f"http://{proxy}")
+        for scheme, from_uv in uvs.items()
+        if (proxy := from_variable or from_uv or from_file)
     }
 
 
-def _uv_files() -> _UvSettings:
-    if os.environ.get("UV_NO_CONFIG"):
-        return _UvSettings()
-    chosen = os.environ.get("UV_CONFIG_FILE")
-    usual = [folder / "uv" / "uv.toml" for folder in (Path("/etc"), *_config_folders())]
-    settings: dict[str, Any] = {}
-    files = [Path(chosen)] if chosen else usual
-    for path in filter(Path.is_file, files):
-        document = parse_toml(path.read_bytes(), str(path))
-        try:
-            pip = msgspec.convert(document, _UvFile).pip
-            msgspec.convert(document | pip, _UvSettings)
-        except msgspec.ValidationError as error:
-            raise ForkError(f"{path} is not valid: {error}.", _UV_REMEDY) from None
-        settings |= document | pip
-    return msgspec.convert(settings, _UvSettings)
+def _pip_keyring(pip: dict[str, str]) -> str:
+    provider = pip.get("keyring-provider", "auto")
+    return "disabled" if provider == "auto" and uv_config.is_true(pip.get("no-input")) else provider
+
+
+def _client_certificate(text: str | None) -> Path | None:
+    if text and not _path(text).is_file():
+        raise ForkError(
+            f"The client certificate {_path(text)} is missing.",
+            "Correct SSL_CLIENT_CERT, or pip's `client-cert`.",
+        )
+    return _path(text) if text else None
+
+
+def _seconds(text: str | None) -> float | None:
+    with suppress(ValueError):
+        if 0 < (seconds := float(text or "")) < 1e9:
+            return seconds
+    return None
+
+
+def _path(text: str, folder: Path | None = None) -> Path:
+    return Path(os.path.abspath(Path(folder or "", os.path.expanduser(text))))
+
+
+def _variable(*names: str) -> str | None:
+    return _first(map(os.environ.get, names))
+
+
+def _first(values: Iterable[str | None]) -> str | None:
+    return next(filter(None, values), None)
