@@ -16,7 +16,8 @@ BESIDE = ["timings", "sampling", "host"]
 WITHOUT_VLLM = ["formats", "gemm"]
 TOP = {
     "__init__": {"_renamed"},
-    "__main__": {"bench", "quantize"},
+    "__main__": {"_commands"},
+    "_commands": {"bench", "quantize"},
     "_renamed": set(),
     "_vendor": set(),
 }
@@ -51,6 +52,8 @@ def may_import(package):
         return set(GEMLITE[: GEMLITE.index(package) + 1])
     if package == "_legacy":
         return {*GEMLITE, *BESIDE, package}
+    if package == "host":
+        return {"sampling", package}
     return {package} if package in BESIDE else TOP[package]
 
 

@@ -7,10 +7,9 @@ import hashlib
 import json
 import sys
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
-
-from vllm_gemlite.quantize import options
 
 
 def main() -> int:
@@ -20,35 +19,17 @@ def main() -> int:
     action = parser.add_mutually_exclusive_group()
     action.add_argument("--json", action="store_true", help="print the wheel's manifest")
     action.add_argument("--verify", action="store_true", help="check every installed file")
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
-    quantize = commands.add_parser(
-        "quantize",
-        help="write a preset's result as a checkpoint",
-        description="Quantize a 16-bit model once. `vllm serve DIR` then needs no flag.",
-    )
-    options.add_arguments(quantize)
-    bench = commands.add_parser(
-        "bench",
-        help="find the fastest linear backend for a model on this GPU",
-        description="Check and time each linear backend on a model's layers, with random weights.",
-    )
-    bench.add_argument(
-        "model", nargs="?", metavar="MODEL", help="a folder or a Hub name (default: Llama-8B)"
-    )
-    # SUPPRESS keeps a --json that comes before `bench`.
-    bench.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="print JSON")
-    bench.add_argument("--trust-remote-code", action="store_true", help="as for `vllm serve`")
+    parser.set_defaults(command=None)
+    if find_spec("vllm_gemlite._commands"):
+        from vllm_gemlite import _commands
+
+        _commands.add_to(parser)
     args = parser.parse_args()
     if args.command and args.verify:
         parser.error(f"--verify does not go with {args.command}")
-    if args.command == "quantize":
-        from vllm_gemlite.quantize.command import quantize as write_checkpoint
-
-        return write_checkpoint(options.parsed(args))
-    if args.command == "bench":
-        from vllm_gemlite.bench import command
-
-        return command.bench(args.model, args.json, args.trust_remote_code)
+    if args.command:
+        status: int = args.run(args)
+        return status
 
     installed = next(iter(metadata.distributions(name="vllm")), None)
     manifest = installed and installed.read_text("fork-manifest.json")
@@ -66,14 +47,20 @@ def main() -> int:
 
 def _summary(manifest: dict[str, Any]) -> str:
     lines = [f"vllm {manifest['version']}"]
+    if "features" in manifest:
+        lines.append(f"Features: {', '.join(manifest['features'])}")
     for name, pin in manifest["pins"].items():
         patches = manifest["series"][name]
         title = f"{name} {pin['version'] or pin['commit']}"
         lines += ["", f"{title}, with these patches:" if patches else f"{title}, unchanged"]
-        lines += [
-            f"  {json.dumps(patch['subject'], ensure_ascii=False)[1:-1]}" for patch in patches
-        ]
+        lines += map(_subject, patches)
+        if parked := manifest.get("parked", {}).get(name):
+            lines += ["These are parked, and not in the wheel:", *map(_subject, parked)]
     return "\n".join(lines)
+
+
+def _subject(patch: dict[str, Any]) -> str:
+    return f"  {json.dumps(patch['subject'], ensure_ascii=False)[1:-1]}"
 
 
 def _altered_files(installed: metadata.Distribution) -> list[str]:

@@ -14,7 +14,6 @@ SETUP = "setup.py"
 README = "README.md"
 LICENSE = "LICENSE"
 FILES = (PYPROJECT, SETUP, README, LICENSE)
-REQUIREMENTS = "requirements/cuda.txt"
 
 _SCRIPT_GROUPS = {"scripts": "console_scripts", "gui-scripts": "gui_scripts"}
 _BUILD_TOOLS = ("setuptools", "distutils", "vcs-versioning", "cmake", "scikit-build", "maturin")
@@ -61,8 +60,8 @@ def changed_extras(old: bytes, new: bytes) -> dict[str, list[str] | None]:
     return changed
 
 
-def requirements(read: Callable[[str], bytes | None]) -> dict[str, str]:
-    """Return each requirement of the CUDA build, with the file that states it."""
+def requirements(read: Callable[[str], bytes | None], device: str = "cuda") -> dict[str, str]:
+    """Return each requirement of the build for a device, with the file that states it."""
     found: dict[str, str] = {}
     visited = set()
 
@@ -79,7 +78,7 @@ def requirements(read: Callable[[str], bytes | None]) -> dict[str, str]:
             elif line and not line.startswith("--"):
                 found[line] = path
 
-    visit(REQUIREMENTS)
+    visit(f"requirements/{device}.txt")
     return found
 
 

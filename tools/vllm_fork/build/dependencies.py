@@ -16,14 +16,14 @@ _REQUIRES = "Requires-Dist"
 _EXTRA = "Provides-Extra"
 
 
-def carry_requirements(headers: Headers, stack: Stack, touched: str) -> Headers:
+def carry_requirements(headers: Headers, stack: Stack, touched: str, device: str) -> Headers:
     """Return the headers with the series' changes to the requirements.
 
     Only the difference is applied, so that what `setup.py` made of the rest stays.
     """
     try:
         old, new = (
-            declarations.requirements(partial(stack.repository.read, commit))
+            declarations.requirements(partial(stack.repository.read, commit), device)
             for commit in (stack.pin.commit, stack.tip)
         )
         special = declarations.special_requirements(stack.read(declarations.SETUP)[0])

@@ -23,9 +23,7 @@ def rewrite(
     prefix = f"{wheel.dist_info}/"
     names = [name.removeprefix(prefix) for name in wheel.members if name.startswith(prefix)]
     files = {name: wheel.read(prefix + name) for name in names if name not in _SUPERSEDED}
-    files["METADATA"] = _metadata(
-        wheel.read(f"{prefix}METADATA"), stack, changed, version, licenses
-    )
+    files["METADATA"] = _metadata(wheel, stack, changed, version, licenses)
     files |= {f"licenses/{name}": content for name, content in licenses.items()}
     if declarations.LICENSE in changed:
         for name in files.keys() & {"LICENSE", "licenses/LICENSE"}:
@@ -42,9 +40,9 @@ def rewrite(
 
 
 def _metadata(
-    official: bytes, stack: Stack, changed: list[str], version: str, licenses: Iterable[str]
+    wheel: OfficialWheel, stack: Stack, changed: list[str], version: str, licenses: Iterable[str]
 ) -> bytes:
-    head, _, description = official.partition(b"\n\n")
+    head, _, description = wheel.read(f"{wheel.dist_info}/METADATA").partition(b"\n\n")
     fields = re.findall(r"(?m)^([\w-]+): ?(.*(?:\n[ \t].*)*)", decode(head))
     headers = [(name, version if name == "Version" else value) for name, value in fields]
     headers += [("License-File", name) for name in licenses]
@@ -54,7 +52,7 @@ def _metadata(
         from vllm_fork.build import dependencies  # Slow to import, and rarely needed.
 
         if touched:
-            headers = dependencies.carry_requirements(headers, stack, touched[0])
+            headers = dependencies.carry_requirements(headers, stack, touched[0], wheel.device)
         if declarations.SETUP in changed:
             headers = dependencies.carry_extras(headers, stack)
     if declarations.README in changed:

@@ -11,6 +11,7 @@ from vllm_fork.build.official import OfficialWheel
 from vllm_fork.build.provenance import Stamps
 from vllm_fork.patchset.config import PinSummary
 from vllm_fork.patchset.fork import Patchset
+from vllm_fork.patchset.parked import ParkedSummary
 from vllm_fork.patchset.patch import Patch
 from vllm_fork.patchset.variant import Variant, WheelId
 from vllm_fork.text import encode
@@ -54,7 +55,7 @@ class Manifest:
     series: dict[str, list[PatchSummary]]
     overlay: list[str]
     features: list[str] | UnsetType = UNSET
-    parked: dict[str, list[str]] | UnsetType = UNSET
+    parked: dict[str, list[ParkedSummary]] | UnsetType = UNSET
     stamps: Stamps | UnsetType = UNSET
     variant: Variant | UnsetType = UNSET
 
@@ -76,6 +77,11 @@ def manifest(
     patchset: Patchset, ours: str, mode: str, wheel: OfficialWheel, stamps: Stamps | None
 ) -> bytes:
     """Return the bytes of `fork-manifest.json`."""
+    parked = {
+        name: [each.describe() for each in series.parked]
+        for name, series in patchset.series.items()
+        if series.parked
+    }
     record = Manifest(
         format=1,
         version=ours,
@@ -89,6 +95,7 @@ def manifest(
         },
         overlay=list(patchset.overlay),
         features=sorted(patchset.config.features) or UNSET,
+        parked=parked or UNSET,
         stamps=stamps or UNSET,
         variant=patchset.config.variant or UNSET,
     )

@@ -2,6 +2,7 @@
 
 import email.message
 import zipfile
+import zlib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -10,12 +11,13 @@ from pathlib import Path
 
 from vllm_fork.errors import ForkError
 from vllm_fork.package_index.artifact import Artifact
-from vllm_fork.patchset.config import Pin
+from vllm_fork.patchset.config import ARCHITECTURES, VLLM, Config, Pin
 from vllm_fork.sync import commit_wheels
 
 VERSION_MODULE = "vllm/_version.py"
 FETCHED_FOLDERS = ("vllm/third_party/", "vllm/vllm_flash_attn/")
 """Where upstream's build puts files from other repositories, beside its own."""
+_OTHER_DEVICES = ("cpu", "rocm", "tpu", "xpu")
 
 
 @dataclass
@@ -39,6 +41,12 @@ class OfficialWheel:
         return self.path.name.split("-")[1]
 
     @property
+    def device(self) -> str:
+        """What upstream built it for, by which its file in `requirements/` is named."""
+        local = self.version.partition("+")[2]
+        return next((device for device in _OTHER_DEVICES if device in local), "cuda")
+
+    @property
     def tags(self) -> str:
         return "-".join(self.path.stem.split("-")[-3:])
 
@@ -49,10 +57,34 @@ class OfficialWheel:
     def read(self, name: str) -> bytes:
         if name not in self.members:
             raise ForkError(f"{self.path.name} is not a vLLM wheel: it has no {name}.")
-        return self.archive.read(name)
+        try:
+            return self.archive.read(name)
+        except (zipfile.BadZipFile, zlib.error) as error:
+            raise ForkError(f"{self.path.name} is damaged: {error}.") from None
 
     def is_executable(self, name: str) -> bool:
         return bool(self.members[name].external_attr >> 16 & 0o100)
+
+
+def architecture_of(wheel_name: str) -> str | None:
+    """Return the architecture that a wheel's file name ends in, if a pin can have it."""
+    return next((each for each in ARCHITECTURES if wheel_name.endswith(f"_{each}.whl")), None)
+
+
+def default_architecture(config: Config) -> str:
+    """Return the architecture to build for when none is named."""
+    given = config.variant and config.variant.base_wheel
+    return (given and architecture_of(given.name)) or ARCHITECTURES[0]
+
+
+def base_artifact(config: Config, architecture: str) -> Artifact:
+    """Return the wheel to splice into: a variant's own, or else the pin's."""
+    given = config.variant and config.variant.base_wheel
+    if not given:
+        return resolve_artifact(config.pins[VLLM], architecture)
+    if architecture_of(given.name) != architecture:
+        raise ForkError(f"The base wheel, {given.name}, is not for {architecture}.")
+    return Artifact(VLLM, given.name.split("-")[1], given.sha256, architecture)
 
 
 def resolve_artifact(pin: Pin, architecture: str) -> Artifact:

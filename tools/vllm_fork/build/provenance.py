@@ -3,8 +3,10 @@
 import hashlib
 from dataclasses import dataclass
 
+from packaging.version import Version
+
 from vllm_fork import console, storage
-from vllm_fork.build import version
+from vllm_fork.build import official, version
 from vllm_fork.build.official import FETCHED_FOLDERS, VERSION_MODULE, OfficialWheel
 from vllm_fork.errors import ForkError, itemize
 from vllm_fork.git import Repository
@@ -42,11 +44,18 @@ def verify(wheel: OfficialWheel, store: Repository, pin: Pin) -> None:
     with console.progress(f"Comparing {wheel.path.name} with the source"):
         problems = _file_problems(wheel, store, pin)
         if problems or not _is_the_releases_own(wheel, pin):
-            problems = _commit_problems(wheel, store, pin) + problems
+            doubts = _commit_problems(wheel, store, pin)
+            if doubts and (problems or not _has_the_releases_stamp(wheel, pin)):
+                problems = doubts + problems
     if problems:
         raise ForkError(
             f"{wheel.path.name} was not built from the pinned source:{itemize(problems)}",
             "Its compiled code may not fit that source. Pin the source and wheel of one release.",
+        )
+    if stamps := differing_stamps(wheel, store, pin):
+        console.say(
+            f"Upstream stamped {wheel.path.name} with commit {stamps.wheel}, and its source with "
+            f"{stamps.source}. Their files agree, and the manifest records both."
         )
     passed.touch()
 
@@ -58,12 +67,25 @@ def _commit_problems(wheel: OfficialWheel, store: Repository, pin: Pin) -> list[
         ]
     if archive.upstream_commit(store, pin.commit) == pin.commit and not _stamp(wheel):
         return ["it does not record its commit, so only the release's archive can stand for it"]
+    has_both_stamps = _stamp(wheel) and archive.upstream_commit(store, pin.commit)
+    if not has_both_stamps and pin.version and Version(wheel.version).public != pin.version:
+        return [f"it is not of release {pin.version}, and no commit shows that its source is"]
     return []
 
 
 def _is_the_releases_own(wheel: OfficialWheel, pin: Pin) -> bool:
     """Whether upstream published this wheel and the pinned source as one release."""
     return not pin.git and wheel.sha256 in pin.wheels.values()
+
+
+def _has_the_releases_stamp(wheel: OfficialWheel, pin: Pin) -> bool:
+    """Whether it was built from the same commit as the release's own wheel."""
+    architecture = official.architecture_of(wheel.path.name) or ""
+    if pin.git or architecture not in pin.wheels or not (ours := _stamp(wheel)):
+        return False
+    with official.open_wheel(official.resolve_artifact(pin, architecture)) as own:
+        theirs = _stamp(own)
+    return theirs is not None and (ours.startswith(theirs) or theirs.startswith(ours))
 
 
 def _stamp(wheel: OfficialWheel) -> str | None:

@@ -33,7 +33,7 @@ from vllm_fork.sync import store
 def build(patchset: Patchset, folder: Path, architecture: str) -> Path:
     """Splice the wheel into `folder`, and return its path."""
     pins = patchset.config.pins
-    wanted = official.resolve_artifact(pins[VLLM], architecture)
+    wanted = official.base_artifact(patchset.config, architecture)
     with ExitStack() as resources:
         stacks = {}
         for name, pin in pins.items():
@@ -90,7 +90,7 @@ class Assembly:
             console.say(f"Splicing {console.count(len(new), 'file')} into {base.path.name}")
             splice.write(draft, base.archive, keep, new)
 
-        dist.publish(path, self.patchset.config.label, write)
+        dist.publish(path, self.patchset, write)
         return path
 
     def _contents(

@@ -10,6 +10,7 @@ from vllm_fork.build.provenance import Stamps
 from vllm_fork.errors import ForkError
 from vllm_fork.patchset.config import VLLM, PinSummary
 from vllm_fork.patchset.fork import Patchset
+from vllm_fork.patchset.parked import ParkedSummary
 from vllm_fork.patchset.variant import Variant
 
 
@@ -24,8 +25,9 @@ class BuiltWheel:
     vllm: PinSummary
     """The vLLM that it was built for."""
     features: list[str]
-    parked: dict[str, list[str]]
-    """The names of the patches that were parked, by series."""
+    patches: dict[str, list[str]]
+    """The names of the patches that it has, by series."""
+    parked: dict[str, list[ParkedSummary]]
     stamps: Stamps | None
     variant: Variant | None
     """None for the default wheel."""
@@ -62,6 +64,7 @@ def read(path: Path) -> BuiltWheel:
         mode=record.build.mode,
         vllm=record.pins[VLLM],
         features=record.features or [],
+        patches={name: [p["name"] for p in series] for name, series in record.series.items()},
         parked=record.parked or {},
         stamps=record.stamps or None,
         variant=record.variant or None,

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import click
 
-from vllm_fork.cli import forks
+from vllm_fork.cli import forks, parameters
+from vllm_fork.patchset.variant import Request
 
 
 @click.command()
@@ -20,6 +21,7 @@ from vllm_fork.cli import forks
     type=click.Choice(["x86_64", "aarch64"]),
     help="[default: x86_64; from source, this machine's]",
 )
+@parameters.variant_options
 @click.option("--from-source", is_flag=True, help="Compile, with upstream's own build.")
 @click.option("--whole", is_flag=True, help="Compile everything, even if less would do.")
 @click.option("--cuda-arch", metavar="8.0,9.0", help="[default: this machine's GPUs]")
@@ -40,6 +42,7 @@ def build(
     start: Path,
     out: Path | None,
     arch: str | None,
+    request: Request,
     from_source: bool,
     whole: bool,
     cuda_arch: str | None,
@@ -48,11 +51,17 @@ def build(
     sources: Path | None,
 ) -> None:
     """Build the wheel and print its path."""
-    from vllm_fork.build import wheel
+    from vllm_fork.build import official, wheel
 
     if not from_source and any((whole, cuda_arch, device, jobs, sources)):
         raise click.UsageError("The options after --from-source need it.")
+    if from_source and request.base_wheel:
+        raise click.UsageError("Give either --base-wheel or --from-source.")
     fork, patchset = forks.load_for_build(start)
+    if request != Request():
+        from vllm_fork.variants import derive
+
+        patchset = derive.load(fork, request)
     folder = out or fork.dist
     if from_source:
         from vllm_fork.build.source import builder
@@ -60,4 +69,4 @@ def build(
         options = builder.SourceOptions(whole, device or builder.CUDA, cuda_arch, jobs, sources)
         print(builder.build(patchset, folder, arch or platform.machine(), options))
     else:
-        print(wheel.build(patchset, folder, arch or "x86_64"))
+        print(wheel.build(patchset, folder, arch or official.default_architecture(patchset.config)))

@@ -29,7 +29,11 @@ def conclude(plan: "Plan", as_json: bool, markdown: str | None) -> None:
     if plan.is_complete:
         if job.command == "add" and not job.parked and all(s.outcome.drops for s in plan.steps):
             raise CheckFailed("Nothing was added.")
-        if job.command == "rebase" and job.source == job.target:
+        if job.variant:
+            console.say(f"The series carries for `vllm-fork build {job.variant.carry_options}`.")
+            if not job.verify:
+                console.say("If a problem is reported above, the build needs --no-verify too.")
+        elif job.command == "rebase" and job.source == job.target:
             console.say(f"The series is on {job.target} already.")
         elif not plan.is_trial:
             console.say("Done. Review the changes to the fork, and commit them.")
@@ -39,11 +43,13 @@ def conclude(plan: "Plan", as_json: bool, markdown: str | None) -> None:
         )
     elif step := plan.stopped_step:
         accept = "" if step.conflicts else " If it is right as it is, add --no-verify."
+        others = "`--park` sets the patch aside, `--skip` drops it, and `--abort` gives up."
+        if job.variant:
+            others = "Only the resolution is kept, and the pin stays. `--abort` gives up."
         raise CheckFailed(
             f"Stopped at {step.patch.name}. The patchset is not changed yet.",
             f"Fix it in work/{job.series}, `git add` the files, and run `vllm-fork rebase "
-            f"--continue`.{accept}\n"
-            "`--park` sets the patch aside, `--skip` drops it, and `--abort` gives up.",
+            f"--continue`.{accept}\n{others}",
         )
     else:
         unused = ""

@@ -8,10 +8,12 @@ import click
 from vllm_fork import console
 from vllm_fork.cli import forks, parameters
 from vllm_fork.errors import CheckFailed, itemize
+from vllm_fork.patchset.variant import Request
 
 
 @click.command()
 @parameters.wheel_argument
+@parameters.variant_options
 @click.option("--list", "only_list", is_flag=True, help="Print the chosen test files, and stop.")
 @click.option("--afresh", is_flag=True, help="Run the official wheel again, despite the cache.")
 @click.option(
@@ -32,6 +34,7 @@ from vllm_fork.errors import CheckFailed, itemize
 def gate(
     start: Path,
     path: Path | None,
+    request: Request,
     only_list: bool,
     afresh: bool,
     quick: bool,
@@ -48,11 +51,16 @@ def gate(
     from vllm_fork.gate import pipeline, reports
     from vllm_fork.gate.comparison import Status
     from vllm_fork.gate.options import GateOptions
+    from vllm_fork.variants import derive
 
     if prepare and (only_list or as_json):
         raise click.UsageError("--prepare goes with neither --list nor --json.")
     options = GateOptions(afresh, quick, no_own, jobs)
     fork, patchset = forks.load_for_build(forks.find(start).root)
+    if request != Request():
+        patchset = derive.load(fork, request)
+    elif path:
+        patchset = derive.load_for_wheel(fork, wheel_info.read(path))
     if only_list:
         chosen = pipeline.choose_tests(pipeline.make_harness(fork, patchset, options))
         own = [(file, "the fork's own") for file in chosen.own]

@@ -6,12 +6,14 @@ import click
 
 from vllm_fork import console
 from vllm_fork.cli import conclusion, forks, parameters
+from vllm_fork.patchset.variant import Request
 
 
 @click.command()
 @click.option("--to", metavar="VERSION|REF", help="Where to.  [default: the newest release]")
 @click.option("--git", "remote", metavar="URL", help="Take --to from this git remote.")
 @click.option("--archive", is_flag=True, help="Take --to from the package index.")
+@parameters.choice_options
 @parameters.series_option
 @click.option("--check", is_flag=True, help="Change nothing, and report on every patch.")
 @parameters.merge_options
@@ -37,6 +39,9 @@ def rebase(
     to: str | None,
     remote: str | None,
     archive: bool,
+    vllm: str | None,
+    only: tuple[str, ...],
+    without: tuple[str, ...],
     series: str,
     check: bool,
     no_auto: bool,
@@ -50,11 +55,21 @@ def rebase(
     park: bool,
     abort: bool,
 ) -> None:
-    """Move a series to another upstream."""
+    """Move a series to another upstream.
+
+    With --for, --only or --without nothing moves: it stops at the conflicts of that `build`, and
+    keeps your resolutions for it.
+    """
     from vllm_fork.patchset.fork import Fork
     from vllm_fork.rebase import sequencer
 
-    starts = any((to is not None, remote, archive, check, no_auto))
+    is_variant = bool(vllm or only or without)
+    if is_variant and any((to is not None, remote, archive, no_auto, park)):
+        raise click.UsageError(
+            "--for, --only and --without go with none of --to, --git, --archive, --no-auto and "
+            "--park."
+        )
+    starts = any((to is not None, remote, archive, check, no_auto, is_variant))
     if (starts or park) + resume + skip + abort > 1:
         raise click.UsageError(
             "Give one of --continue, --skip and --abort, and neither --park nor an option that "
@@ -74,6 +89,11 @@ def rebase(
         plan = sequencer.resume(
             fork, skip=skip, park=park, verify=not no_verify, fix_imports=fix_imports
         )
+    elif is_variant:
+        from vllm_fork.variants import derive
+
+        request = Request(vllm, only, without, verify=not no_verify)
+        plan = derive.resolve(fork, series, request, check=check)
     else:
         from vllm_fork.sync import resolve_pin
 

@@ -8,10 +8,20 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
+from msgspec import UNSET
+
 from vllm_fork import console, machine, records, storage
 from vllm_fork.build import official
 from vllm_fork.build.wheel_info import BuiltWheel
-from vllm_fork.gate import comparison, isolation, reports, selection, settings, verdict
+from vllm_fork.gate import (
+    comparison,
+    isolation,
+    reports,
+    selection,
+    settings,
+    variant_settings,
+    verdict,
+)
 from vllm_fork.gate.baseline import Baseline
 from vllm_fork.gate.comparison import Case, Status
 from vllm_fork.gate.harness import Harness
@@ -49,7 +59,9 @@ def make_harness(fork: Fork, patchset: Patchset, options: GateOptions) -> Harnes
     gpus = launch.detect_gpus()
     workers = options.workers or (1 if gpus else machine.jobs(gibibytes_each=7))
     applied = stack.apply(store.ensure(pin), pin, patchset.series[VLLM])
-    stock = official.resolve_artifact(pin, platform.machine())
+    stock = official.base_artifact(patchset.config, platform.machine())
+    if variant := patchset.config.variant:
+        rules = variant_settings.adapt(rules, fork, variant, applied)
     return Harness(fork.root, applied, rules, gpus, stock, workers)
 
 
@@ -87,6 +99,7 @@ def gate(
         storage.remove(folder)
         every = _run(harness, chosen, wheel, folder / "logs", options)
         found = _judge(every, chosen, harness, WheelId(wheel.path.name, sha256), options)
+        found = replace(found, variant=wheel.variant or UNSET)
         storage.write(folder / verdict.JUNIT, reports.junit(every, found))
         storage.write(folder / verdict.SUMMARY, encode(reports.summary(found)))
         records.write(folder / verdict.VERDICT, found, indent=2)
@@ -116,6 +129,7 @@ def _judge(
         excluded=harness.settings.excluded,
         tests=[_describe(case, harness.settings) for case in every if case.status.is_notable],
         partial=options.partial,
+        architecture=platform.machine(),
     )
 
 

@@ -43,7 +43,10 @@ def summary(verdict: Verdict, limit: int | None = None) -> str:
     wheel = verdict.wheel
     lines = ["## The gate", "", markup.text(headline(verdict)), ""]
     lines += [f"- **{markup.text(objection)}**" for objection in verdict.objections]
-    lines += [f"- Wheel: {markup.text(wheel.name)}, sha256 {markup.text(wheel.sha256)}", ""]
+    lines += [f"- Wheel: {markup.text(wheel.name)}, sha256 {markup.text(wheel.sha256)}"]
+    if verdict.variant:
+        lines.append(f"- Built with: {markup.text(str(verdict.variant))}")
+    lines.append("")
     columns = dict(_TITLES)
     if QUICK not in verdict.partial:
         del columns[Status.PASSED_ON_OURS]

@@ -49,11 +49,11 @@ class Selection:
 def choose(applied: Stack, settings: GateSettings, root: Path, on_gpu: bool) -> Selection:
     """Return the test files to run for a series."""
     repository = applied.repository
-    pristine, texts = _tests(applied, applied.pin.commit), _tests(applied, applied.tip)
+    pristine, texts = read_tests(applied, applied.pin.commit), read_tests(applied, applied.tip)
     changed = [path for path, text in texts.items() if pristine.get(path) != text]
     entries = (*settings.standing, *(settings.gpu if on_gpu else ()))
-    standing = {entry: _matching(entry, pristine) for entry in entries}
-    own = {entry: _own(root, entry) for entry in settings.own}
+    standing = {entry: matching(entry, pristine) for entry in entries}
+    own = {entry: own_tests(root, entry) for entry in settings.own}
     if empty := [entry for entry, files in (*standing.items(), *own.items()) if not files]:
         raise ForkError(
             f"These entries of gate.toml name no test file, on {applied.pin}:{itemize(empty)}",
@@ -80,25 +80,28 @@ def choose(applied: Stack, settings: GateSettings, root: Path, on_gpu: bool) -> 
     return Selection(
         upstream={path: reason for path, reason in chosen.items() if is_wanted(path)},
         patched=list(filter(is_wanted, changed)),
-        own=[path for files in own.values() for path in files],
+        own=[path for files in own.values() for path in files if is_wanted(path)],
         standing=standing,
         users=users,
     )
 
 
-def _tests(applied: Stack, commit: str) -> dict[str, str]:
+def read_tests(applied: Stack, commit: str) -> dict[str, str]:
+    """Return the text of each test file in a commit."""
     entries = applied.repository.entries(commit, "tests")
     found = {path: entry.id for path, entry in entries.items() if _IS_TEST.fullmatch(path)}
     return dict(zip(found, map(decode, applied.repository.blobs(found.values())), strict=True))
 
 
-def _matching(entry: str, paths: Iterable[str]) -> list[str]:
+def matching(entry: str, paths: Iterable[str]) -> list[str]:
+    """Return the paths that an entry of `gate.toml` names."""
     return [path for path in paths if covers(entry, path) or fnmatch.fnmatchcase(path, entry)]
 
 
-def _own(root: Path, entry: str) -> list[str]:
+def own_tests(root: Path, entry: str) -> list[str]:
+    """Return the fork's own test files that an entry names."""
     files = (root / entry.partition("/")[0]).rglob("test_*.py")
-    return _matching(entry, sorted(path.relative_to(root).as_posix() for path in files))
+    return matching(entry, sorted(path.relative_to(root).as_posix() for path in files))
 
 
 def _related_tests(file: FileDelta, tests: dict[str, str]) -> list[str]:

@@ -9,7 +9,7 @@ from msgspec import UNSET, UnsetType
 
 from vllm_fork import records
 from vllm_fork.gate.comparison import Status
-from vllm_fork.patchset.variant import WheelId
+from vllm_fork.patchset.variant import Variant, WheelId
 
 VERDICT, SUMMARY, JUNIT = "verdict.json", "summary.md", "junit.xml"
 
@@ -58,6 +58,8 @@ class Verdict:
     excluded: dict[str, str]
     tests: list[NotableTest]
     partial: list[str] = field(default_factory=list)
+    architecture: str | UnsetType = UNSET
+    variant: Variant | UnsetType = UNSET
 
     def tests_with(self, *statuses: Status) -> list[NotableTest]:
         return [test for test in self.tests if test.standing in statuses]

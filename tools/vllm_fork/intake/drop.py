@@ -14,7 +14,7 @@ from vllm_fork.patchset.series import Series
 from vllm_fork.rebase import job, plan, report, sequencer
 from vllm_fork.rebase.carry import Decision
 from vllm_fork.rebase.job import RebaseJob
-from vllm_fork.series import patch_files, stack
+from vllm_fork.series import membership, patch_files, stack
 from vllm_fork.series.patch_files import FileUpdates
 from vllm_fork.sync import store
 
@@ -107,7 +107,7 @@ def _remove(fork: Fork, listing: Series, name: str, rest: list[str]) -> list[str
     changes: FileUpdates = {f"{listing.name}/{series.LISTING}": listing.relisted(rest)}
     if (fork.patchset / listing.name / name).is_file() and "/" not in name:
         changes[f"{listing.name}/{name}"] = None
-    return _write(fork, changes)
+    return _write(fork, listing.name, changes)
 
 
 def _remove_parked(fork: Fork, current: Series, name: str) -> list[str]:
@@ -115,10 +115,11 @@ def _remove_parked(fork: Fork, current: Series, name: str) -> list[str]:
     listing = current.unpark(name).relisted([each.name for each in rest])
     parked = tuple(each for each in current.parked if each.name != name)
     without = Series(current.name, listing, rest, parked)
-    return _write(fork, patch_files.difference(current, without))
+    return _write(fork, current.name, patch_files.difference(current, without))
 
 
-def _write(fork: Fork, changes: FileUpdates) -> list[str]:
+def _write(fork: Fork, series_name: str, changes: FileUpdates) -> list[str]:
+    changes = membership.with_features(fork, series_name, changes)
     lines = patch_files.describe(fork, changes)
     sequencer.keep_copies(fork, changes)
     transaction.commit(fork.patchset, changes)

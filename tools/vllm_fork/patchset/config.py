@@ -23,6 +23,7 @@ _ARGUMENT = (r"[^-\s].*", "text that does not start with a dash")
 _FEATURE = ("[a-z][a-z0-9]*(-[a-z0-9]+)*", "a name of lower-case letters, digits and dashes")
 _PATCH = (r"([\w-]+/)?[^/]+", "a patch's file name, in which * may stand for any text")
 _OVERLAY_PATH = (r"[^/]+(/[^/]+)*/?", "a path in the overlay, in which * may stand for any text")
+_TEST = (r"\w[^\n]*", "a test's id, or a path in which * may stand for any text")
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,7 @@ class Feature:
     overlay: tuple[str, ...]
     pins: tuple[str, ...]
     needs: tuple[str, ...]
+    tests: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -125,6 +127,7 @@ def _feature(name: str, features: toml_schema.Table, pins: toml_schema.Table) ->
         overlay=table.texts("overlay", _OVERLAY_PATH),
         pins=table.texts("pins", _one_of("a vendored pin", vendored)),
         needs=table.texts("needs", _one_of("a feature", list(features.values))),
+        tests=table.texts("tests", _TEST),
     )
 
 

@@ -44,6 +44,21 @@ def with_release(raw: bytes, key: str, value: str | int) -> bytes:
     return written
 
 
+def with_feature_patches(raw: bytes, patches: dict[str, list[str]]) -> bytes:
+    """Return the bytes of `fork.toml` with the `patches` of some features replaced."""
+    text = as_text(raw, _NAME)
+    document: Any = tomlkit.parse(text.replace("\r\n", "\n"))
+    for name, wanted in patches.items():
+        entries = document["features"][name]["patches"]
+        for position in reversed(range(len(entries))):
+            if entries[position] not in wanted:
+                del entries[position]
+        entries.extend([entry for entry in wanted if entry not in entries])
+    written = tomlkit.dumps(document).replace("\n", "\r\n" if "\r\n" in text else "\n").encode()
+    config.parse(written, "The new fork.toml")
+    return written
+
+
 def _update(table: Any, values: dict[str, str | None]) -> None:
     for key, value in values.items():
         if value is None:

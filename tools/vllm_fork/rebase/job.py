@@ -8,6 +8,7 @@ from vllm_fork.patchset import patch
 from vllm_fork.patchset.config import Pin
 from vllm_fork.patchset.fork import Fork
 from vllm_fork.patchset.patch import Patch
+from vllm_fork.patchset.variant import Variant
 from vllm_fork.rebase.carry import Decision
 
 
@@ -47,6 +48,8 @@ class RebaseJob:
     """The patches that a person has parked, each with the reason."""
     parks_stops: bool = False
     """Whether every patch that stops is parked."""
+    variant: Variant | None = None
+    """Set if the series is carried for a variant. Such a job never lands."""
 
     @property
     def series(self) -> str:
@@ -58,6 +61,14 @@ class RebaseJob:
         return f"It does not carry to {self.target}."
 
 
+def for_variant(fork: Fork, target: Pin, variant: Variant) -> RebaseJob:
+    """Return the job that carries a series for a variant."""
+    source, start = fork.pin(target.name), origin(fork, target.name)
+    return RebaseJob(
+        "rebase", source, target, start, verify=variant.verified, fix_imports=True, variant=variant
+    )
+
+
 def origin(fork: Fork, series: str) -> str:
     """Return a checksum of a series and its pin as they are now."""
     return storage.key(asdict(fork.pin(series)), fork.series(series).fingerprint)
@@ -67,7 +78,8 @@ def origin(fork: Fork, series: str) -> str:
 class _StoredJob:
     """`rebase.json`: a job, with each patch as its bytes and each decision as a pair."""
 
-    format: Literal[1]
+    format: Literal[1, 2]
+    """2 only with a variant, since a toolkit that knows of none would land its job."""
     command: str
     source: Pin
     target: Pin
@@ -82,11 +94,12 @@ class _StoredJob:
     stop: Stop | None
     parked: dict[str, str] = field(default_factory=dict)
     parks_stops: bool = False
+    variant: Variant | None = None
 
 
 def save(fork: Fork, job: RebaseJob) -> None:
     stored = _StoredJob(
-        format=1,
+        format=2 if job.variant else 1,
         command=job.command,
         source=job.source,
         target=job.target,
@@ -101,6 +114,7 @@ def save(fork: Fork, job: RebaseJob) -> None:
         stop=job.stop,
         parked=job.parked,
         parks_stops=job.parks_stops,
+        variant=job.variant,
     )
     records.write(fork.rebase_record, stored)
 
@@ -129,4 +143,5 @@ def load(fork: Fork) -> RebaseJob | None:
         stop=stored.stop,
         parked=stored.parked,
         parks_stops=stored.parks_stops,
+        variant=stored.variant,
     )

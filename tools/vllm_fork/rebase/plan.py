@@ -8,12 +8,13 @@ from vllm_fork.errors import ForkError
 from vllm_fork.filetree import read_folder
 from vllm_fork.git import Repository
 from vllm_fork.patchset import config
+from vllm_fork.patchset.features import FeatureChoice
 from vllm_fork.patchset.fork import Fork
 from vllm_fork.patchset.series import Series
 from vllm_fork.process import CommandFailed
 from vllm_fork.pysource.modules import Modules
 from vllm_fork.rebase import diagnosis, git_merge, kept, overlay_imports, upstream_changes
-from vllm_fork.rebase.carry import Carrier, Step
+from vllm_fork.rebase.carry import Carrier, Decision, Step
 from vllm_fork.rebase.diagnosis import Diagnosis
 from vllm_fork.rebase.finding import Finding, Findings
 from vllm_fork.rebase.job import RebaseJob
@@ -63,7 +64,11 @@ def make(fork: Fork, job: RebaseJob, *, trial: bool) -> Plan:
     """Work out a job's plan. A trial goes on past a stop, to report on every patch."""
     store.ensure(job.source)
     plan = Plan(job, trial, store.ensure(job.target), fork.series(job.series), [job.target.commit])
-    overlay = {p: file.content for p, file in read_folder(fork.patchset / config.OVERLAY).items()}
+    choice = FeatureChoice(fork.config().features, job.variant.features if job.variant else None)
+    files = read_folder(fork.patchset / config.OVERLAY)
+    overlay = {path: file.content for path, file in files.items() if choice.has_overlay_file(path)}
+    left_out = [p.name for p in plan.current.patches if not choice.has_patch(job.series, p.name)]
+    decisions = job.decisions | dict.fromkeys(left_out, Decision())
     with (
         plan.repository.open_reader() as repository,
         stack.scratch_index(repository) as index,
@@ -75,11 +80,13 @@ def make(fork: Fork, job: RebaseJob, *, trial: bool) -> Plan:
             old = stack.apply(repository, job.source, incoming, _incoming_base(plan, index))
         else:
             old = stack.apply(repository, job.source, plan.current)
-        rerere = RecordedResolutions(fork.state / "resolutions", index, fork.patchset / kept.FOLDER)
+        # Every clone must build the same variant, so what only this one remembers does not count.
+        remembered = (Path(scratch) if trial and job.variant else fork.state) / "resolutions"
+        rerere = RecordedResolutions(remembered, index, fork.patchset / kept.FOLDER)
         onto, is_addition = repository.tree_of(plan.start[-1]), bool(job.incoming)
         options = job.auto, job.verify, is_addition, job.parked, job.parks_stops
         carrier = VerifiedCarrier(
-            Carrier(index, rerere, job.decisions, *options),
+            Carrier(index, rerere, decisions, *options),
             TypeCheck(old, onto, job.target, overlay, is_addition, Path(scratch)),
             is_trial=trial,
         )

@@ -47,7 +47,7 @@ def of(plan: Plan) -> Report:
         key: [] for key in ("resolutions", "conflicts", "problems", "warnings")
     }
     subjects = {p.name: p.description.subject for p in job.incoming or plan.current.patches}
-    return {
+    document = {
         "format": FORMAT,
         "command": job.command,
         "series": job.series,
@@ -63,10 +63,11 @@ def of(plan: Plan) -> Report:
             "fixed": [asdict(finding) for finding in plan.overlay_fixes],
         },
     }
+    return document | {"variant": job.variant.carry_options} if job.variant else document
 
 
 def _state(plan: Plan) -> str:
-    if plan.is_trial:
+    if plan.is_trial or (plan.is_complete and plan.job.variant):
         return "checked"
     return "landed" if plan.is_complete else "stopped"
 
@@ -105,7 +106,12 @@ def _stop(plan: Plan, step: Step, found: Diagnosis) -> dict[str, str]:
     series = "" if job.series == VLLM else f" --series {job.series}"
     fix = f"fix it in work/{job.series}, `git add` it, and run `vllm-fork rebase --continue`"
     drop = "`vllm-fork rebase --skip`"
-    if plan.is_trial:
+    if job.variant:
+        drop = "`--without` its feature"
+        if plan.is_trial:
+            options = job.variant.carry_options
+            fix = f"run `vllm-fork rebase{series} {options}`, and fix it at the stop"
+    elif plan.is_trial:
         target = job.target.rev or job.target.version or job.target.commit
         remote = f" --git {job.target.git}" if job.target.git not in (None, job.source.git) else ""
         archive = " --archive" if job.source.git and not job.target.git else ""
@@ -128,6 +134,8 @@ def title(report: Report) -> str:
     old, new = (
         p["version"] or p["rev"] or p["commit"][:12] for p in (report["from"], report["to"])
     )
+    if "variant" in report:
+        return f"{report['series']} {old} with {report['variant']}"
     if report["command"] == "rebase":
         return f"{report['series']} {old} to {new}"
     written_for = f", from {old}" if report["from"] != report["to"] else ""
@@ -138,6 +146,8 @@ def outcome(report: Report, patch: dict[str, Any]) -> str:
     """Return a patch's outcome in words."""
     if patch["outcome"] == "merged" and report["command"] != "rebase":
         return "dropped, as it would change nothing"
+    if patch["outcome"] == "skipped" and "variant" in report:
+        return "left out with its feature"
     return _OUTCOMES[patch["outcome"]]
 
 

@@ -5,6 +5,7 @@ it, and the job's record stays until they have, so that the next command can fin
 one left.
 """
 
+import re
 from dataclasses import replace
 
 from vllm_fork import console, process, storage
@@ -12,11 +13,12 @@ from vllm_fork.errors import CheckFailed, ForkError, itemize
 from vllm_fork.patchset import transaction
 from vllm_fork.patchset.config import VLLM, Pin
 from vllm_fork.patchset.fork import CONFIG, Fork
+from vllm_fork.patchset.variant import Variant
 from vllm_fork.rebase import conflict_workspace, job, kept, parking, plan, report, terminal
-from vllm_fork.rebase.carry import Decision, Outcome
+from vllm_fork.rebase.carry import Decision, Outcome, Step
 from vllm_fork.rebase.job import RebaseJob
 from vllm_fork.rebase.plan import Plan
-from vllm_fork.series import patch_files, stack, workspace
+from vllm_fork.series import membership, patch_files, stack, workspace
 from vllm_fork.series.patch_files import Commit, FileUpdates
 from vllm_fork.series.workspace import Workspace
 from vllm_fork.sync import store, submodule
@@ -59,6 +61,16 @@ def rebase(
         return advance(fork, new)
 
 
+def resolve_variant(fork: Fork, target: Pin, variant: Variant, *, check: bool) -> Plan:
+    """Carry a series as a variant's build does, but stop in `work/` for a person to resolve.
+
+    Nothing lands. At the end, the resolutions are kept in the patchset.
+    """
+    with fork.locked():
+        new = job.for_variant(fork, target, variant)
+        return plan.make(fork, new, trial=True) if check else advance(fork, new)
+
+
 def resume(fork: Fork, *, skip: bool, verify: bool, fix_imports: bool, park: bool = False) -> Plan:
     """Go on with a stopped job, with what is staged, or with its patch skipped or parked."""
     with fork.locked():
@@ -72,6 +84,8 @@ def resume(fork: Fork, *, skip: bool, verify: bool, fix_imports: bool, park: boo
         stop, opened = current.stop, Workspace.find(fork, current.series)
         if (skip or park) and not (stop and stop.patch):
             raise ForkError("The rebase is not stopped at a patch.", "Use --continue or --abort.")
+        if park and current.variant:
+            raise _cannot_leave_out(current.variant)
         if park and stop and stop.patch:
             current.parked[stop.patch] = current.stop_reason
         elif stop and (skip or opened):
@@ -80,6 +94,8 @@ def resume(fork: Fork, *, skip: bool, verify: bool, fix_imports: bool, park: boo
                 decision = conflict_workspace.read_resolution(
                     opened, stop, store.ensure(current.target)
                 )
+            if stop.patch and current.variant and not decision.diff:
+                raise _cannot_leave_out(current.variant)
             if stop.patch:
                 current.decisions[stop.patch] = decision
         current.verify &= verify
@@ -98,9 +114,15 @@ def keep_resolutions(fork: Fork, made: Plan) -> None:
             name, content = kept.render(
                 made.repository, step.conflict_key, step.patch.name, target, *trees
             )
-            changes[f"{kept.FOLDER}/{name}"] = content
+            if not made.job.variant:
+                changes[f"{kept.FOLDER}/{name}"] = content
+            elif not _is_kept(fork, made, step):
+                # The same conflict may need another resolution in another variant.
+                prefix = "-".join(re.findall(r"[\w.]+", made.job.variant.carry_options))
+                changes[f"{kept.FOLDER}/{prefix[:100]}-{name}"] = content
     if not changes:
-        console.warn("no patch was resolved by hand, so there is no resolution to keep.")
+        if not made.job.variant:
+            console.warn("no patch was resolved by hand, so there is no resolution to keep.")
         return
     with fork.locked():
         (fork.patchset / kept.FOLDER).mkdir(exist_ok=True)
@@ -163,7 +185,7 @@ def changes_for(fork: Fork, finished: Plan) -> FileUpdates:
         from vllm_fork.patchset import edit_config  # Slow to import.
 
         changes[CONFIG] = edit_config.with_pin((fork.patchset / CONFIG).read_bytes(), target)
-    return changes
+    return membership.with_features(fork, target.name, changes)
 
 
 def series_changes(finished: Plan) -> FileUpdates:
@@ -187,6 +209,12 @@ def series_changes(finished: Plan) -> FileUpdates:
 def advance(fork: Fork, current: RebaseJob) -> Plan:
     """Land the job or stop in `work/`. The caller holds the lock and has called `require_ready`."""
     made = plan.make(fork, current, trial=False)
+    if made.is_complete and current.variant:
+        with process.uninterrupted():
+            job.save(fork, current)
+            keep_resolutions(fork, made)
+            _close(fork, current)
+        return made
     if made.is_complete:
         land(fork, current, changes_for(fork, made))
         return made
@@ -218,6 +246,20 @@ def _plan_with_what_is_staged(fork: Fork, current: RebaseJob) -> Plan:
     return made
 
 
+def _is_kept(fork: Fork, made: Plan, step: Step) -> bool:
+    with stack.scratch_index(made.repository) as index:
+        folder = fork.patchset / kept.FOLDER
+        return kept.replay(index, folder, step.conflict_key, step.parent) == step.tree
+
+
+def _cannot_leave_out(variant: Variant) -> ForkError:
+    return ForkError(
+        f"A rebase with {variant.carry_options} keeps resolutions, and cannot leave a patch out.",
+        "Resolve it. Or run `vllm-fork rebase --abort`, give the patch a feature of its own in "
+        f"patchset/{CONFIG}, and build --without that.",
+    )
+
+
 def _require_job(fork: Fork) -> RebaseJob:
     if (found := job.load(fork)) is None:
         raise ForkError("No rebase is under way.", "Start one with `vllm-fork rebase`.")
@@ -227,7 +269,8 @@ def _require_job(fork: Fork) -> RebaseJob:
 def _close(fork: Fork, current: RebaseJob) -> None:
     """Make the submodule and the workspace agree with the patchset, whichever state that is in."""
     pin, series = fork.pin(current.series), fork.series(current.series)
-    if pin.name == VLLM and current.command == "rebase" and pin == current.target:
+    has_moved = current.command == "rebase" and pin == current.target and not current.variant
+    if pin.name == VLLM and has_moved:
         submodule.sync(fork)
     if opened := Workspace.find(fork, pin.name):
         if current.owns_workspace:

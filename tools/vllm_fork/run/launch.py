@@ -37,7 +37,7 @@ def launch(
 ) -> NoReturn:
     """Install the wheel if need be, and replace this process with the command."""
     pin, architecture, on_gpu = patchset.config.pins[VLLM], platform.machine(), bool(detect_gpus())
-    base = official.resolve_artifact(pin, architecture)
+    base = official.base_artifact(patchset.config, architecture)
 
     def get_wheel(scratch: Path) -> Path:
         return given or (

@@ -5,12 +5,12 @@ from collections.abc import Callable, Hashable
 from vllm_fork import console
 from vllm_fork.errors import CheckFailed, ForkError, itemize
 from vllm_fork.git import Repository
-from vllm_fork.patchset import series, transaction
+from vllm_fork.patchset import patch, series, transaction
 from vllm_fork.patchset.config import VLLM, Pin
 from vllm_fork.patchset.fork import Fork
 from vllm_fork.patchset.patch import Description, Patch
 from vllm_fork.patchset.series import Series
-from vllm_fork.series import compile_check, patch_files
+from vllm_fork.series import compile_check, membership, patch_files
 from vllm_fork.series.patch_files import Commit, FileUpdates
 from vllm_fork.series.workspace import BRANCH, Workspace, diverged
 from vllm_fork.sync import store
@@ -34,7 +34,7 @@ def export(fork: Fork, name: str | None, *, check: bool = False, force: bool = F
         for workspace in workspaces:
             if planned := _plan(fork, workspace, check, force):
                 heads[workspace] = planned[0]
-                changes |= planned[1]
+                changes = _with_features(fork, workspace.name, changes | planned[1])
         report = patch_files.describe(fork, changes)
         if check:
             if report:
@@ -73,6 +73,37 @@ def _plan(
             f"Nothing was exported. Your commits are still in {workspace}: mend them there.",
         )
     return head, changes
+
+
+def _with_features(fork: Fork, name: str, changes: FileUpdates) -> FileUpdates:
+    """A commit that is both reworded and moved to other files gets a new file name.
+
+    It still has its author and date, by which its features follow it.
+    """
+    current = fork.series(name)
+    gone = [each for each in current.patches if changes.get(f"{name}/{each.name}", b"") is None]
+    listing = changes.get(f"{name}/{series.LISTING}") or b""
+    added = [
+        patch.parse(each, changes[f"{name}/{each}"] or b"")
+        for each in series.listed(listing)
+        if each not in current.files
+    ]
+    old_names: dict[str, str] = {}
+    for old in gone:
+        heirs = [new for new in added if _authorship(new) == _authorship(old)]
+        rivals = [each for each in gone if _authorship(each) == _authorship(old)]
+        if heirs and len(rivals) == 1:
+            old_names |= {new.name: old.name for new in heirs}
+        elif added and (owners := membership.features_of(fork, name, old.name)):
+            console.warn(
+                f"{old.name} of the feature {', '.join(owners)} is gone. If a new patch takes its "
+                "place, list it under that feature in patchset/fork.toml."
+            )
+    return membership.with_features(fork, name, changes, old_names)
+
+
+def _authorship(of: Patch) -> tuple[str, str]:
+    return of.description.email, of.description.date
 
 
 def _finished_head(workspace: Workspace, error: type[ForkError]) -> str:

@@ -1,0 +1,38 @@
+"""The commands of `python -m vllm_gemlite`, which a wheel built without gemlite lacks."""
+
+import argparse
+
+from vllm_gemlite.quantize import options
+
+
+def add_to(parser: argparse.ArgumentParser) -> None:
+    """Add the commands. Each sets `command` to its name, and `run` to what runs it."""
+    parser.set_defaults(run=_run)
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+    quantize = commands.add_parser(
+        "quantize",
+        help="write a preset's result as a checkpoint",
+        description="Quantize a 16-bit model once. `vllm serve DIR` then needs no flag.",
+    )
+    options.add_arguments(quantize)
+    bench = commands.add_parser(
+        "bench",
+        help="find the fastest linear backend for a model on this GPU",
+        description="Check and time each linear backend on a model's layers, with random weights.",
+    )
+    bench.add_argument(
+        "model", nargs="?", metavar="MODEL", help="a folder or a Hub name (default: Llama-8B)"
+    )
+    # SUPPRESS keeps a --json that comes before `bench`.
+    bench.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="print JSON")
+    bench.add_argument("--trust-remote-code", action="store_true", help="as for `vllm serve`")
+
+
+def _run(args: argparse.Namespace) -> int:
+    if args.command == "quantize":
+        from vllm_gemlite.quantize.command import quantize
+
+        return quantize(options.parsed(args))
+    from vllm_gemlite.bench import command
+
+    return command.bench(args.model, args.json, args.trust_remote_code)

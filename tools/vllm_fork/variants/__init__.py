@@ -1,0 +1,1 @@
+"""One patchset, many wheels: for another vLLM, with fewer features, or on another base wheel."""
