@@ -1,6 +1,7 @@
 """Build our wheel: the official one, with the patchset's files spliced in."""
 
 import re
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -78,9 +79,13 @@ class Assembly:
     """Or one that upstream's build made here, which has no checksum, and has the series in it."""
 
     def write(
-        self, folder: Path, mode: str, compiled: dict[str, File] | None = None, tags: str = ""
+        self,
+        folder: Path,
+        mode: str,
+        compiled: Mapping[str, File | None] | None = None,
+        tags: str = "",
     ) -> Path:
-        """Write the wheel into `folder`, and return its path."""
+        """Write the wheel into `folder`, and return its path. A None in `compiled` is left out."""
         base = self.base
         ours = version.of(self.patchset, base.version, mode)
         keep, new = self._contents(ours, mode, compiled or {})
@@ -94,7 +99,7 @@ class Assembly:
         return path
 
     def _contents(
-        self, ours: str, mode: str, compiled: dict[str, File]
+        self, ours: str, mode: str, compiled: Mapping[str, File | None]
     ) -> tuple[set[str], dict[str, File]]:
         """The base's members that stay, and the members that we write, in their order."""
         patchset, base, vllm = self.patchset, self.base, self.stacks[VLLM]
@@ -103,8 +108,9 @@ class Assembly:
         replaced = {*changed, *compiled, VERSION_MODULE}
         keep = {n for n in base.members.keys() - replaced if not n.startswith(f"{base.dist_info}/")}
 
+        rebuilt = {path: file for path, file in compiled.items() if file is not None}
         sources = {
-            "the vllm series": _patched_files(vllm, changes, base) | compiled,
+            "the vllm series": _patched_files(vllm, changes, base) | rebuilt,
             "the overlay": patchset.overlay,
             "the build": {VERSION_MODULE: File(_stamp(base.read(VERSION_MODULE), ours))},
         }
