@@ -67,6 +67,18 @@ def test_another_build_of_another_release(fork, removed):
     assert fork.patched("vllm/engine.py").decode() == engine_with(line_2="ours")["vllm/engine.py"]
 
 
+def test_an_install_of_this_forks_own_wheel_adds_only_the_edits(fork):
+    fork.add_patch("first", engine_with(line_2="first") | {"vllm/first.py": "first = 1\n"})
+    zipfile.ZipFile(fork.build()).extractall(fork.folder / "site")
+    fork.add_patch("later", engine_with(line_2="first", line_30="later"))
+    write(fork.folder / "site", {"vllm/cli.py": "by_hand = 1\n"})
+
+    fork.run("add", "--installed", fork.folder / "site")
+
+    patch = fork.report("status")["series"]["vllm"][-1]
+    assert (patch["subject"], patch["files"]) == ("Change vllm/cli.py", ["vllm/cli.py"])
+
+
 def test_refusals_name_their_cause_and_change_nothing(fork):
     site, before = install(fork), snapshot(fork.patchset)
     add = ("add", "--installed", site)

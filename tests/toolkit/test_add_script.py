@@ -61,7 +61,15 @@ def needing_torch(fork):
     fork.add_patch("torch", {"vllm/__init__.py": init, "vllm/needs_torch.py": module})
 
 
+def forbid_namespaces(fork):
+    fork.install_program("unshare", "#!/bin/sh\necho 'Operation not permitted' >&2; exit 1\n")
+
+
 def test_each_way_of_finding_vllm_finds_the_scratch_install(fork, real_install, needing_torch):
+    forbid_namespaces(fork)
+    fork.install_program("sudo", "#!/bin/sh\nexit 1\n")
+    helper = "print('/usr/local/lib/python3.12/dist-packages/vllm')\n"
+    write(fork.folder, {"scripts/helper.py": helper})
     shell_finders = [
         f"folder=$(python3 -c '{IMPORT}')",
         f"cd {real_install.parent}/site-pack*; folder=$(python -c '{IMPORT}')",
@@ -74,6 +82,8 @@ def test_each_way_of_finding_vllm_finds_the_scratch_install(fork, real_install, 
         "folder=~/.local/lib/python3.12/site-packages/vllm",
         "folder=$VLLM_SITE/vllm",
         "folder=vllm",
+        f"folder=$(sudo -E python3 -c '{IMPORT}')",
+        'folder=$(python "${0%/*}/helper.py"); cp "${0%/*}/helper.py" $folder',
         *(f"folder=${number}" for number in (1, 2)),
         "folder=$3/vllm",
         *(f'folder=$(python "$(dirname "$0")/../{n}.py")' for n in range(len(PYTHON_FINDERS))),
@@ -93,6 +103,32 @@ def test_each_way_of_finding_vllm_finds_the_scratch_install(fork, real_install, 
 
     assert "with your rights" in done.stderr
     assert fork.patched("vllm/engine.py").decode() == miniature.ENGINE + "".join(marks)
+    assert (fork.work / "vllm/helper.py").read_text() == helper
+
+
+def test_a_script_that_reaches_for_the_environment_beside_it(fork):
+    package = fork.folder / "scripts/.venv/lib/python3.12/site-packages/vllm"
+    write(package, {"__init__.py": "", "engine.py": miniature.ENGINE})
+    text = f'folder=$(echo "${{0%/*}}"/.venv/lib/*/site-packages/vllm){SED}'
+    before = snapshot(package)
+
+    fork.run(*script(fork, text, "fix.sh"))
+
+    assert fork.patched("vllm/engine.py").decode() == engine_with(line_2="ours")["vllm/engine.py"]
+    assert snapshot(package) == before
+
+    forbid_namespaces(fork)
+    refusal = fork.fails(*script(fork, text, "fix.sh"))
+    assert f"changed your own install, {package}," in refusal
+    assert "\n  engine.py\n" in refusal
+
+
+def test_only_whole_paths_are_redirected(tmp_path):
+    scratch, site = scratch_install.ScratchInstall(tmp_path), "/app/lib/python3.12/site-packages"
+    for start in "", "cd ", 'SP="', "${SP:-", "Path(r'", '[x, "', "PYTHONPATH=.:":
+        assert scratch.redirect(f"{start}{site}/vllm") == f"{start}{scratch.site_packages}/vllm"
+    for start in "$ROOT", '"$ROOT"', '"${ROOT}"', "$(pwd)", 'f"{root}', 'root + "', "..", "--- a":
+        assert scratch.redirect(start + site) == start + site
 
 
 def test_it_sees_the_series_and_ends_in_the_wheel(fork, real_install):
@@ -101,6 +137,7 @@ def test_it_sees_the_series_and_ends_in_the_wheel(fork, real_install):
     text = f'"""Make line two ours. It is faster."""\n{HEAD}{check}{PYTHON_FINDERS[0]}{EDIT}'
     assert fork.outcomes(*script(fork, text, "0001_line_two.py")) == {"0001-line-two": "clean"}
     assert fork.report("status")["series"]["vllm"][1]["subject"] == "Make line two ours"
+    assert "It is faster." in (fork.patchset / "vllm/0001-line-two.patch").read_text()
     expected = engine_with(line_2="ours", line_3="first")["vllm/engine.py"]
     assert members(fork.build())["vllm/engine.py"].decode() == expected
 

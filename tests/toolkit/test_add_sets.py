@@ -75,6 +75,10 @@ def test_a_refusal_suggests_excluding_what_does_not_ship(fork):
     )
     broken = diff.replace(" line_1 = 1", " line_1 = 0")
     assert "--exclude" not in fork.fails("add", saved(fork, broken))
+    with_another = diff.replace("/tests/test_engine.py", "/flashinfer/decode.py")
+    assert "another package, the rest applies with --exclude 'docs/*' --exclude 'flashinfer/*'" in (
+        fork.fails("add", saved(fork, with_another))
+    )
     assert "nothing to add" in fork.fails("add", saved(fork, diff), "--exclude", "*")
     globs = [f"--exclude={glob}" for glob in ("docs/*", "tests/**", "*.rst")]
     assert "'*.rst' matches no file" in fork.run("add", saved(fork, diff), *globs).stderr

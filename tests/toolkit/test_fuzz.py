@@ -12,6 +12,7 @@ from vllm_fork.errors import ForkError
 from vllm_fork.intake import fuzz, sources
 
 GNU_PATCH = ["patch", "-p1", "--forward", "--batch", "--no-backup-if-mismatch", "-r", "-"]
+SUCCEEDED = rb"Hunk #(\d+) succeeded at -?\d+(?: with fuzz (\d))?(?: \(offset (-?\d+))?"
 
 
 def edited(rng, lines, edits, words):
@@ -57,10 +58,12 @@ def test_the_same_result_offsets_and_fuzz_as_gnu_patch(tmp_path, effort):
             tally["rejected"] += 1
             continue
         assert (theirs.returncode, result) == (0, (tmp_path / "target/f").read_bytes()), seed
-        said = re.findall(rb"Hunk #(\d+) succeeded at \d+ with fuzz (\d)", theirs.stdout)
-        ours = [(number, each.fuzz) for number, each in enumerate(placements, 1) if each.fuzz]
-        assert ours == [(int(number), int(amount)) for number, amount in said], seed
-        tally["fuzz" if ours else "exact"] += 1
+        said = re.findall(SUCCEEDED, theirs.stdout)
+        ours = [
+            (n, at.fuzz, at.offset) for n, at in enumerate(placements, 1) if at.fuzz or at.offset
+        ]
+        assert ours == [tuple(int(figure or 0) for figure in hunk) for hunk in said], seed
+        tally["fuzz" if any(each.fuzz for each in placements) else "exact"] += 1
     assert min(tally.values()) > 30, tally
 
 

@@ -8,10 +8,11 @@ from vllm_fork import console
 from vllm_fork.errors import itemize
 from vllm_fork.patchset.config import Pin
 
-_BESIDE_THE_WHEEL = re.compile(
-    r"(tests?|docs?|examples|benchmarks|docker|recipes|\.github|\.buildkite)/.*"
-    r"|[^/]*\.(md|rst|ya?ml)|\.gitignore"
+_UNSHIPPED_FOLDERS = (
+    *("tests/*", "test/*", "docs/*", "doc/*", "examples/*", "benchmarks/*", "docker/*"),
+    *("recipes/*", ".github/*", ".buildkite/*", "tools/pre_commit/*", "requirements/test*"),
 )
+_UNSHIPPED_FILE = re.compile(r"[^/]*\.(md|rst|ya?ml)|\.gitignore")
 
 
 def covers(globs: Iterable[str], path: str) -> bool:
@@ -30,9 +31,9 @@ def unshipped_globs(pin: Pin, paths: Iterable[str]) -> list[str]:
     """Return globs for those of the paths that have no effect on the wheel."""
     found = []
     for path in paths:
-        if _BESIDE_THE_WHEEL.fullmatch(path):
-            found.append(re.sub("/.*", "/*", path) if "/" in path else f"/{path}")
-        elif pin.vendor and not pin.vendor.includes(path):
+        if folders := [glob for glob in _UNSHIPPED_FOLDERS if covers([glob], path)]:
+            found += folders
+        elif _UNSHIPPED_FILE.fullmatch(path) or (pin.vendor and not pin.vendor.includes(path)):
             found.append(f"/{path}")
     return list(dict.fromkeys(found))
 

@@ -3,6 +3,7 @@
 import base64
 import csv
 import hashlib
+import itertools
 import re
 import zlib
 from collections.abc import Mapping, Sequence
@@ -19,11 +20,13 @@ from vllm_fork.filetree import File
 from vllm_fork.git import Entry
 from vllm_fork.intake import base_search, edited_package
 from vllm_fork.intake.base_search import AUTO
+from vllm_fork.intake.edited_package import Edits
 from vllm_fork.intake.fitting import Fitted
 from vllm_fork.intake.tree import blob_id
 from vllm_fork.patchset.config import VLLM, Pin
 from vllm_fork.patchset.fork import Fork
 from vllm_fork.patchset.patch import Description
+from vllm_fork.series import stack
 from vllm_fork.sync import releases, resolve_pin, store
 from vllm_fork.text import decode
 
@@ -43,13 +46,16 @@ class Installed:
         with edited_package.open_official_wheel(release) as wheel:
             with console.progress(f"Comparing {copy.folder} with {release}"):
                 edits = copy.edits(_source_of(release), wheel)
+            ours = _written_by_the_series(fork, pin, edits) if release == pin else set()
+            edits = {path: file for path, file in edits.items() if path not in ours}
             body = f"Taken from an installed {release} that was edited in place."
             description = Description(git.NAME, git.EMAIL, git.DATE, "", body)
             fitted = edited_package.as_patch(
                 release, release.commit, wheel, edits, exclude, description
             )
         if not (fitted.patches or fitted.excluded):
-            raise ForkError(f"{copy.folder} does not differ from {release}.")
+            patched = " with this fork's patches" if ours else ""
+            raise ForkError(f"{copy.folder} does not differ from {release}{patched}.")
         return fitted
 
 
@@ -133,6 +139,17 @@ class _Copy:
             return self._record.get(path) != f"sha256={digest.decode()}"
         is_default_build = not (self.version and self.version.local)
         return is_default_build and b"\0" not in content and not edited_package.is_compiled(path)
+
+
+def _written_by_the_series(fork: Fork, pin: Pin, edits: Edits) -> set[str]:
+    """Return the paths that are as one of our patches leaves them, as in our own wheel."""
+    repository, found = store.ensure(pin), set()
+    for commits in itertools.pairwise(stack.apply(repository, pin, fork.series(VLLM)).commits):
+        for change in repository.changes(*commits):
+            file = edits.get(change.path)
+            if file and change.new and blob_id(file.content) == change.new.id:
+                found.add(change.path)
+    return found
 
 
 def _source_of(release: Pin) -> dict[str, Entry]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from vllm_fork import console
 from vllm_fork.build import official
 from vllm_fork.errors import ForkError
+from vllm_fork.filetree import is_inside_tree
 from vllm_fork.git import Repository
 from vllm_fork.intake import base_search, exclusions, foreign_paths
 from vllm_fork.intake.base_search import AUTO
@@ -85,20 +86,31 @@ def _explain(
         remedies = ["If it was written for a commit or a distant release, name that with --base."]
     else:
         remedies = ["If it was written for another release, use --base VERSION or --base auto."]
-    if globs := _enough_to_exclude(fitter, Tree.of(repository, pin.commit, pin), pin, fits):
+    tree = Tree.of(repository, pin.commit, pin)
+    paths = [p for each in fitter.incoming for p in foreign_paths.likeliest_paths(each.patch, tree)]
+    unshipped = exclusions.unshipped_globs(pin, paths)
+    foreign = _absent_folders(tree, paths)
+    if globs := _enough_to_exclude(fitter, unshipped, fits):
         options = exclusions.as_options(globs)
         remedies.insert(0, f"Only files that do not ship are at fault: it applies with {options}.")
+    elif foreign and (globs := _enough_to_exclude(fitter, sorted({*unshipped, *foreign}), fits)):
+        options = exclusions.as_options(globs)
+        remedies.append(f"If it also patches another package, the rest applies with {options}.")
     elif not (fitter.fuzzy or failure.remedy) and fits(replace(fitter, fuzzy=True)):
         remedies.append("`patch` would take it, and so does --fuzzy, which reports each guess.")
     return ForkError(failure.cause, "\n".join(remedies))
 
 
+def _absent_folders(tree: Tree, paths: list[str]) -> list[str]:
+    """Return a glob for each top folder that the project lacks, as in a diff of site-packages."""
+    folders = {path.partition("/")[0] for path in paths if "/" in path and is_inside_tree(path)}
+    return [f"{folder}/*" for folder in sorted(folders) if not tree.has_here_or_in_package(folder)]
+
+
 def _enough_to_exclude(
-    fitter: Fitter, tree: Tree, pin: Pin, fits: Callable[[Fitter], bool]
+    fitter: Fitter, globs: list[str], fits: Callable[[Fitter], bool]
 ) -> list[str]:
-    """Return the fewest globs of unshipped files without which the patches fit, if any."""
-    paths = [p for each in fitter.incoming for p in foreign_paths.likeliest_paths(each.patch, tree)]
-    globs = exclusions.unshipped_globs(pin, paths)
+    """Return the fewest of the globs with which the patches fit, or none if all are too few."""
     if not (globs and fits(replace(fitter, exclude=[*fitter.exclude, *globs]))):
         return []
     for glob in list(globs):

@@ -19,10 +19,16 @@ from vllm_fork.intake import edited_package
 from vllm_fork.package_index import uv
 
 _SITECUSTOMIZE = Path(__file__).with_name("inside") / "sitecustomize.py"
-# Not one that continues a variable or an expression, as in "$VENV"/lib/python3.12/site-packages.
+# Only where a word or a string starts, so that "$VENV"/lib/python3.12/site-packages is left alone.
 _SITE_PACKAGES = re.compile(
-    r"(?<![\w})/.*])(?!/lib(64)?/)(~|\$HOME|\$\{HOME\})?/([\w.*+-]+/)+(site|dist)-packages\b"
+    r"""(?m)(?P<lead>(?<!\+)(^|[\s=:,(\[<>`]|:-)([rfb]?["']+)?)"""
+    r"(~|\$HOME|\$\{HOME\})?/([\w.*+-]+/)+(site|dist)-packages\b"
 )
+# The real one would reset PATH, and so lead back to the system's Python.
+_SUDO = b"""#!/bin/sh
+while [ "${1#-}" != "$1" ]; do shift; done
+exec env "$@"
+"""
 _OTHER_INSTALLS = re.compile(
     r"PYTHON(HOME|STARTUP|SAFEPATH)|CONDA_.*|PIP_(TARGET|PREFIX|ROOT|USER|PYTHON)"
     r"|UV_(PYTHON|SYSTEM_PYTHON|PROJECT_ENVIRONMENT)"
@@ -81,6 +87,7 @@ class ScratchInstall:
                 _write(self.site_packages / name, file)
         shutil.copy(_SITECUSTOMIZE, self.site_packages)
         self._provide_pip()
+        _write(self.python.with_name("sudo"), File(_SUDO, executable=True))
 
     def install(self, requirements: Sequence[str], version: str) -> None:
         """Install packages beside vLLM. `vllm` is there already, so it brings its dependencies."""
@@ -96,7 +103,7 @@ class ScratchInstall:
 
     def redirect(self, text: str) -> str:
         """Return text in which each absolute path of a site-packages is this one's."""
-        return _SITE_PACKAGES.sub(lambda _: str(self.site_packages), text)
+        return _SITE_PACKAGES.sub(lambda found: found["lead"] + str(self.site_packages), text)
 
     def variables(self) -> dict[str, str]:
         """Return this process's variables, with nothing in them that leads to another vLLM."""
@@ -118,11 +125,6 @@ class ScratchInstall:
             "GIT_CEILING_DIRECTORIES": str(self.folder),
         }
 
-    def stamps(self) -> Stamps:
-        """Return the stamp of each file in site-packages."""
-        files = edited_package.list_files(self.site_packages)
-        return {name: Stamp.of(file) for name, file in files.items()}
-
     def _provide_pip(self) -> None:
         """The `pip` on the user's PATH belongs to a real install. This one costs no download."""
         wheels = bundled_pip()
@@ -130,6 +132,15 @@ class ScratchInstall:
         launcher = File(b'#!/bin/sh\nexec "${0%/*}/python" -m pip "$@"\n', executable=True)
         for name in "pip", "pip3", f"pip3.{sys.version_info.minor}":
             _write(self.python.with_name(name), launcher)
+
+
+def stamp_files(folder: Path) -> Stamps:
+    """Return the stamp of each file under a folder."""
+    return {name: Stamp.of(file) for name, file in edited_package.list_files(folder).items()}
+
+
+def changed_paths(before: Stamps, after: Stamps) -> list[str]:
+    return sorted({path for path, _ in before.items() ^ after.items()})
 
 
 def bundled_pip() -> list[Path]:

@@ -1,11 +1,10 @@
 """`add --script`: what a script that edits an installed vLLM does to the patched tree."""
 
-import ast
 import os
 import re
 import shlex
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -16,25 +15,23 @@ from vllm_fork.build.official import OfficialWheel
 from vllm_fork.errors import ForkError, itemize
 from vllm_fork.filetree import File, is_leftover
 from vllm_fork.git import Repository
-from vllm_fork.intake import edited_package, scratch_install, subjects
+from vllm_fork.intake import edited_package, real_installs, scratch_install
 from vllm_fork.intake.edited_package import Edits
 from vllm_fork.intake.fitting import Fitted
 from vllm_fork.intake.scratch_install import ScratchInstall, Stamps
-from vllm_fork.intake.sources import unnumbered
+from vllm_fork.intake.script_file import ScriptFile
 from vllm_fork.patchset.config import VLLM, Pin
 from vllm_fork.patchset.fork import Fork
-from vllm_fork.patchset.patch import Description
 from vllm_fork.process import CommandFailed
-from vllm_fork.pysource import parsing
 from vllm_fork.series import stack
 from vllm_fork.sync import resolve_pin, store
-from vllm_fork.text import as_utf8, decode, encode
+from vllm_fork.text import encode
 
 _SHOWN_LINES = 60
-_SAYS_NOTHING = re.compile(r"(apply|install|main|run|setup|patch)([-_](all|patch(es)?|vllm))?")
 _FINDING_VLLM = (
-    "It runs in the scratch site-packages, unless --cwd names a folder. In its arguments, {vllm} "
-    "and {site-packages} stand for those folders."
+    "It runs in the scratch site-packages unless --cwd names a folder, with an empty home and "
+    "no package but vLLM and those of --with. In its arguments, {vllm} and {site-packages} stand "
+    "for the scratch folders."
 )
 
 
@@ -61,16 +58,14 @@ class Script:
             scratch = ScratchInstall(Path(folder).resolve())
             with console.progress(f"Making a scratch install of {source}"):
                 scratch.create(wheel, beside | _patched_files(repository, source, start))
-            requirements = list(self.requirements)
-            if re.search(r"\bpip3?\b", self._text) and not scratch_install.bundled_pip():
-                requirements.append("pip")
-            if requirements:
-                scratch.install(requirements, wheel.version)
-            before = scratch.stamps()
-            output = self._run(scratch)
+            self._install_requirements(scratch, wheel.version)
+            rewritten = self._file.rewrite(scratch.redirect)
+            before = scratch_install.stamp_files(scratch.site_packages)
+            output = self._run(scratch, rewritten)
             edits, outside = _read_edits(scratch, before, wheel, repository.entries(start, VLLM))
+            edits = _as_saved(edits, rewritten)
             fitted = edited_package.as_patch(
-                source, start, wheel, edits, exclude, self._description, self._stem
+                source, start, wheel, edits, exclude, self._file.description, self._file.stem
             )
         if outside:
             console.warn(
@@ -88,60 +83,39 @@ class Script:
         return fitted
 
     @cached_property
-    def _text(self) -> str:
-        """A shell takes a byte-order mark or a CR for part of a word."""
-        return decode(as_utf8(self.path.read_bytes())).replace("\r\n", "\n")
+    def _file(self) -> ScriptFile:
+        return ScriptFile(self.path)
 
-    @cached_property
-    def _interpreter(self) -> list[str]:
-        """Empty for Python, which must be the scratch install's."""
-        shebang = self._text.partition("\n")[0] if self._text.startswith("#!") else ""
-        if self.path.suffix == ".py" or "python" in shebang:
-            return []
-        if words := shebang.removeprefix("#!").split():
-            return words
-        is_python = not self.path.suffix and re.search(r"(?m)^(import|from) \w", self._text)
-        return [] if is_python and parsing.parse(encode(self._text)) else ["bash"]
+    def _install_requirements(self, scratch: ScratchInstall, version: str) -> None:
+        requirements = list(self.requirements)
+        if re.search(r"\bpip3?\b", self._file.text) and not scratch_install.bundled_pip():
+            requirements.append("pip")
+        if requirements:
+            scratch.install(requirements, version)
 
-    @property
-    def _stem(self) -> str:
-        is_vague = _SAYS_NOTHING.fullmatch(self.path.stem.lower())
-        folder = self.path.absolute().parent.name
-        return f"{folder}-{self.path.stem}" if is_vague else unnumbered(self.path.stem)
-
-    @property
-    def _description(self) -> Description:
-        module = None if self._interpreter else parsing.parse(encode(self._text))
-        comment = re.match(r"(?:#!.*\n|#.*(?:coding[:=]|SPDX).*\n|\n)*((?:#.*\n)*)", self._text)
-        note = (module and ast.get_docstring(module)) or (comment[1] if comment else "")
-        subject = subjects.first_sentence(note) or f"Apply {self.path.name}"
-        body = f"Made by running {self.path.name} on an installed vLLM."
-        return Description(git.NAME, git.EMAIL, git.DATE, subject, body)
-
-    def _run(self, scratch: ScratchInstall) -> list[str]:
+    def _run(self, scratch: ScratchInstall, rewritten: Mapping[Path, bytes]) -> list[str]:
         """Run the script, and return the lines that it printed."""
-        file, text = self.path.absolute(), scratch.redirect(self._text)
-        if text != self._text:
-            console.say(f"The site-packages that {file.name} names now means the scratch one.")
-        if encode(text) != file.read_bytes():
-            file = _stand_in(file.resolve(), encode(text), scratch.folder / "script")
+        file = self.path.absolute()
+        if rewritten:
+            file = self._file.copy(rewritten, scratch.folder / "script")
         args = [self._expand(arg, scratch) for arg in self.args]
-        command = [*(self._interpreter or [str(scratch.python)]), str(file), *args]
+        command = [*(self._file.interpreter or [str(scratch.python)]), str(file), *args]
         cwd, output = self.cwd or scratch.site_packages, []
         env = scratch.variables() | {"PWD": str(cwd)}
+        installs = real_installs.find([self.path.resolve().parent, self.cwd or Path.cwd()])
+        others = [each for each in installs if not each.is_relative_to(scratch.folder)]
         title = f"Running {shlex.join([self.path.name, *self.args])} with your rights, unconfined"
-        try:
-            with console.progress(title):
-                for line in process.run_logged(command, env=env, cwd=cwd, log=Path(os.devnull)):
-                    output.append(line.rstrip())
-        except CommandFailed:
-            remedy = f"Nothing was added. {_FINDING_VLLM}"
-            if missing := re.findall(r"No module named '?(?!vllm\b)(\w+)", "\n".join(output)):
-                remedy = (
-                    f"It needs {missing[-1]}. Name its package with --with, or use --with vllm "
-                    "for all of vLLM's dependencies."
-                )
-            raise ForkError(f"{self.path.name} failed.{_quote(output)}", remedy) from None
+        with real_installs.guard(others, scratch.site_packages / VLLM) as launcher:
+            lines = process.run_logged(
+                [*launcher, *command], env=env, cwd=cwd, log=Path(os.devnull)
+            )
+            try:
+                with console.progress(title):
+                    for line in lines:
+                        output.append(line.rstrip())
+            except CommandFailed:
+                cause = f"{self.path.name} failed.{_quote(output)}"
+                raise ForkError(cause, f"Nothing was added. {_advise(output)}") from None
         return output
 
     def _expand(self, arg: str, scratch: ScratchInstall) -> str:
@@ -172,16 +146,23 @@ def _quote(output: list[str]) -> str:
     return f" {which}:" + "".join(f"\n  {line}" for line in output[-_SHOWN_LINES:])
 
 
-def _stand_in(file: Path, content: bytes, root: Path) -> Path:
-    """Write another text for a file, among links to all that lies around the real one."""
-    for folder, name in zip(reversed(file.parents), file.parts[1:], strict=True):
-        root.mkdir()
-        for neighbour in os.listdir(folder) if os.access(folder, os.R_OK) else []:
-            if neighbour != name:
-                (root / neighbour).symlink_to(folder / neighbour)
-        root /= name
-    root.write_bytes(content)
-    return root
+def _advise(output: list[str]) -> str:
+    if missing := re.findall(r"No module named '?(?!vllm\b)(\w+)", "\n".join(output)):
+        return (
+            f"It needs {missing[-1]}. Name its package with --with, or use --with vllm for all of "
+            "vLLM's dependencies."
+        )
+    return _FINDING_VLLM
+
+
+def _as_saved(edits: Edits, rewritten: Mapping[Path, bytes]) -> Edits:
+    """A file beside the script that was only copied into vLLM keeps its own text."""
+    originals = {content: path for path, content in rewritten.items()}
+    restored = dict(edits)
+    for path, file in edits.items():
+        if file and file.content in originals:
+            restored[path] = replace(file, content=originals[file.content].read_bytes())
+    return restored
 
 
 def _patched_files(repository: Repository, pin: Pin, tip: str) -> dict[str, File | None]:
@@ -206,8 +187,10 @@ def _read_edits(
     scratch: ScratchInstall, before: Stamps, wheel: OfficialWheel, source: dict[str, git.Entry]
 ) -> tuple[Edits, list[str]]:
     """Return what changed in `vllm/`, and the paths that changed elsewhere in site-packages."""
-    after, edits, outside = scratch.stamps(), dict[str, File | None](), []
-    for path in sorted({path for path, _ in before.items() ^ after.items()}):
+    after = scratch_install.stamp_files(scratch.site_packages)
+    edits: dict[str, File | None] = {}
+    outside = []
+    for path in scratch_install.changed_paths(before, after):
         is_upstreams = path in source or path in wheel.members
         if not path.startswith(f"{VLLM}/") or (path in before and not is_upstreams):
             if not is_leftover(path):

@@ -12,9 +12,10 @@ _NOT_PROSE = re.compile(r"[\w-]+: |(commit|diff|From|Only in|Copyright|Licensed|
 def first_sentence(text: str) -> str | None:
     """Return the sentence with which a note starts, if it is short enough for a subject."""
     paragraph = re.sub(r"(?m)^#+ ?", "", text).strip().partition("\n\n")[0]
-    sentence = re.split(r"(?<!\be\.g)(?<!\bi\.e)[.:](?: |$)", " ".join(paragraph.split()))[0]
-    if len(sentence) > _LONGEST:
-        sentence = re.split(r" \(|, |; | -- | — ", sentence)[0]
+    sentence = re.split(r"(?<!\be\.g)(?<!\bi\.e)\. |[.:]$", " ".join(paragraph.split()))[0]
+    for pause in ": ", r" \(|, |; | -- | — ":
+        if len(sentence) > _LONGEST:
+            sentence = re.split(pause, sentence)[0]
     is_prose = re.match(r"[A-Za-z\[].* .* ", sentence) and not _NOT_PROSE.match(paragraph)
     return sentence if is_prose and len(sentence) <= _LONGEST else None
 
