@@ -28,6 +28,8 @@ test-quick: .venv/dev
 # and the GPU benchmarks' code.
 test-long: .venv/dev $(PEERS)
 	$(BIN)/pytest -n auto --long tests/toolkit/test_properties.py tests/toolkit/test_rebase_faults.py
+	$(BIN)/pytest tests/wheel/every_release.py tests/wheel/every_feature.py
+	$(FORK) run --for 0.33.0 --only timings --with pytest -- pytest tests/engine/timings_alone.py
 	$(ENGINE) python -m low_bit.sweep 1000 6200
 	$(ENGINE) python -m low_bit.int4_sweep 1000 2200
 	GEMLITE_LONG=1 $(ENGINE) pytest -s tests/engine/test_gemlite_compiling.py

@@ -7,8 +7,16 @@ from pathlib import Path
 
 import pytest
 
+from vllm_fork.patchset import features
+from vllm_fork.patchset.features import FeatureChoice
+from vllm_fork.patchset.fork import Fork
+from vllm_fork.pysource.modules import name_of_file
+from vllm_fork.variants import dangling
+
 PATCHSET = Path(__file__).parents[2] / "patchset"
 OVERLAY = PATCHSET / "overlay" / "vllm_gemlite"
+FORK = Fork.find(PATCHSET).load()
+ADDED_IMPORT = re.compile(r"(?m)^\+\s*from (vllm_gemlite\S*) import")
 
 GEMLITE = ["formats", "gemm", "layers", "linear", "quantization", "backend", "quantize", "bench"]
 """From the bottom. Each may import those before it."""
@@ -72,9 +80,8 @@ def test_no_modules_import_each_other_in_a_circle():
 
 
 def test_the_patches_import_todays_names():
-    added = re.compile(r"(?m)^\+\s*from (vllm_gemlite\S*) import")
     patches = [path.read_text() for path in PATCHSET.glob("vllm/*.patch")]
-    imported = {name for text in patches for name in added.findall(text)}
+    imported = {name for text in patches for name in ADDED_IMPORT.findall(text)}
     assert imported
     assert imported <= MODULES.keys()
     assert "_legacy" not in map(package_of, imported)
@@ -104,3 +111,16 @@ def test_nothing_is_looked_up_with_a_silent_default_or_set_behind_the_type_check
         if package_of(name) != "_legacy" and (calls := list(silent_lookups(tree)))
     }
     assert not found
+
+
+@pytest.mark.parametrize("feature", [*FORK.config.features, "none"])
+def test_a_feature_alone_has_every_module_that_it_imports(feature):
+    choice = FeatureChoice(FORK.config.features, features.choose(FORK, [feature], []))
+    present = {path for path in FORK.overlay if choice.has_overlay_file(path)}
+    absent = {name_of_file(path) for path in FORK.overlay.keys() - present}
+    imported = {n for p in present for n in dangling.needed_imports(p, FORK.overlay[p].content)}
+    for patch in FORK.series["vllm"].patches:
+        if choice.has_patch("vllm", patch.name):
+            imported |= set(ADDED_IMPORT.findall(patch.raw.decode()))
+    assert absent
+    assert not {name for name in imported if {name, name.rpartition(".")[0]} & absent}

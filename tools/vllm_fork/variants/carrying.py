@@ -44,7 +44,7 @@ def _carry(fork: Fork, target: Pin, variant: Variant) -> FileUpdates:
     subject = "The series" if made.stopped_step else "The overlay"
     cause = f"{subject} does not carry to {target} unaided"
     remedies = []
-    if variant.features is not None:
+    if variant.features is not None and made.stopped_step:
         cause = f"{subject} does not hold on {target} with only the chosen features"
         remedies.append(
             "If a patch builds on one that is left out, say so in its feature's `needs`."
