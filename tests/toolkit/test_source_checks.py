@@ -1,13 +1,14 @@
 """What `build --from-source` settles before it compiles. A script stands in for nvcc."""
 
+import platform
 import shutil
 
 import pytest
 
+import miniature
 from sandbox import write
-from vllm_fork.build.source import extensions
+from vllm_fork.build.source import binaries
 from vllm_fork.build.source.toolchain import Toolchain
-from vllm_fork.filetree import File
 
 pytestmark = pytest.mark.slow
 
@@ -40,26 +41,39 @@ esac
 @pytest.fixture
 def compiled(fork):
     fork.release("1.1.0", SOURCES)
+    machine = platform.machine()
+    fork.index.files[f"vllm-1.1.0-cp38-abi3-manylinux_2_28_{machine}.whl"] = (
+        miniature.official_wheel(
+            {"vllm/plain.abi3.so": "", "vllm/kernels.abi3.so": ""},
+            architecture=machine,
+            version="1.1.0",
+        )
+    )
     fork.commit("Release", SOURCES, cwd=fork.source())
     fork.run("rebase")
     return fork
 
 
 @pytest.mark.parametrize(
-    ("paths", "is_enough"),
+    ("paths", "plan"),
     [
-        (["csrc/plain.cpp", "csrc/own.h", "vllm/cli.py"], True),
-        (["csrc/shared.h"], False),
-        (["csrc/tensors.cpp"], False),
-        (["csrc/plain.cpp", "csrc/ops.cu"], False),
-        (["csrc/plain.cpp", "MANIFEST.in"], False),
+        (["csrc/plain.cpp", "csrc/own.h", "vllm/cli.py"], "no compiled code but plain."),
+        (["csrc/tensors.cpp"], "since the official one has none of the extensions"),
+        (["csrc/plain.cpp", "csrc/new.cu"], "since the change to csrc/new.cu (in ours.patch)"),
+        (["csrc/plain.cpp", "MANIFEST.in"], "since MANIFEST.in decides"),
+        (["vllm/cli.py"], "since the series changes no extension"),
     ],
 )
-def test_an_extension_is_built_alone_only_if_nothing_else_is_stale(compiled, paths, is_enough):
+def test_an_extension_is_built_alone_only_if_nothing_else_is_stale(compiled, paths, plan):
     compiled.add_patch("ours", {path: SOURCES.get(path, "") + "// ours\n" for path in paths})
     result = compiled.run("build", "--from-source", env={"CXX": "absent-c++"}, status=2)
-    assert ("no compiled code but plain." in result.stderr) == is_enough
+    assert plan in result.stderr
     assert "absent-c++ cannot be run" in result.stderr
+
+
+def test_kernels_are_not_spliced_into_a_wheel_that_is_not_for_cuda(compiled):
+    compiled.add_patch("ours", {"csrc/shared.h": "// ours\n"})
+    assert "is not for CUDA, so kernels, plain cannot" in compiled.fails("build", "--from-source")
 
 
 def test_every_problem_is_named_before_anything_is_compiled(compiled):
@@ -88,8 +102,8 @@ def test_every_problem_is_named_before_anything_is_compiled(compiled):
 
 @pytest.mark.parametrize(("needed", "tag"), [(b"17", "2_28"), (b"34", "2_34")])
 def test_the_tag_promises_no_older_glibc_than_a_new_binary_needs(needed, tag):
-    files = {"a.so": File(b"\0GLIBC_2.2.5\0GLIBC_2.%b\0" % needed)}
-    assert extensions.tags("cp38-abi3-manylinux_2_28_x86_64", files).endswith(f"{tag}_x86_64")
+    files = [b"\0GLIBC_2.2.5\0GLIBC_2.%b\0" % needed]
+    assert binaries.tags("cp38-abi3-manylinux_2_28_x86_64", files).endswith(f"{tag}_x86_64")
 
 
 def test_python_that_does_not_compile_is_refused_before_any_compiler_runs(compiled):
@@ -103,7 +117,7 @@ def test_flags_are_among_the_settings_that_name_a_build_and_its_objects(compiled
     flags = {"CXX": "env g++ -DPROBE", "CMAKE_ARGS": "-DA=1", "NVCC_APPEND_FLAGS": "-G"}
     monkeypatch.setattr("os.environ", compiled.env | flags | {"LDFLAGS": "", "TERM": "dumb"})
     toolchain = Toolchain()
-    toolchain.check_cxx(b"", for_cuda=False)
+    toolchain.check_cxx("", for_cuda=False)
     assert toolchain.variables == flags
     monkeypatch.setenv("CUDA_HOME", str(compiled.folder))
     toolchain.check_cuda("8.0")

@@ -37,6 +37,12 @@ from vllm_fork.patchset.variant import Request
     type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
     help="Copies of the repositories that CMake would fetch, such as DIR/cutlass.",
 )
+@click.option(
+    "--torch",
+    metavar="PATH",
+    type=click.Path(exists=True, path_type=Path),
+    help="Build against the torch of this Python or virtual environment.  [default: install it]",
+)
 @click.pass_obj
 def build(
     start: Path,
@@ -49,14 +55,13 @@ def build(
     device: str | None,
     jobs: int | None,
     sources: Path | None,
+    torch: Path | None,
 ) -> None:
     """Build the wheel and print its path."""
     from vllm_fork.build import official, wheel
 
-    if not from_source and any((whole, cuda_arch, device, jobs, sources)):
+    if not from_source and any((whole, cuda_arch, device, jobs, sources, torch)):
         raise click.UsageError("The options after --from-source need it.")
-    if from_source and request.base_wheel:
-        raise click.UsageError("Give either --base-wheel or --from-source.")
     fork, patchset = forks.load_for_build(start)
     if request != Request():
         from vllm_fork.variants import derive
@@ -66,7 +71,9 @@ def build(
     if from_source:
         from vllm_fork.build.source import builder
 
-        options = builder.SourceOptions(whole, device or builder.CUDA, cuda_arch, jobs, sources)
+        options = builder.SourceOptions(
+            whole, device or builder.CUDA, cuda_arch, jobs, sources, torch
+        )
         print(builder.build(patchset, folder, arch or platform.machine(), options))
     else:
         print(wheel.build(patchset, folder, arch or official.default_architecture(patchset.config)))

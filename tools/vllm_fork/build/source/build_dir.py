@@ -8,14 +8,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from packaging.requirements import Requirement
+
 from vllm_fork import console, process, storage
 from vllm_fork.build.declarations import PYPROJECT
+from vllm_fork.build.source.pytorch import Torch
 from vllm_fork.errors import ForkError
 from vllm_fork.git import Repository
 from vllm_fork.package_index import uv
 from vllm_fork.process import Command, CommandFailed
 from vllm_fork.series.stack import Stack
-from vllm_fork.text import parse_toml
+from vllm_fork.text import encode, parse_toml
 
 # These would make upstream's build take binaries from elsewhere, or git look elsewhere.
 _WITHHELD = ("VLLM_USE_PRECOMPILED", "VLLM_PRECOMPILED", "GIT_DIR", "GIT_INDEX", "GIT_WORK")
@@ -41,14 +44,22 @@ class BuildDir:
     def log(self) -> Path:
         return self.folder / "build.log"
 
-    def install(self, only: tuple[str, ...] = ("",)) -> None:
-        """Install the build requirements of `pyproject.toml` that start with any of `only`."""
-        project = parse_toml(self.applied.read(PYPROJECT)[1] or b"", f"The patched {PYPROJECT}")
-        needed = [r for r in project["build-system"]["requires"] if r.startswith(only)]
+    def install(self, only: tuple[str, ...] = ("",), torch: Torch | None = None) -> None:
+        """Install the build requirements that start with any of `only`.
+
+        The user's `torch` is put on the tools' path instead, and nothing is installed beside it.
+        """
+        needed = [r for r in requirements(self.applied) if r.startswith(only)]
+        if torch:
+            needed = [r for r in needed if Requirement(r).name != "torch"]
         with console.progress("Installing the build's tools"):
-            tools = str(self.python.parents[1])
-            uv.run("venv", "--no-project", "--allow-existing", "-p", sys.executable, tools)
-            uv.run("pip", "install", "--python", str(self.python), "--", *needed)
+            tools, python = self.python.parents[1], torch.python if torch else sys.executable
+            uv.run("venv", "--no-project", "--allow-existing", "-p", str(python), str(tools))
+            if needed:
+                uv.run("pip", "install", "--python", str(self.python), "--", *needed)
+        if torch:
+            for packages in tools.glob("lib/*/site-packages"):
+                storage.write(packages / "torch.pth", encode("\n".join(torch.folders)))
 
     def run(self, title: str, command: Command, extra: Mapping[str, str] | None = None) -> None:
         """Run a step of the build in the patched tree, with progress and a log."""
@@ -79,6 +90,12 @@ class BuildDir:
             ) from None
 
 
+def requirements(applied: Stack) -> list[str]:
+    """Return the build requirements of the patched `pyproject.toml`."""
+    project = parse_toml(applied.read(PYPROJECT)[1] or b"", f"The patched {PYPROJECT}")
+    return list(project["build-system"]["requires"])
+
+
 @contextmanager
 def open_build_dir(applied: Stack, mode: str, variables: Mapping[str, str]) -> Iterator[BuildDir]:
     """Lock the build's folder and check out the patched tree in it.
@@ -97,12 +114,13 @@ def open_build_dir(applied: Stack, mode: str, variables: Mapping[str, str]) -> I
         checkout.copy_from(applied.repository, f"+{applied.tip}:refs/built")
         checkout.run("checkout", "--quiet", "--force", "--detach", applied.tip)
         checkout.run("clean", "-qxdf", "--exclude=/build/temp*", "--exclude=/.deps")
+        # CMake would remember that it has generated the kernels that were just cleaned away,
+        # and link without them. Ninja keeps the objects all the same.
         for settings in (
             *directory.folder.glob("*/CMakeCache.txt"),
             *directory.tree.glob("build/*/CMakeCache.txt"),
         ):
-            if not settings.with_name("build.ninja").exists():  # It would repeat what went wrong.
-                settings.unlink()
+            settings.unlink()
         yield directory
 
 

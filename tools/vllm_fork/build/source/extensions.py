@@ -1,74 +1,69 @@
-"""Plain C++ extensions: those that every device builds, and that use neither torch nor CUDA."""
+"""Compile single extensions with upstream's CMake."""
 
-import posixpath
+import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Mapping
 from pathlib import Path
 
 from vllm_fork import storage
-from vllm_fork.build.official import OfficialWheel
+from vllm_fork.build.source import cmake
 from vllm_fork.build.source.build_dir import BuildDir
 from vllm_fork.errors import ForkError
-from vllm_fork.filetree import File
-from vllm_fork.series.stack import Stack
-from vllm_fork.text import decode
+from vllm_fork.text import encode
 
-_NOT_PLAIN = re.compile(r"#\s*include\s*[<\"](torch|ATen|c10|cuda|hip)")
 # Upstream's CMake looks for torch, and through it for CUDA, before it defines any target.
 _WITHOUT_TORCH = {
     "torch/__init__.py": b"from types import SimpleNamespace\n"
     b"utils = SimpleNamespace(cmake_prefix_path=__path__[0])\n",
     "torch/TorchConfig.cmake": b"add_library(torch INTERFACE IMPORTED)\n",
 }
+# The linker lets an extension leave symbols undefined. The driver may be the toolkit's stub.
+_LOAD = """
+import ctypes, os, sys, torch
+for library in sys.argv[1:]:
+    try:
+        ctypes.CDLL(library, os.RTLD_NOW)
+    except OSError as error:
+        sys.exit(f"error: {error}")
+"""
 
 
-def covering(applied: Stack, changed: list[str]) -> list[str]:
-    """Return the extensions that these files go into.
+def build_plain(directory: BuildDir, members: Mapping[str, str], jobs: int) -> dict[str, bytes]:
+    """Compile extensions that need no torch, and return the binaries by their names in the wheel.
 
-    None at all if any file goes into something else.
+    `members` has that name for each extension.
     """
-    inputs = dict(_plain(applied))
-    names = [name for name, files in inputs.items() if not files.isdisjoint(changed)]
-    ours = {path for name in names for path in inputs[name]}
-    for path in changed:
-        search = ("grep", "-I", "-w", "-F", "-e", posixpath.basename(path), applied.tip)
-        found, _ = applied.repository.query(*search, "--", "csrc", "cmake", "CMakeLists.txt")
-        users = (line.split(":")[1] for line in decode(found).splitlines())
-        others = [user for user in users if user not in ours]
-        if path not in ours or others not in ([], ["CMakeLists.txt"]):
-            return []
-    return names
+    stand_in = {"PYTHONPATH": str(write_torch_stub(directory).parent)}
+    binaries = _compile(directory, members, jobs, {"VLLM_TARGET_DEVICE": "empty"}, stand_in)
+    if binaries.keys() != set(members.values()):
+        raise _unexpected(binaries, members, "Add --whole, to build all of the wheel.")
+    return binaries
 
 
-def build(directory: BuildDir, names: list[str], jobs: int, base: OfficialWheel) -> dict[str, File]:
-    """Compile the extensions, and return the binaries by their names in the wheel."""
-    directory.install(only=("cmake", "ninja"))
-    stand_in = write_torch_stub(directory).parent
-    objects, installed = directory.folder / "objects", directory.folder / "installed"
-    storage.remove(installed)
+def build_for_cuda(
+    directory: BuildDir, members: Mapping[str, str], jobs: int, script: str
+) -> dict[str, bytes]:
+    """Compile and load extensions, with `script` in place of upstream's top one.
+
+    Upstream builds some only for certain GPUs, so the result may lack them.
+    """
+    (directory.tree / cmake.TOP).write_bytes(encode(script))
     settings = {
-        "CMAKE_BUILD_TYPE": "Release",
-        "CMAKE_CXX_COMPILER_LAUNCHER": shutil.which("ccache") or shutil.which("sccache") or "",
-        "CMAKE_CXX_FLAGS": f"'-ffile-prefix-map={directory.tree}=.'",
-        "VLLM_PYTHON_EXECUTABLE": directory.python,
-        "VLLM_TARGET_DEVICE": "empty",
+        "CMAKE_CUDA_COMPILER": f"{directory.variables['CUDA_HOME']}/bin/nvcc",
+        "CMAKE_CUDA_COMPILER_LAUNCHER": _launcher(),
+        "FETCHCONTENT_BASE_DIR": str(directory.tree / ".deps"),
+        "VLLM_TARGET_DEVICE": "cuda",
     }
-    options = [f"-D{name}={value}" for name, value in settings.items()]
-    configure = ["cmake", "-S", ".", "-B", str(objects), "-G", "Ninja", *options]
-    directory.run("Configuring", configure, {"PYTHONPATH": str(stand_in)})
-    compile_ = ["cmake", "--build", str(objects), f"-j{jobs}", "--target", *names]
-    directory.run(f"Compiling {', '.join(names)}", compile_, {"PYTHONPATH": str(stand_in)})
-    for name in names:
-        install = ["cmake", "--install", str(objects), "--prefix", str(installed), "--strip"]
-        directory.run(f"Collecting {name}", [*install, "--component", name])
-    files = {p.relative_to(installed).as_posix(): p.read_bytes() for p in installed.rglob("*.so")}
-    if len(files) != len(names) or not files.keys() <= base.members.keys():
-        raise ForkError(
-            f"CMake made {', '.join(files) or 'nothing'}, which the official wheel does not have.",
-            "Add --whole, to build all of the wheel.",
-        )
-    return {path: File(content, base.is_executable(path)) for path, content in files.items()}
+    binaries = _compile(directory, members, jobs, settings, {})
+    if not binaries or not binaries.keys() <= set(members.values()):
+        remedy = "Upstream builds some extensions only for certain GPUs: check --cuda-arch."
+        raise _unexpected(binaries, members, remedy)
+    cache = (directory.folder / "objects" / "CMakeCache.txt").read_text(errors="replace")
+    driver = re.findall(r"(?m)^CUDA_cuda_driver_LIBRARY:\w+=(/.*)$", cache)
+    libraries = [*driver, *(directory.folder / "installed" / name for name in binaries)]
+    directory.run("Loading what was built", [directory.python, "-I", "-c", _LOAD, *libraries])
+    return binaries
 
 
 def write_torch_stub(directory: BuildDir) -> Path:
@@ -79,27 +74,38 @@ def write_torch_stub(directory: BuildDir) -> Path:
     return directory.folder / "stand-in" / "torch"
 
 
-def tags(official: str, files: dict[str, File]) -> str:
-    """Return the wheel's tags, raised to the glibc that the new binaries need."""
-    minors = (re.findall(rb"\0GLIBC_2\.(\d+)", file.content) for file in files.values())
-    needed = max((int(minor) for found in minors for minor in found), default=0)
-    return re.sub(r"(?<=manylinux_2_)\d+", lambda old: str(max(int(old[0]), needed)), official)
+def _compile(
+    directory: BuildDir,
+    members: Mapping[str, str],
+    jobs: int,
+    settings: dict[str, str],
+    variables: dict[str, str],
+) -> dict[str, bytes]:
+    objects, installed = directory.folder / "objects", directory.folder / "installed"
+    storage.remove(installed)
+    settings = settings | {
+        "CMAKE_BUILD_TYPE": "Release",
+        "CMAKE_CXX_COMPILER_LAUNCHER": _launcher(),
+        "VLLM_PYTHON_EXECUTABLE": str(directory.python),
+    }
+    options = [f"-D{name}={value}" for name, value in settings.items()]
+    options += os.environ.get("CMAKE_ARGS", "").split()  # As upstream's setup.py splits them.
+    flags = f"'-ffile-prefix-map={directory.tree}=.' {os.environ.get('CXXFLAGS', '')}"
+    configure = ["cmake", "-S", ".", "-B", str(objects), "-G", "Ninja", *options]
+    directory.run("Configuring", configure, variables | {"CXXFLAGS": flags})
+    compile_ = ["cmake", "--build", str(objects), f"-j{jobs}", "--target", *members]
+    directory.run(f"Compiling {', '.join(members)}", compile_, variables)
+    for name in members:
+        install = ["cmake", "--install", str(objects), "--prefix", str(installed), "--strip"]
+        directory.run(f"Collecting {name}", [*install, "--component", name])
+    return {p.relative_to(installed).as_posix(): p.read_bytes() for p in installed.rglob("*.so")}
 
 
-def _plain(applied: Stack) -> Iterator[tuple[str, set[str]]]:
-    """Each extension with its sources and the headers that they include."""
-    script = re.sub(r"(?m)^\s*#.*", "", decode(applied.read("CMakeLists.txt")[1] or b""))
-    common = script.partition("return()")[0]
-    values = dict(re.findall(r"(?m)^set\((\w+)\s+([^)]*)\)", common))
-    for name, body in re.findall(r"(?m)^define_extension_target\(\s*(\w+)([^)]*)\)", common):
-        expanded = re.sub(r"\$\{(\w+)\}", lambda found: values.get(found[1], ""), body)
-        pending, texts = re.findall(r"csrc/[\w./-]+", expanded), {}
-        while pending:
-            path = pending.pop()
-            if path not in texts and (content := applied.read(path)[1]):
-                texts[path] = decode(content)
-                for header in re.findall(r'#\s*include\s*[<"]([^>"]+)', texts[path]):
-                    folders = (posixpath.dirname(path), "csrc")
-                    pending += [posixpath.normpath(f"{folder}/{header}") for folder in folders]
-        if re.search(r"LANGUAGE\s+CXX", body) and not any(map(_NOT_PLAIN.search, texts.values())):
-            yield name, set(texts)
+def _unexpected(made: Mapping[str, bytes], members: Mapping[str, str], remedy: str) -> ForkError:
+    return ForkError(
+        f"CMake made {', '.join(made) or 'nothing'}, not {', '.join(members.values())}.", remedy
+    )
+
+
+def _launcher() -> str:
+    return shutil.which("ccache") or shutil.which("sccache") or ""

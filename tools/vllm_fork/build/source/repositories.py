@@ -2,26 +2,29 @@
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
+from vllm_fork.build.source import cmake
 from vllm_fork.build.source.toolchain import Toolchain
 from vllm_fork.process import CommandFailed
 from vllm_fork.series.stack import Stack
-from vllm_fork.text import decode
 
 _VARIABLE = re.compile(r"DEFINED ENV\{(\w+_SRC_DIR)\}")
 _REMOTE = re.compile(r'(?:GIT_REPOSITORY|_REPO|_GIT)\s+"?(\w+://[^\s")]+)')
 
 
-def check(applied: Stack, copies: Path | None, toolchain: Toolchain) -> None:
-    """Note a problem for each repository that CMake needs and that cannot be had."""
-    fetched = _fetched(applied)
-    names = {v: v.removeprefix("VLLM_").removesuffix("_SRC_DIR").lower() for v in fetched}
+def check(
+    applied: Stack, scripts: Mapping[str, str], copies: Path | None, toolchain: Toolchain
+) -> None:
+    """Note a problem for each repository that these CMake scripts need and that cannot be had."""
+    every = _fetched(cmake.read_scripts(applied.repository, applied.tip))
+    names = {v: v.removeprefix("VLLM_").removesuffix("_SRC_DIR").lower() for v in every}
     folders = sorted(copies.glob("[!.]*/")) if copies else []
     for folder in folders:
         if folder.name not in names.values():
             toolchain.problems.append(f"{folder} is none of {', '.join(sorted(names.values()))}")
-    for variable, remote in fetched.items():
+    for variable, remote in _fetched(scripts).items():
         copy: Path | None = copies and copies / names[variable]
         if not (copy and copy.exists()):
             copy = Path(os.environ[variable]).absolute() if os.environ.get(variable) else None
@@ -37,10 +40,9 @@ def check(applied: Stack, copies: Path | None, toolchain: Toolchain) -> None:
             )
 
 
-def _fetched(applied: Stack) -> dict[str, str | None]:
-    repository, found = applied.repository, dict[str, str | None]()
-    scripts = repository.entries(applied.tip, "CMakeLists.txt", "cmake/external_projects")
-    for text in map(decode, repository.blobs(entry.id for entry in scripts.values())):
+def _fetched(scripts: Mapping[str, str]) -> dict[str, str | None]:
+    found = dict[str, str | None]()
+    for text in scripts.values():
         for variable in _VARIABLE.finditer(text):
             remote = _REMOTE.search(text, variable.end())
             found.setdefault(variable[1], remote[1] if remote else None)

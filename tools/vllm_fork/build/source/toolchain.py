@@ -13,10 +13,11 @@ from pathlib import Path
 from packaging.version import Version
 
 from vllm_fork import console, process, storage
+from vllm_fork.build.source.pytorch import Torch
 from vllm_fork.errors import ForkError, itemize
 from vllm_fork.process import CommandFailed
 
-# A toolkit may be only the compiler, and torch needs these libraries of it too.
+# A toolkit may be only the compiler. Torch needs these libraries too, and vLLM links libcuda.
 _CUDA_PROBE = """\
 #include <cublas_v2.h>
 #include <cusparse.h>
@@ -53,30 +54,34 @@ class Toolchain:
     problems: list[str] = field(default_factory=list)
     variables: dict[str, str] = field(default_factory=_inherited_flags)
     cuda_major: str | None = None
+    architectures: list[str] = field(default_factory=list)
+    torch: Torch | None = None
+    """The user's own, whose Python the build then runs on."""
 
-    def check_cxx(self, cmake: bytes, for_cuda: bool) -> None:
+    def check_cxx(self, cmake: str, for_cuda: bool) -> None:
         """Check the C++ compiler and Python's headers.
 
         `cmake` is upstream's script, in which what follows `return()` is for GPUs.
         """
         compiler = cxx_command()
         if banner := self._version(compiler, "install it, or name a compiler in CXX"):
-            script = (cmake if for_cuda else cmake.partition(b"return()")[0]).decode()
+            script = cmake if for_cuda else cmake.partition("return()")[0]
             bounds = re.findall(r'CXX_COMPILER_VERSION\s+VERSION_LESS\s+"?([\d.]+)', script)
             found = re.search(r"\) (\d+(?:\.\d+)+)", banner)
             least = max(map(Version, ["0", *bounds]))
             if found and "Free Software" in banner and Version(found[1]) < least:
                 self.problems.append(f"upstream needs GCC {least}, not {found[1]}; name it in CXX")
             self.variables["CXX"] = shlex.join(compiler)
-            self._compiles([*compiler, "-std=c++20"], "probe.cpp", "#include <concepts>\n")
-        if not Path(sysconfig.get_path("include"), "Python.h").exists():
+            self._builds([*compiler, "-std=c++20", "-c"], "probe.cpp", "#include <concepts>\n")
+        headers = self.torch.python_headers if self.torch else sysconfig.get_path("include")
+        if not Path(headers, "Python.h").exists():
             self.problems.append("Python's headers are missing (python3-dev on Debian and Ubuntu)")
         if not (shutil.which("ccache") or shutil.which("sccache")):
             console.warn("ccache is not installed, so nothing compiled is reused on the next pin.")
 
     def check_cuda(self, wanted: str | None) -> None:
         home = os.environ.get("CUDA_HOME")
-        nvcc = f"{home}/bin/nvcc" if home else shutil.which("nvcc") or "nvcc"
+        nvcc = str(Path(home, "bin/nvcc").absolute()) if home else shutil.which("nvcc") or "nvcc"
         banner = self._version([nvcc], "install the CUDA toolkit, or name it in CUDA_HOME")
         listed = wanted or os.environ.get("TORCH_CUDA_ARCH_LIST") or _installed_gpus()
         architectures = sorted(set(re.findall(r"[^\s,;]+", listed)))
@@ -90,14 +95,26 @@ class Toolchain:
         for each in architectures:
             if re.sub(r"[af]?(\+PTX)?$", "", each) not in known:
                 self.problems.append(f"nvcc cannot build for {each}; it knows {', '.join(known)}")
+            else:
+                self.architectures.append(each)
         *_, host = itertools.takewhile(lambda word: not word.startswith("-"), cxx_command())
-        self._compiles([nvcc, "-ccbin", host], "probe.cu", _CUDA_PROBE)
+        home = home or _home_of(nvcc)
+        stubs = [f"-L{home}/{folder}/stubs" for folder in ("lib64", "lib")]
+        link = [nvcc, "-ccbin", host, "-shared", "-Xcompiler=-fPIC", "-cudart=none", *stubs]
+        self._builds([*link, "-lcuda"], "probe.cu", _CUDA_PROBE)
         self.versions.append(" ".join(architectures))
         self.variables |= {
-            "CUDA_HOME": home or _home_of(nvcc),
+            "CUDA_HOME": str(Path(home).absolute()),
             "CUDAHOSTCXX": shutil.which(host) or host,
             "TORCH_CUDA_ARCH_LIST": " ".join(architectures),
         }
+
+    def check_torch(self, requirements: list[str]) -> None:
+        """Check the user's torch, if there is one, against the wheel's requirements and nvcc."""
+        if self.torch:
+            self.problems += self.torch.mismatches(requirements, self.cuda_major)
+            self.versions.append(str(self.torch))
+            self.variables["TORCH_INSTALL_PREFIX"] = f"{self.torch.folders[0]}/torch"
 
     def check_rust(self) -> None:
         self._version(["cargo"], "it is needed to build vllm-rs; install Rust")
@@ -124,13 +141,13 @@ class Toolchain:
         self.versions.append(next(iter(re.findall(r".*\d+\.\d+.*", banner)), command[0]))
         return banner
 
-    def _compiles(self, command: list[str], name: str, text: str) -> None:
+    def _builds(self, command: list[str], name: str, text: str) -> None:
         with tempfile.TemporaryDirectory(prefix="vllm-fork-") as folder:
             Path(folder, name).write_text(text)
             try:
-                process.run([*command, "-c", name], cwd=Path(folder))
+                process.run([*command, name], cwd=Path(folder))
             except CommandFailed as failure:
-                self.problems.append(f"{command[0]} cannot compile a trivial file:{failure.tail}")
+                self.problems.append(f"{command[0]} cannot build a trivial file:{failure.tail}")
 
 
 def _home_of(nvcc: str) -> str:
