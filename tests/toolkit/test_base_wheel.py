@@ -56,6 +56,7 @@ def test_each_build_gets_the_requirements_of_its_device(fork):
         ({"changes": engine_with(line_1="other")}, "vllm/engine.py differs"),
         ({"stamp": "abcdef123"}, "it was built from commit abcdef123"),
         ({"stamp": "", "version": "1.0.1"}, "it is not of release 1.0.0"),
+        ({"stamp": "abcdef123", "version": "1.0.1"}, "add --for 1.0.1"),
         ({"changes": {"../outside.so": ""}}, "has paths that lead out of it"),
     ],
 )

@@ -127,6 +127,7 @@ def test_run_and_gate_take_another_release(gated):
     assert verdict["excluded"] == {"tests/test_new.py": "vllm 0.9.0 has no such test."}
     assert gated.gate(wheel)["official_wheel"] == verdict["official_wheel"]
     assert gated.run("run", "--wheel", wheel, "--", *show).stdout == "old ours\n"
+    assert "built with --for 0.9.0, and not" in gated.fails("gate", wheel, "--for", "1.1.0")
     gated.add_patch("later", {"vllm/later.py": ""})
     assert "was not built from the patchset as it is now" in gated.fails("gate", wheel)
 

@@ -48,9 +48,12 @@ def verify(wheel: OfficialWheel, store: Repository, pin: Pin) -> None:
             if doubts and (problems or not _has_the_releases_stamp(wheel, pin)):
                 problems = doubts + problems
     if problems:
+        remedy, release = "Pin the source and wheel of one release.", Version(wheel.version).public
+        if pin.version not in (None, release) and not pin.git:
+            remedy = f"To build for that wheel's release, add --for {release}."
         raise ForkError(
             f"{wheel.path.name} was not built from the pinned source:{itemize(problems)}",
-            "Its compiled code may not fit that source. Pin the source and wheel of one release.",
+            f"Its compiled code may not fit that source. {remedy}",
         )
     if stamps := differing_stamps(wheel, store, pin):
         console.say(

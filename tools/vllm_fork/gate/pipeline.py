@@ -13,6 +13,7 @@ from msgspec import UNSET
 from vllm_fork import console, machine, records, storage
 from vllm_fork.build import official
 from vllm_fork.build.wheel_info import BuiltWheel
+from vllm_fork.errors import ForkError
 from vllm_fork.gate import (
     comparison,
     isolation,
@@ -72,7 +73,7 @@ def choose_tests(harness: Harness) -> Selection:
 
 def install(fork: Fork, patchset: Patchset, wheel: BuiltWheel) -> Path:
     """Install, fetch and compile all that is needed to test `wheel`. Return the environment."""
-    wheel.require_from(patchset)
+    _require_its_own(patchset, wheel)
     harness = make_harness(fork, patchset, GateOptions())
     with harness.install(wheel.path, wheel.version) as venv:
         if not harness.gpus:
@@ -84,7 +85,7 @@ def gate(
     fork: Fork, patchset: Patchset, wheel: BuiltWheel, options: GateOptions
 ) -> tuple[Verdict, Path]:
     """Run the gate, and return the verdict and its folder. An unfinished run leaves no verdict."""
-    wheel.require_from(patchset)
+    _require_its_own(patchset, wheel)
     harness = make_harness(fork, patchset, options)
     chosen = choose_tests(harness)
     isolation.find_launcher()
@@ -104,6 +105,17 @@ def gate(
         storage.write(folder / verdict.SUMMARY, encode(reports.summary(found)))
         records.write(folder / verdict.VERDICT, found, indent=2)
     return found, folder
+
+
+def _require_its_own(patchset: Patchset, wheel: BuiltWheel) -> None:
+    """A variant must meet the tests and the official wheel of its own release, and no others."""
+    if str(wheel.variant) != str(patchset.config.variant):
+        raise ForkError(
+            f"{wheel.path.name} was built with {wheel.variant or 'no options'}, and not with "
+            f"{patchset.config.variant or 'none'}.",
+            "Name the wheel alone: the gate reads its options from it.",
+        )
+    wheel.require_from(patchset)
 
 
 def _judge(
