@@ -22,10 +22,16 @@ _FOR_TIMINGS_ONLY = -1
 
 
 def timings_need_drafts(scheduler: Scheduler) -> bool:
-    """Return whether the scheduler must count drafts even if vLLM's own metrics do not."""
+    """Return whether this engine drafts tokens for a frontend that sends `timings`."""
     if scheduler.vllm_config.speculative_config is None:
         return False
-    return scheduler.collect_stats and not envs.VLLM_USE_RUST_FRONTEND
+    return not envs.VLLM_USE_RUST_FRONTEND
+
+
+def count_drafts(scheduler: Scheduler, request: Request) -> None:
+    """Have a new request's drafts counted, even if vLLM's own metrics do not ask for that."""
+    if timings_need_drafts(scheduler) and request.spec_decode_metrics is None:
+        request.spec_decode_metrics = RequestSpecDecodeMetrics.new(scheduler.num_spec_tokens)
 
 
 def drafts_to_send(
