@@ -25,7 +25,7 @@ test-quick: .venv/dev
 	$(BIN)/pytest -n auto -m "not slow" tests/toolkit
 
 # More seeds, a kill at every step, every card and architecture, the presets' perplexity,
-# and the GPU benchmarks' code.
+# the optional routes, and the GPU benchmarks' code.
 test-long: .venv/dev $(PEERS)
 	$(BIN)/pytest -n auto --long tests/toolkit/test_properties.py tests/toolkit/test_rebase_faults.py
 	$(BIN)/pytest tests/wheel/every_release.py tests/wheel/every_feature.py
@@ -36,6 +36,7 @@ test-long: .venv/dev $(PEERS)
 	HF_HUB_OFFLINE=1 $(ENGINE) python -m architectures
 	$(ENGINE) python -m architecture_weights
 	$(ENGINE) python tests/peers/perplexity.py
+	$(ENGINE) pytest $(optional-routes)
 	$(ENGINE) python benchmarks/gpu/layer_speed.py --check --shapes 256x64
 	$(ENGINE) python benchmarks/gpu/variant_speed.py --check --shapes 256x256
 	$(ENGINE) python benchmarks/gpu/serving_speed.py --backends gemlite --tokens 2 --autotune off \

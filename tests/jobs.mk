@@ -7,15 +7,17 @@ JOBS ?= $(if $(shell nvidia-smi --list-gpus 2>/dev/null),1,3)
 E := tests/engine
 P := tests/peers
 serving := $E/test_serving.py $E/test_crowded_server.py $P/test_web_ui.py $P/test_lmql.py \
-	$E/test_in_process.py
+	$E/test_timed_routes.py $E/test_in_process.py
 ray := $P/test_ray.py
 low-bit-engines := $E/test_gemlite_compiled_engine.py $E/test_gemlite_serving.py
 compiler := $E/test_gemlite_compiling.py $E/test_int4_cost.py
 kernels := $(wildcard $E/low_bit/test_*.py) $P/test_gpu_bundle.py
 runner := $E/test_gpu_runner.py $(wildcard $E/test_timings_*.py)
 presets := $E/test_gemlite_experts_engine.py $E/test_gemlite_presets.py $E/test_quantize.py
+# Each of these starts a server for one optional route, so `make test-long` runs them.
+optional-routes := $P/test_cohere.py $P/test_speech.py
 GROUPS := serving presets ray low-bit-engines compiler kernels runner
-rest := $(filter-out $(foreach group,$(GROUPS),$($(group))),$(wildcard $E/test_*.py $P/test_*.py))
+rest := $(filter-out $(foreach group,$(GROUPS) optional-routes,$($(group))),$(wildcard $E/test_*.py $P/test_*.py))
 
 ENGINE_JOBS := $(addprefix job-,$(GROUPS) rest)
 QUEUE := job-gate $(ENGINE_JOBS) job-toolkit job-wheel

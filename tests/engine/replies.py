@@ -28,6 +28,7 @@ streamed_and_not = pytest.mark.parametrize("stream", [False, True], ids=["whole"
 class Reply:
     parts: list[dict]
     """The reply, or each event of it, as the client parsed it."""
+    n: int = 1
 
     @property
     def text(self):
@@ -35,9 +36,16 @@ class Reply:
 
     @property
     def timings(self):
-        """Readers take a null or a second object badly: there must be one, at the very end."""
-        assert self.text.count('"timings"') == 1
+        """Readers take a null or a second object badly: the top level has one, at the very end.
+
+        A stream may also have one copy, nested where a client's helper keeps it.
+        """
+        assert not any("timings" in part for part in self.parts[:-1])
         timings = self.parts[-1]["timings"]
+        nested = [part.get(key) or {} for part in self.parts for key in ("usage", "response")]
+        copies = [each["timings"] for each in nested if "timings" in each]
+        assert copies in ([], [timings])
+        assert self.text.count('"timings"') == 1 + len(copies)
         assert list(timings) in (FIELDS, FIELDS + DRAFT_FIELDS)
         return timings
 
@@ -52,10 +60,12 @@ class Reply:
         return usage["input_tokens"] + cached, usage["output_tokens"]
 
     def check(self, sequences=1):
+        """Compare with `usage`. With `n` above 1, the prompt must be too short to be cached."""
         timings, (prompt, generated) = self.timings, self.usage
         assert timings["cache_n"] + timings["prompt_n"] == prompt
         assert timings["predicted_n"] == generated
-        for phase, tokens in ("prompt", timings["prompt_n"]), ("predicted", generated - sequences):
+        computed = timings["prompt_n"] * self.n
+        for phase, tokens in ("prompt", computed), ("predicted", generated - sequences):
             ms = timings[f"{phase}_ms"]
             assert timings[f"{phase}_per_token_ms"] == pytest.approx(tokens and ms / tokens)
             assert timings[f"{phase}_per_second"] == pytest.approx(1000 * tokens / ms)
@@ -82,7 +92,18 @@ def ask(server, endpoint, prompt, stream=False, include_usage=True, tokens=6, **
             reply = client.responses.create(input=prompt, max_output_tokens=tokens, **call)
         else:
             reply = client.messages.create(messages=messages, max_tokens=tokens, **call)
-        return Reply([part.to_dict(warnings=False) for part in (reply if stream else [reply])])
+        parts = [part.to_dict(warnings=False) for part in (reply if stream else [reply])]
+    return Reply(parts, options.get("n", 1))
+
+
+def read(reply, n=1):
+    """The body of a reply that `requests` got: JSON, or events that end in [DONE]."""
+    assert reply.ok, reply.text
+    if "event-stream" not in reply.headers["content-type"]:
+        return Reply([reply.json()], n)
+    *events, done = reply.text.strip().split("\n\n")
+    assert done == "data: [DONE]"
+    return Reply([json.loads(event.removeprefix("data: ")) for event in events], n)
 
 
 def metric(server, name):

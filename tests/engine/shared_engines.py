@@ -30,7 +30,8 @@ def smol_server(tmp_path_factory):
     command += ["--tool-strict-level", "parameter"]
     command += ["--structured-outputs-config.backend", "xgrammar"]
     command += ["--structured-outputs-config.disable_any_whitespace", "true"]
-    with started(tmp_path_factory.mktemp("smol"), command, "smol", port) as server:
+    env = {"VLLM_ENABLE_RESPONSES_API_STORE": "1"}
+    with started(tmp_path_factory.mktemp("smol"), command, "smol", port, env) as server:
         yield server
 
 

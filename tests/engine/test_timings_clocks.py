@@ -8,7 +8,8 @@ import pytest
 from vllm.outputs import CompletionOutput
 from vllm.v1.metrics.stats import RequestStateStats
 
-from vllm_gemlite.timings.completions import _final_timings, timed_chat_stream
+from vllm_gemlite.timings.completions import timed_chat_stream
+from vllm_gemlite.timings.observed import observe_each
 from vllm_gemlite.timings.timer import Counts, Timer
 
 
@@ -42,11 +43,24 @@ def test_several_prompts_divide_the_whole_time_between_the_phases():
     timer.observe(output(1.0, 2.0, 5.0, cached=1), 0)
     timer.observe(output(1.5, 3.0, 4.0, cached=2), 1)
     assert not timer.finished
-    assert _final_timings(timer, SimpleNamespace(prompt_tokens=9, completion_tokens=9)) is None
+    assert timer.final(SimpleNamespace(prompt_tokens=9, completion_tokens=9)) is None
     timer.observe(output(5.0, 6.0, 8.0), 2)
     timings = timer.timings(Counts(9, 11))
     assert (timings["cache_n"], timings["prompt_ms"], timings["predicted_ms"]) == (3, 3000, 4000)
     assert timings["predicted_per_second"] == 2.0
+
+
+def test_the_prompts_rate_counts_what_each_choice_computed():
+    timer, final = Timer(), output(1.0, 3.0, 4.0, cached=10)
+    final.prompt_token_ids, final.encoder_prompt_token_ids = [7] * 100, None
+    final.outputs = [
+        CompletionOutput(index, "", [7], None, None, num_cached_tokens=cached)
+        for index, cached in enumerate([10, 80, 80])
+    ]
+    timer.observe(final)
+    timings = timer.timings(Counts(100, 6))
+    assert (timings["cache_n"], timings["prompt_n"], timings["prompt_ms"]) == (10, 90, 2000)
+    assert timings["prompt_per_second"] == (90 + 20 + 20) / 2
 
 
 @pytest.mark.parametrize("metrics", [None, output(0.0, 5.0, 6.0).metrics])
@@ -71,7 +85,7 @@ class Serving:
             self.produced += 1
             yield 'data: {"choices":[{"text":"}"}]}\n\n'
         request_metadata.final_usage_info = SimpleNamespace(prompt_tokens=4, completion_tokens=2)
-        yield f"data: {json.dumps(self.last_event)}\n\n"
+        yield f"data: {json.dumps(self.last_event, separators=(',', ':'))}\n\n"
         yield "data: [DONE]\n\n"
 
     def events(self):
@@ -104,6 +118,26 @@ def test_a_stream_is_not_delayed_and_only_its_last_event_changes():
 @pytest.mark.parametrize("serving", [Serving({"error": {}}), Serving({"choices": []}, True)])
 def test_no_timings_after_an_error_or_beside_vllms_own_metrics(serving):
     assert ["timings" in event for _, event in serving.events()] == [False] * 4
+
+
+def test_the_usage_chunk_has_a_copy_inside_its_usage():
+    last = {"choices": [], "usage": {"prompt_tokens": 4}}
+    event = json.loads(Serving(last).events()[2][1].removeprefix("data: "))
+    assert event["usage"] == {"prompt_tokens": 4, "timings": event["timings"]}
+
+
+def test_closing_what_is_observed_closes_the_engines_generator():
+    async def outputs():
+        yield output(1, 2, 2, finished=False)
+        yield output(1, 2, 3)
+
+    async def read_one_and_close(generator):
+        (observed,) = observe_each([generator], Timer())
+        await anext(observed)
+        await observed.aclose()
+        return [rest async for rest in generator]
+
+    assert asyncio.run(read_one_and_close(outputs())) == []
 
 
 def test_a_renamed_argument_upstream_fails_at_import():

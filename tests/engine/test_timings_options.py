@@ -10,18 +10,21 @@ import pytest
 from starlette.datastructures import State
 from vllm.entrypoints.cli import serve
 from vllm.entrypoints.common.cli_args import make_arg_parser
-from vllm.entrypoints.generate.api_router import init_generate_state
 from vllm.entrypoints.launchers import launcher
-from vllm.entrypoints.launchers.api_server import entry
+from vllm.entrypoints.launchers.api_server import app_state, entry
+from vllm.entrypoints.speech_to_text.base.serving import SpeechToTextBaseServing
 from vllm.utils.argparse_utils import FlexibleArgumentParser
-
-from vllm_gemlite.timings.options import sends_timings
 
 HANDLERS = [
     "openai_serving_chat",
     "openai_serving_completion",
     "openai_serving_responses",
     "anthropic_serving_messages",
+    "openai_serving_chat_batch",
+    "serving_tokens",
+    "serving_generative_scoring",
+    "openai_serving_transcription",
+    "openai_serving_translation",
 ]
 
 
@@ -36,12 +39,20 @@ def parser():
 
 def handlers_send_timings(args):
     """Ask each of the handlers that vLLM itself makes, around a stand-in for the engine."""
-    names = "openai_serving_models", "online_renderer", "tool_server"
-    state, engine = State({name: mock.MagicMock() for name in names}), mock.MagicMock()
+    state, engine = State(), mock.MagicMock()
     engine.model_config.max_model_len = 128
     engine.model_config.get_diff_sampling_param.return_value = {}
-    asyncio.run(init_generate_state(engine, state, args, None, ("generate",), {}))
-    return {name: sends_timings(state[name]) for name in HANDLERS}
+    engine.vllm_config.lora_config = None
+    unused = dict.fromkeys(
+        ["OnlineRenderer", "OnlineDerenderer", "ServingTokenization"], mock.DEFAULT
+    )
+    whisper = mock.MagicMock(supports_segment_timestamp=False)
+    with (
+        mock.patch.multiple(app_state, **unused),
+        mock.patch.object(SpeechToTextBaseServing, "model_cls", whisper),
+    ):
+        asyncio.run(app_state.init_app_state(engine, state, args, ("generate", "transcription")))
+    return {name: state[name].enable_timings for name in HANDLERS}
 
 
 @pytest.mark.parametrize(

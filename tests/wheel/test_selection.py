@@ -17,6 +17,8 @@ def test_the_series_brings_its_tests_and_a_gpu_adds_more(fork):
     # No test that runs without an engine imports these directly.
     assert {path.rpartition("/")[2] for path in unused} == {
         "api_router.py",
+        "app_state.py",
+        "batch_serving.py",
         "compressed_tensors_w4a4_mxfp4.py",
         "inc_wna16_scheme.py",
     }

@@ -8,3 +8,4 @@ def declare_attributes() -> None:
     """Add those that every endpoint reads."""
     GenerateBaseServing.enable_timings = None  # type: ignore[attr-defined]
     CompletionOutput.stats = None
+    CompletionOutput.num_cached_tokens = None

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine
-from contextlib import aclosing
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
+from collections.abc import Callable, Coroutine
+from typing import TYPE_CHECKING, Any, ParamSpec
 
-from vllm.entrypoints.serve.engine.protocol import ErrorResponse, UsageInfo
-from vllm.outputs import RequestOutput
+from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 
-from vllm_gemlite.timings import sse
 from vllm_gemlite.timings.binding import binder
+from vllm_gemlite.timings.observed import Observed, observe_each
 from vllm_gemlite.timings.options import sends_timings
-from vllm_gemlite.timings.timer import Counts, Timer, Timings
+from vllm_gemlite.timings.replies import with_timings, with_timings_of
+from vllm_gemlite.timings.sse import Events, timed_events
+from vllm_gemlite.timings.timer import Timer
 
 if TYPE_CHECKING:
     from vllm.entrypoints.generate.base.protocol import RequestResponseMetadata
@@ -23,12 +23,12 @@ if TYPE_CHECKING:
     )
     from vllm.entrypoints.openai.completion.protocol import CompletionRequest, CompletionResponse
 
-    _ChatReply = Coroutine[Any, Any, ChatCompletionResponse | ErrorResponse]
+    _Chat = ChatCompletionResponse | ErrorResponse
+    _ChatReply = Coroutine[Any, Any, _Chat]
 
 _P = ParamSpec("_P")
-_Output = TypeVar("_Output", RequestOutput, tuple[int, RequestOutput])
-_Events = AsyncGenerator[str, None]
 _STREAM_ARGUMENTS = "self", "request", "result_generator", "request_metadata"
+_USAGE_CHUNK = '"choices":[],'
 
 
 def timed_chat(method: Callable[_P, _ChatReply]) -> Callable[_P, _ChatReply]:
@@ -36,16 +36,29 @@ def timed_chat(method: Callable[_P, _ChatReply]) -> Callable[_P, _ChatReply]:
     bind = binder(method, "self", "result_generator")
 
     @functools.wraps(method)
-    async def timed(*args: _P.args, **kwargs: _P.kwargs) -> ChatCompletionResponse | ErrorResponse:
+    async def timed(*args: _P.args, **kwargs: _P.kwargs) -> _Chat:
         call = bind(*args, **kwargs)
         if not sends_timings(call["self"]):
             return await method(*args, **kwargs)
         timer = Timer()
-        call["result_generator"] = _Observed(call["result_generator"], timer, every_output=True)
-        reply = await method(**call)  # type: ignore[call-arg]
-        if not isinstance(reply, ErrorResponse):
-            _add_timings(reply, timer)
-        return reply
+        call["result_generator"] = Observed(call["result_generator"], timer, every_output=True)
+        return _chat_with_timings(await method(**call), timer)  # type: ignore[call-arg]
+
+    return timed
+
+
+def timed_batch_chat(method: Callable[_P, _ChatReply]) -> Callable[_P, _ChatReply]:
+    """Add `timings` to the reply of a coroutine that reads each of `generators` to its end."""
+    bind = binder(method, "self", "generators")
+
+    @functools.wraps(method)
+    async def timed(*args: _P.args, **kwargs: _P.kwargs) -> _Chat:
+        call = bind(*args, **kwargs)
+        if not sends_timings(call["self"]):
+            return await method(*args, **kwargs)
+        timer = Timer(len(call["generators"]))
+        call["generators"] = observe_each(call["generators"], timer)
+        return _chat_with_timings(await method(**call), timer)  # type: ignore[call-arg]
 
     return timed
 
@@ -57,116 +70,68 @@ def timed_completion(method: Callable[_P, CompletionResponse]) -> Callable[_P, C
     @functools.wraps(method)
     def timed(*args: _P.args, **kwargs: _P.kwargs) -> CompletionResponse:
         call = bind(*args, **kwargs)
-        if not sends_timings(call["self"]):
-            return method(*args, **kwargs)
-        outputs: list[RequestOutput] = call["final_res_batch"]
-        timer = Timer(len(outputs))
-        for index, output in enumerate(outputs):
-            timer.observe(output, index)
         reply = method(*args, **kwargs)
-        _add_timings(reply, timer)
-        return reply
+        if not sends_timings(call["self"]):
+            return reply
+        return with_timings_of(reply, call["final_res_batch"], reply.usage)
 
     return timed
 
 
 def timed_chat_stream(
-    method: Callable[_P, _Events], like: Callable[..., object] | None = None
-) -> Callable[_P, _Events]:
+    method: Callable[_P, Events],
+    like: Callable[..., object] | None = None,
+    usage_event: str | None = _USAGE_CHUNK,
+) -> Callable[_P, Events]:
     """Add `timings` to a chat's server-sent events.
 
-    For a method that takes `*args`, `like` is the one that gives their names.
+    For a method that takes `*args`, `like` is the one that gives their names. `timed_events`
+    describes `usage_event`.
     """
     bind = binder(like or method, *_STREAM_ARGUMENTS)
 
     @functools.wraps(method)
-    def timed(*args: _P.args, **kwargs: _P.kwargs) -> _Events:
+    def timed(*args: _P.args, **kwargs: _P.kwargs) -> Events:
         call = bind(*args, **kwargs)
         if not sends_timings(call["self"]):
             return method(*args, **kwargs)
-        return _call_with_timer(method, call, Timer())
+        return _call_with_timer(method, call, Timer(), usage_event)
 
     return timed
 
 
-def timed_completion_stream(method: Callable[_P, _Events]) -> Callable[_P, _Events]:
+def timed_completion_stream(method: Callable[_P, Events]) -> Callable[_P, Events]:
     """Add `timings` to a completion's server-sent events."""
     bind = binder(method, *_STREAM_ARGUMENTS, "num_prompts")
 
     @functools.wraps(method)
-    def timed(*args: _P.args, **kwargs: _P.kwargs) -> _Events:
+    def timed(*args: _P.args, **kwargs: _P.kwargs) -> Events:
         call = bind(*args, **kwargs)
         if not sends_timings(call["self"]):
             return method(*args, **kwargs)
-        return _call_with_timer(method, call, Timer(call["num_prompts"]))
+        return _call_with_timer(method, call, Timer(call["num_prompts"]), usage_event=None)
 
     return timed
 
 
-def _call_with_timer(method: Callable[..., _Events], call: dict[str, Any], timer: Timer) -> _Events:
+def _chat_with_timings(reply: _Chat, timer: Timer) -> _Chat:
+    if isinstance(reply, ErrorResponse):
+        return reply
+    return with_timings(reply, timer.final(reply.usage))
+
+
+def _call_with_timer(
+    method: Callable[..., Events], call: dict[str, Any], timer: Timer, usage_event: str | None
+) -> Events:
     request: ChatCompletionRequest | CompletionRequest = call["request"]
+    metadata: RequestResponseMetadata = call["request_metadata"]
     per_token = request.timings_per_token is True
     every_output = per_token or request.n not in (None, 1)
-    call["result_generator"] = _Observed(call["result_generator"], timer, every_output)
-    return _events_with_timings(method(**call), timer, call["request_metadata"], per_token)
-
-
-async def _events_with_timings(
-    events: _Events, timer: Timer, metadata: RequestResponseMetadata, per_token: bool
-) -> _Events:
-    # Once the engine is done the remaining events follow at once, so holding them back until we
-    # know which is the last delays nothing.
-    tail = []
-    async with aclosing(events):
-        async for event in events:
-            if timer.finished:
-                tail.append(event)
-            elif per_token and sse.has_tokens(event) and (running := timer.so_far()):
-                yield sse.with_timings(event, running)
-            else:
-                yield event
-    timings = _final_timings(timer, metadata.final_usage_info)
-    last = sse.last_json_event(tail)
-    for position, event in enumerate(tail):
-        if timings and (position == last or (per_token and sse.has_tokens(event))):
-            yield sse.with_timings(event, timings)
-        else:
-            yield event
-
-
-class _Observed(Generic[_Output]):
-    """Passes on engine outputs, and shows a timer all of them or only the last of each prompt.
-
-    It is not a generator, so it has nothing to close.
-    """
-
-    def __init__(self, outputs: AsyncIterator[_Output], timer: Timer, every_output: bool) -> None:
-        self._next: Callable[[], Awaitable[_Output]] = aiter(outputs).__anext__
-        self._timer = timer
-        self._every_output = every_output
-
-    def __aiter__(self) -> _Observed[_Output]:
-        return self
-
-    async def __anext__(self) -> _Output:
-        item = await self._next()
-        if isinstance(item, tuple):
-            prompt, output = item
-        else:
-            prompt, output = 0, item
-        if self._every_output or output.finished:
-            self._timer.observe(output, prompt)
-        return item
-
-
-def _add_timings(reply: ChatCompletionResponse | CompletionResponse, timer: Timer) -> None:
-    timings = _final_timings(timer, reply.usage)
-    if timings:
-        # An extra field, unlike a declared one, is never sent as null.
-        reply.timings = timings  # type: ignore[union-attr]
-
-
-def _final_timings(timer: Timer, usage: UsageInfo | None) -> Timings | None:
-    if usage is None or not timer.finished:
-        return None
-    return timer.timings(Counts(usage.prompt_tokens, usage.completion_tokens or 0))
+    call["result_generator"] = Observed(call["result_generator"], timer, every_output)
+    return timed_events(
+        method(**call),
+        timer,
+        lambda: timer.final(metadata.final_usage_info),
+        per_token=per_token,
+        usage_event=usage_event,
+    )

@@ -1,46 +1,48 @@
-"""Decorators for `/v1/messages`, whose handler converts the chat handler's replies."""
+"""Decorators for Anthropic's and Cohere's routes, whose handlers convert a chat's replies."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import AsyncGenerator, Callable
-from typing import TYPE_CHECKING, ParamSpec
+from collections.abc import Callable
+from typing import ParamSpec
 
-from vllm.entrypoints.anthropic.protocol import AnthropicMessagesResponse
 from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
 
 from vllm_gemlite.timings.binding import binder
 from vllm_gemlite.timings.completions import timed_chat_stream
-from vllm_gemlite.timings.timer import Timings
-
-if TYPE_CHECKING:
-    from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionResponse
+from vllm_gemlite.timings.replies import Reply, timings_in, with_timings
+from vllm_gemlite.timings.sse import Events
 
 _P = ParamSpec("_P")
-_Events = AsyncGenerator[str, None]
+_CHAT_STREAM = OpenAIServingChat.chat_completion_stream_generator
 
 
-class _TimedMessage(AnthropicMessagesResponse):
-    timings: Timings
+def timed_message(convert: Callable[_P, Reply]) -> Callable[_P, Reply]:
+    """Copy `timings` from a chat reply to the Anthropic message that `convert` makes of it."""
+    return _copying_timings(convert, "generator")
 
 
-def timed_message(
-    convert: Callable[_P, AnthropicMessagesResponse],
-) -> Callable[_P, AnthropicMessagesResponse]:
-    """Copy `timings` from a chat reply to the message that `convert` makes of it."""
-    bind = binder(convert, "generator")
+def timed_message_stream(method: Callable[_P, Events]) -> Callable[_P, Events]:
+    """Add `timings` to an Anthropic message's server-sent events."""
+    # The end of the line tells this from text that a model wrote, in which JSON escapes it.
+    return timed_chat_stream(method, _CHAT_STREAM, usage_event="event: message_delta\n")
+
+
+def timed_cohere_reply(convert: Callable[_P, Reply]) -> Callable[_P, Reply]:
+    """Copy `timings` from a chat reply to the Cohere reply that `convert` makes of it."""
+    return _copying_timings(convert, "response")
+
+
+def timed_cohere_stream(method: Callable[_P, Events]) -> Callable[_P, Events]:
+    """Add `timings` to a Cohere chat's server-sent events."""
+    return timed_chat_stream(method, _CHAT_STREAM, usage_event=None)
+
+
+def _copying_timings(convert: Callable[_P, Reply], chat: str) -> Callable[_P, Reply]:
+    bind = binder(convert, chat)
 
     @functools.wraps(convert)
-    def timed(*args: _P.args, **kwargs: _P.kwargs) -> AnthropicMessagesResponse:
-        chat: ChatCompletionResponse = bind(*args, **kwargs)["generator"]
-        message = convert(*args, **kwargs)
-        if chat.model_extra is None or "timings" not in chat.model_extra:
-            return message
-        return _TimedMessage.model_construct(**dict(message), timings=chat.model_extra["timings"])
+    def timed(*args: _P.args, **kwargs: _P.kwargs) -> Reply:
+        return with_timings(convert(*args, **kwargs), timings_in(bind(*args, **kwargs)[chat]))
 
     return timed
-
-
-def timed_message_stream(method: Callable[_P, _Events]) -> Callable[_P, _Events]:
-    """Add `timings` to a message's server-sent events."""
-    return timed_chat_stream(method, like=OpenAIServingChat.chat_completion_stream_generator)

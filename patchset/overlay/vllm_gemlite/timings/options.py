@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from argparse import Namespace
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Protocol, cast, runtime_checkable
 
 from vllm import envs
 from vllm.logger import init_logger
@@ -21,6 +21,13 @@ if TYPE_CHECKING:
 logger = init_logger(f"vllm.{__name__}")
 
 
+@runtime_checkable
+class _Switched(Protocol):
+    """A handler in which one of our patches declares the switch."""
+
+    enable_timings: bool | None
+
+
 def sends_timings(options: Handler | BaseFrontendArgs) -> bool:
     """Return whether a handler of requests, or a server with these arguments, sends them."""
     if options.enable_timings is not None:
@@ -31,15 +38,13 @@ def sends_timings(options: Handler | BaseFrontendArgs) -> bool:
 
 def apply_timings_option(state: State, args: Namespace) -> None:
     """Turn `timings` on or off in each of the application's handlers."""
-    # Not at the top: these modules import this one.
-    from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
-    from vllm.entrypoints.openai.completion.serving import OpenAIServingCompletion
-    from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
+    # Not at the top: the command line's parser imports this module, and needs no handler.
+    from vllm.entrypoints.serve.engine.serving import BaseServing
 
     enabled = sends_timings(_frontend_args(args))
     for name in state:
         value = state[name]
-        if isinstance(value, OpenAIServingChat | OpenAIServingCompletion | OpenAIServingResponses):
+        if isinstance(value, BaseServing) and isinstance(value, _Switched):
             value.enable_timings = enabled
 
 
@@ -67,5 +72,6 @@ def _warn(args: Namespace, cause: str) -> None:
 
 def _frontend_args(args: Namespace) -> BaseFrontendArgs:
     """Return the arguments typed as the dataclass that defines them, so that mypy checks names."""
-    # A program written for stock vLLM may fill the namespace itself, and lack our option.
-    return cast("BaseFrontendArgs", Namespace(**{"enable_timings": None} | vars(args)))
+    # A program written for stock vLLM may fill the namespace with only what its model needs.
+    defaults = {"enable_timings": None, "enable_per_request_metrics": False}
+    return cast("BaseFrontendArgs", Namespace(**defaults | vars(args)))

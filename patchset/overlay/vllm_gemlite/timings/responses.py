@@ -11,7 +11,8 @@ from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 
 from vllm_gemlite.timings.binding import binder
 from vllm_gemlite.timings.options import sends_timings
-from vllm_gemlite.timings.timer import Counts, Timer, Timings
+from vllm_gemlite.timings.replies import timings_in, with_timings
+from vllm_gemlite.timings.timer import Counts, Timer
 
 if TYPE_CHECKING:
     from vllm.entrypoints.openai.responses.context import ConversationContext
@@ -35,21 +36,20 @@ def observe_turn(context: ConversationContext, output: RequestOutput) -> None:
 
 
 def timed_reply(method: Callable[_P, _Reply]) -> Callable[_P, _Reply]:
-    """Add `timings` to a response that is not streamed."""
-    bind = binder(method, "self", "request", "context")
+    """Add `timings` to the response that is returned, stored, or sent in a stream's last event."""
+    bind = binder(method, "self", "context")
 
     @functools.wraps(method)
     async def timed(*args: _P.args, **kwargs: _P.kwargs) -> ResponsesResponse | ErrorResponse:
         call = bind(*args, **kwargs)
-        request: ResponsesRequest = call["request"]
-        # A stream nests this reply in its last event, and `timings` belongs at the top.
-        if request.stream or not sends_timings(call["self"]):
+        if not sends_timings(call["self"]):
             return await method(*args, **kwargs)
-        timer = _start_timer(call["context"])
+        timer = _ensure_timer(call["context"])
         response = await method(*args, **kwargs)
-        if not isinstance(response, ErrorResponse):
-            _add_timings(response, _final_timings(timer, response))
-        return response
+        if isinstance(response, ErrorResponse) or response.usage is None:
+            return response
+        counts = Counts(response.usage.input_tokens, response.usage.output_tokens)
+        return with_timings(response, timer.timings(counts))
 
     return timed
 
@@ -65,14 +65,15 @@ def timed_stream(method: Callable[_P, _Events]) -> Callable[_P, _Events]:
         if not sends_timings(call["self"]):
             return events
         request: ResponsesRequest = call["request"]
-        timer = _start_timer(call["context"])
+        timer = _ensure_timer(call["context"])
         return _events_with_timings(events, timer, request.timings_per_token is True)
 
     return timed
 
 
-def _start_timer(context: ConversationContext) -> Timer:
-    context.timer = Timer()
+def _ensure_timer(context: ConversationContext) -> Timer:
+    if context.timer is None:
+        context.timer = Timer()
     return context.timer
 
 
@@ -80,21 +81,9 @@ async def _events_with_timings(events: _Events, timer: Timer, per_token: bool) -
     async with aclosing(events):
         async for event in events:
             if event.type == "response.completed" or event.type == "response.incomplete":
-                _add_timings(event, _final_timings(timer, event.response))
+                # llama-swap reads only the top level; `openai`'s helper keeps only `response`.
+                yield with_timings(event, timings_in(event.response))
             elif per_token and event.type.endswith(".delta"):
-                _add_timings(event, timer.so_far())
-            yield event
-
-
-def _final_timings(timer: Timer, response: ResponsesResponse) -> Timings | None:
-    if response.usage is None:
-        return None
-    return timer.timings(Counts(response.usage.input_tokens, response.usage.output_tokens))
-
-
-def _add_timings(
-    reply: ResponsesResponse | StreamingResponsesResponse, timings: Timings | None
-) -> None:
-    if timings:
-        # An extra field, unlike a declared one, is never sent as null.
-        reply.timings = timings  # type: ignore[union-attr]
+                yield with_timings(event, timer.so_far())
+            else:
+                yield event

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
+    from vllm.entrypoints.serve.engine.protocol import UsageInfo
     from vllm.outputs import RequestOutput
     from vllm.v1.metrics.stats import RequestStateStats
 
@@ -31,6 +32,8 @@ class Timer:
         self._unfinished = prompts
         self._prompts: dict[Hashable, RequestOutput] = {}
         self._sequences: dict[tuple[Hashable, int], RequestStateStats | None] = {}
+        self._computed: dict[Hashable, dict[int, int]] = {}
+        """For a prompt with `n` above 1, how many of its tokens each sequence computed."""
         self.finished = False
         """Whether the engine has produced its last output for every prompt."""
 
@@ -40,19 +43,24 @@ class Timer:
         for sequence in output.outputs:
             # With `n` above 1, `metrics` is about whichever sequence spoke last.
             self._sequences[prompt, sequence.index] = sequence.stats or output.metrics
+            if sequence.num_cached_tokens is not None:
+                computed = _length(output) - sequence.num_cached_tokens
+                self._computed.setdefault(prompt, {})[sequence.index] = computed
         if output.finished:
             self._unfinished -= 1
         self.finished = self._unfinished <= 0
 
     def so_far(self) -> Timings | None:
         """Return the running values, by the engine's own counts."""
-        outputs = self._prompts.values()
-        prompt = sum(
-            len(output.prompt_token_ids or ()) + len(output.encoder_prompt_token_ids or ())
-            for output in outputs
-        )
+        prompt = sum(map(_length, self._prompts.values()))
         generated = sum(s.num_generation_tokens for s in self._sequences.values() if s)
         return self.timings(Counts(prompt, generated))
+
+    def final(self, usage: UsageInfo | None) -> Timings | None:
+        """Return the values for a reply's `usage`, or None if the request was cut short."""
+        if usage is None or not self.finished:
+            return None
+        return self.timings(Counts(usage.prompt_tokens, usage.completion_tokens or 0))
 
     def timings(self, counts: Counts) -> Timings | None:
         """Return the fields for these token counts, or None if the engine kept no statistics."""
@@ -69,14 +77,15 @@ class Timer:
 
         cache_n = sum(output.num_cached_tokens or 0 for output in self._prompts.values())
         prompt_n = counts.prompt - cache_n
+        computed = prompt_n + self._repeated_tokens()
         # A sequence's first token comes out of the prompt's last step, and costs no time here.
         steps = max(counts.generated - len(sequences), 0)
         timings: Timings = {
             "cache_n": cache_n,
             "prompt_n": prompt_n,
             "prompt_ms": prompt_ms,
-            "prompt_per_token_ms": _ratio(prompt_ms, prompt_n),
-            "prompt_per_second": _ratio(1000 * prompt_n, prompt_ms),
+            "prompt_per_token_ms": _ratio(prompt_ms, computed),
+            "prompt_per_second": _ratio(1000 * computed, prompt_ms),
             "predicted_n": counts.generated,
             "predicted_ms": predicted_ms,
             "predicted_per_token_ms": _ratio(predicted_ms, steps),
@@ -87,6 +96,19 @@ class Timer:
             timings["draft_n"] = drafted
             timings["draft_n_accepted"] = sum(stats.drafts[1] for stats in sequences)
         return timings
+
+    def _repeated_tokens(self) -> int:
+        """Return the prompt tokens computed beyond `usage`, which counts a prompt once."""
+        repeated = 0
+        for prompt, by_sequence in self._computed.items():
+            output = self._prompts[prompt]
+            counted = _length(output) - (output.num_cached_tokens or 0)
+            repeated += sum(by_sequence.values()) - counted
+        return repeated
+
+
+def _length(output: RequestOutput) -> int:
+    return len(output.prompt_token_ids or ()) + len(output.encoder_prompt_token_ids or ())
 
 
 def _covered(intervals: Iterable[tuple[float, float]]) -> float:
