@@ -1,5 +1,6 @@
 import functools
 import json
+import shutil
 import subprocess
 import sys
 import threading
@@ -45,6 +46,7 @@ def test_pip_and_uv_install_from_the_index(ready):
         "constraints.txt",
         "gate-gpu.json",
         "gate-gpu.md",
+        "release.json",
     }
     assert (folder / "constraints.txt").read_text() == f"vllm=={version}\n"
     notes = (folder / "NOTES.md").read_text()
@@ -144,3 +146,10 @@ def test_releases_on_github_stay_in_the_index(ready):
     page = (ready.root / "dist/release/simple/vllm/index.html").read_text()
     assert '"https://forge.invalid/old.whl#sha256=ab"' in page
     assert '"https://forge.invalid/org/fork/releases/download/release-2/vllm-1.1.0%2B' in page
+
+    ready.set_github(ready.github | {"private": True})
+    shutil.rmtree(ready.root / "dist/release")
+    ready.run("release", "--github")
+    page = (ready.root / "dist/release/simple/vllm/index.html").read_text()
+    assert '"../../release-1/old.whl#sha256=ab"' in page
+    assert "forge.invalid" not in page

@@ -1,15 +1,21 @@
 """`vllm-fork release`."""
 
+import json
 from pathlib import Path
 
 import click
 
 from vllm_fork import console
-from vllm_fork.cli import forks, parameters
+from vllm_fork.cli import forks
 
 
 @click.command()
-@parameters.wheel_argument
+@click.argument(
+    "paths",
+    metavar="[WHEEL]...",
+    nargs=-1,
+    type=click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path),
+)
 @click.option(
     "--out",
     metavar="DIR",
@@ -19,22 +25,40 @@ from vllm_fork.cli import forks, parameters
 @click.option("--base-url", metavar="URL", help="Where the index will find each release's folder.")
 @click.option("--tag", metavar="NAME", help="Refuse unless this is the release number's tag.")
 @click.option("--github", is_flag=True, help="Count and list the releases on GitHub too, by gh.")
+@click.option("--build", is_flag=True, help="Build the wheels that are not in dist/.")
+@click.option("--json", "as_json", is_flag=True, help="Print release.json, and not the folder.")
+@click.option("--plan", is_flag=True, help="Print the runs of the gate that it needs, and stop.")
+@click.option("--runner", "runners", metavar="LABEL", multiple=True, help="A runner for --plan.")
 @click.pass_obj
 def release(
     start: Path,
-    path: Path | None,
+    paths: tuple[Path, ...],
     out: Path | None,
     base_url: str | None,
     tag: str | None,
     github: bool,
+    build: bool,
+    as_json: bool,
+    plan: bool,
+    runners: tuple[str, ...],
 ) -> None:
-    """Assemble a release from a wheel that has passed the gate, and print its folder."""
-    from vllm_fork.release import assemble
+    """Assemble a release, and print its folder.
 
+    It holds the WHEELs, or else those that patchset/release.toml lists, or else the default wheel.
+    At least one must have passed the gate, and the notes say which did.
+    """
+    from vllm_fork.release import assemble, contents, preconditions, wheel_list
+
+    if paths and (build or plan):
+        raise click.UsageError("--build and --plan go with no WHEEL.")
+    if bool(runners) != plan:
+        raise click.UsageError("--plan and --runner go together.")
     fork = forks.find(start)
-    out = out or fork.dist / "release"
-    folder = assemble.release(
-        fork, fork.load(), path, out=out, base_url=base_url, tag=tag, on_github=github
-    )
-    console.say(f"The index is in {out / 'simple'}. This commit's tag is {folder.name}.")
-    print(folder)
+    if plan:
+        preconditions.require_matching_tag(fork, fork.config().number, tag)
+        print(json.dumps(wheel_list.gate_jobs(fork, list(runners))))
+        return
+    options = assemble.ReleaseOptions(out or fork.dist / "release", base_url, tag, github, build)
+    folder = assemble.release(fork, paths, options)
+    console.say(f"The index is in {options.out / 'simple'}. This commit's tag is {folder.name}.")
+    print((folder / contents.RECORD).read_text().rstrip() if as_json else folder)

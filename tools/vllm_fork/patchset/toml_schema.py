@@ -53,6 +53,10 @@ class Table:
             self.problems.append(f"`{self.prefix}{key}` must be {_MOST} or less")
         return (default or 0) if value is None else value
 
+    def flag(self, key: str, default: bool) -> bool:
+        value: bool | None = self._get(key, bool, "true or false", False)
+        return default if value is None else value
+
     def mapping(self, key: str, keys: tuple[str, str], form: tuple[str, str]) -> dict[str, str]:
         table = self.table(key, required=False)
         for name in table.values:

@@ -1,1 +1,1 @@
-"""Assemble a release from a wheel that has passed the gate."""
+"""Assemble a release from wheels and the gate's verdicts on them."""

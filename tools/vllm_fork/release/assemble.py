@@ -1,73 +1,85 @@
 """`release`: a folder with all that users download, and the index that leads to it."""
 
-import platform
 import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_fork import process, storage
-from vllm_fork.build import dist, wheel_info
-from vllm_fork.errors import CheckFailed, ForkError
+from vllm_fork.build import dist
+from vllm_fork.errors import ForkError
 from vllm_fork.gate import reports
-from vllm_fork.patchset.fork import Fork, Patchset
-from vllm_fork.release import history, notes, preconditions, simple_index
+from vllm_fork.patchset.fork import Fork
+from vllm_fork.release import history, notes, preconditions, selection, simple_index
+from vllm_fork.release.contents import RECORD, Contents
 from vllm_fork.release.github import GitHub
 from vllm_fork.text import encode
 
 
-def release(
-    fork: Fork,
-    patchset: Patchset,
-    path: Path | None,
-    *,
-    out: Path,
-    base_url: str | None,
-    tag: str | None,
-    on_github: bool,
-) -> Path:
-    """Write the release's folder and the index, if the wheel is fit. Return the folder."""
-    _, commit = preconditions.require_committed(fork, patchset)
-    wheel = (
-        wheel_info.read(path)
-        if path
-        else wheel_info.current(patchset, fork.dist, platform.machine())
-    )
-    if wheel is None:
-        raise CheckFailed(
-            "dist/ has no wheel of this patchset, and so none with a verdict.",
-            "Run `vllm-fork gate`.",
-        )
-    wheel.require_from(patchset)
-    verdicts, number = preconditions.require_passing_verdicts(fork, wheel), patchset.config.number
-    elsewhere = history.from_tags(fork, but_at=commit)
-    if on_github:
-        github = GitHub(fork.root)
-        elsewhere += history.from_github(fork, github)
-        base_url = base_url or f"{github.url()}/releases/download"
+@dataclass(frozen=True)
+class ReleaseOptions:
+    out: Path
+    base_url: str | None
+    tag: str | None
+    on_github: bool
+    build: bool
 
-    files = {
-        dist.CONSTRAINTS: dist.constraint(wheel.version),
-        "NOTES.md": notes.render(patchset, wheel, commit, verdicts),
-    }
-    for verdict in verdicts:
-        kind = "gpu" if verdict.hardware.gpus else "cpu"
-        files[f"gate-{kind}.md"] = reports.summary(verdict)
-        files[f"gate-{kind}.json"] = verdict.to_json() + "\n"
-    folder = out / history.tag(fork, number)
-    with storage.locked(out), process.uninterrupted():
-        here = history.from_folder(fork, out, base_url)
-        preconditions.require_unused_number(fork, number, elsewhere + here, tag)
+
+def release(fork: Fork, paths: Sequence[Path], options: ReleaseOptions) -> Path:
+    """Write the release's folder and the index, if the wheels are fit. Return the folder."""
+    patchset = fork.load()
+    _, commit = preconditions.require_committed(fork, patchset)
+    members = selection.choose(fork, patchset, paths, options.build)
+    number = patchset.config.number
+    preconditions.require_matching_tag(fork, number, options.tag)
+    contents = Contents(history.tag(fork, number), commit, patchset, members)
+
+    earlier = history.from_tags(fork, but_at=commit)
+    base_url, private_repository = options.base_url, None
+    if options.on_github:
+        github = GitHub(fork.root)
+        url, is_private = github.repository()
+        if is_private:  # pip cannot download its releases' files, so the index does not link there.
+            private_repository = url
+        elif not base_url:
+            base_url = f"{url}/releases/download"
+        earlier += history.from_github(fork, github, is_private, base_url)
+
+    folder = options.out / contents.tag
+    with storage.locked(options.out), process.uninterrupted():
+        here = history.from_folder(fork, options.out, base_url)
+        preconditions.require_unused_number(number, earlier + here)
         with storage.staged(folder) as draft:
-            for name, text in files.items():
-                storage.write(draft / name, encode(text))
-            shutil.copyfile(wheel.path, draft / wheel.path.name)
-            sums = {file.name: storage.sha256_of(file) for file in sorted(draft.iterdir())}
-            if sums[wheel.path.name] != verdicts[0].wheel.sha256:
-                raise ForkError(f"{wheel.path} changed while it was being copied.")
-            (draft / history.CHECKSUMS).write_text("".join(f"{s}  {n}\n" for n, s in sums.items()))
+            _fill(draft, contents, private_repository)
             # The index comes first: if the folder never appears, the next run writes it anew.
-            url = history.address(base_url, folder.name, wheel.path.name)
-            ours = history.ReleasedWheel(wheel.path.name, url, sums[wheel.path.name])
-            simple_index.write(
-                out / "simple", [*here, *elsewhere, history.Release(number, "", (ours,))]
-            )
+            releases = [*here, *earlier, _for_the_index(contents, base_url)]
+            simple_index.write(options.out / "simple", releases)
     return folder
+
+
+def _for_the_index(contents: Contents, base_url: str | None) -> history.Release:
+    wheels = []
+    for member in contents.members:
+        name = member.wheel.path.name
+        url = history.address(base_url, contents.tag, name)
+        wheels.append(history.ReleasedWheel(name, url, member.sha256))
+    return history.Release(contents.patchset.config.number, contents.tag, tuple(wheels))
+
+
+def _fill(folder: Path, contents: Contents, private_repository: str | None) -> None:
+    files = {"NOTES.md": notes.render(contents, private_repository), RECORD: contents.to_json()}
+    for member in contents.members:
+        files[contents.constraints_file(member)] = dist.constraint(member.wheel.version)
+        for verdict in member.verdicts:
+            stem = contents.verdict_stem(member, verdict)
+            files[f"{stem}.md"] = reports.summary(verdict)
+            files[f"{stem}.json"] = verdict.to_json() + "\n"
+    for name, text in files.items():
+        storage.write(folder / name, encode(text))
+    for member in contents.members:
+        shutil.copyfile(member.wheel.path, folder / member.wheel.path.name)
+    sums = {file.name: storage.sha256_of(file) for file in sorted(folder.iterdir())}
+    for member in contents.members:
+        if sums[member.wheel.path.name] != member.sha256:
+            raise ForkError(f"{member.wheel.path} changed while it was being copied.")
+    (folder / history.CHECKSUMS).write_text("".join(f"{s}  {n}\n" for n, s in sums.items()))

@@ -23,8 +23,10 @@ class GitHub:
     def list(self, kind: str, *filters: str, fields: str) -> Any:
         return json.loads(self.run(kind, "list", *filters, "--json", fields))
 
-    def url(self) -> str:
-        return str(json.loads(self.run("repo", "view", "--json", "url"))["url"])
+    def repository(self) -> tuple[str, bool]:
+        """Return the repository's address, and whether it takes a login to read it."""
+        facts = json.loads(self.run("repo", "view", "--json", "url,isPrivate"))
+        return facts["url"], bool(facts.get("isPrivate"))
 
     def releases(self) -> Any:
         listing = self.run("api", "--paginate", "--slurp", "repos/{owner}/{repo}/releases")

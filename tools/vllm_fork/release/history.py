@@ -56,19 +56,24 @@ def from_folder(fork: Fork, folder: Path, base_url: str | None) -> list[Release]
     return found
 
 
-def from_github(fork: Fork, github: GitHub) -> list[Release]:
-    """Ask GitHub for the releases that it has."""
+def from_github(
+    fork: Fork, github: GitHub, is_private: bool, base_url: str | None
+) -> list[Release]:
+    """Ask GitHub for its releases. pip cannot follow a private one's links, so it gets ours."""
     found = []
     for release in github.releases():
-        if number := _number(fork, release["tag_name"]):
+        name = release["tag_name"]
+        if number := _number(fork, name):
             wheels = (
                 ReleasedWheel(
-                    a["name"], a["browser_download_url"], (a.get("digest") or "")[7:] or None
+                    a["name"],
+                    address(base_url, name, a["name"]) if is_private else a["browser_download_url"],
+                    (a.get("digest") or "").removeprefix("sha256:") or None,
                 )
                 for a in release["assets"]
                 if a["name"].endswith(".whl") and not release["draft"]
             )
-            found.append(Release(number, f"GitHub's {release['tag_name']}", tuple(wheels)))
+            found.append(Release(number, f"GitHub's {name}", tuple(wheels)))
     return found
 
 

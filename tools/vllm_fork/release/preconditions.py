@@ -1,13 +1,14 @@
 """What must hold before a wheel is released."""
 
-from vllm_fork import storage
 from vllm_fork.build.wheel_info import BuiltWheel
 from vllm_fork.errors import CheckFailed, ForkError, itemize
+from vllm_fork.filetree import read_folder
 from vllm_fork.gate import settings, verdict
 from vllm_fork.gate.verdict import Verdict
 from vllm_fork.git import Repository
 from vllm_fork.patchset.fork import CONFIG, GATE, Fork, Patchset
-from vllm_fork.release import history
+from vllm_fork.rebase import kept
+from vllm_fork.release import history, wheel_list
 from vllm_fork.release.history import Release
 from vllm_fork.series.workspace import Workspace
 
@@ -28,8 +29,10 @@ def require_committed(fork: Fork, patchset: Patchset) -> tuple[Repository, str]:
     if not entries:
         raise CheckFailed("The patchset is not committed.", "Commit the fork with git first.")
     stored = dict(zip(entries, repository.blobs(e.id for e in entries.values()), strict=True))
+    resolutions = (f"{kept.FOLDER}/{name}" for name in read_folder(fork.patchset / kept.FOLDER))
+    used = (*patchset.files, GATE, wheel_list.FILE, *resolutions)
     dirty = []
-    for path in sorted({*stored, *(f"patchset/{name}" for name in (*patchset.files, GATE))}):
+    for path in sorted({*stored, *(f"patchset/{name}" for name in used)}):
         file = fork.root / path
         content = file.read_bytes() if file.is_file() else None
         if content != stored.get(path):
@@ -45,35 +48,43 @@ def require_committed(fork: Fork, patchset: Patchset) -> tuple[Repository, str]:
     return repository, head
 
 
-def require_passing_verdicts(fork: Fork, wheel: BuiltWheel) -> list[Verdict]:
-    """Raise unless the wheel passed the whole gate. Return those verdicts."""
-    found = verdict.read_all(wheel.path.parent, storage.sha256_of(wheel.path))
-    remedy = f"Run `vllm-fork gate {wheel.path}`."
-    if not found:
-        raise CheckFailed(f"{wheel.path.name} has no verdict from the gate.", remedy)
+def passing_verdicts(fork: Fork, wheel: BuiltWheel, sha256: str) -> list[Verdict]:
+    """Return a wheel's verdicts from the whole gate. Raise if any has failed or is outdated."""
+    found = verdict.read_all(wheel.path.parent, sha256)
     for each in found:
         where = "with a GPU" if each.hardware.gpus else "on the CPU testbed"
         if not each.passed:
             raise CheckFailed(f"{wheel.path.name} failed the gate {where}.", "Fix that first.")
         if not each.partial and each.settings != settings.load(fork.patchset).digest:
-            raise CheckFailed(f"patchset/{GATE} has changed since the gate ran {where}.", remedy)
-    whole = [each for each in found if not each.partial]
-    if not whole:
-        raise CheckFailed(
+            raise CheckFailed(
+                f"patchset/{GATE} has changed since the gate ran {where}.",
+                f"Run `vllm-fork gate {wheel.path}`.",
+            )
+    return [each for each in found if not each.partial]
+
+
+def not_gated(wheel: BuiltWheel, sha256: str) -> CheckFailed:
+    """Return the refusal of a wheel that needs a verdict from the whole gate, and has none."""
+    cause = f"{wheel.path.name} has no verdict from the gate."
+    if found := verdict.read_all(wheel.path.parent, sha256):
+        cause = (
             f"{wheel.path.name} has only a verdict from `gate {' '.join(found[0].partial)}`, "
-            "and a release needs the whole gate.",
-            remedy,
+            "and a release needs the whole gate."
         )
-    return whole
+    return CheckFailed(cause, f"Run `vllm-fork gate {wheel.path}`.")
 
 
-def require_unused_number(fork: Fork, number: int, earlier: list[Release], tag: str | None) -> None:
-    """Raise if this release number or a higher one is used, or if `tag` is another's."""
+def require_matching_tag(fork: Fork, number: int, tag: str | None) -> None:
+    """Raise if `tag` is given, and is not that of this release number."""
     if tag not in (None, history.tag(fork, number)):
         raise ForkError(
             f"The tag is {tag}, but this fork's {CONFIG} has release number {number}.",
             f"Tag that commit {history.tag(fork, number)}, or change the number.",
         )
+
+
+def require_unused_number(number: int, earlier: list[Release]) -> None:
+    """Raise if this release number or a higher one is used."""
     if spent := [release for release in earlier if release.number >= number]:
         last = max(spent, key=lambda release: release.number)
         raise CheckFailed(

@@ -1,0 +1,96 @@
+"""Choose the wheels of a release, and check that each is fit for it."""
+
+import platform
+from collections.abc import Sequence
+from pathlib import Path
+
+from vllm_fork import console, storage
+from vllm_fork.build import wheel, wheel_info
+from vllm_fork.build.wheel_info import BuiltWheel
+from vllm_fork.errors import CheckFailed, ForkError
+from vllm_fork.patchset.fork import Fork, Patchset
+from vllm_fork.release import preconditions, wheel_list
+from vllm_fork.release.contents import Member
+from vllm_fork.variants import derive
+
+
+def choose(fork: Fork, patchset: Patchset, paths: Sequence[Path], build: bool) -> list[Member]:
+    """Return the wheels at `paths`, or else the listed ones, or else the default wheel.
+
+    At least one has passed the gate, and such a one comes first.
+    """
+    if paths:
+        members = [_member(fork, _given(fork, path), needs_gate=False) for path in paths]
+    elif listed := wheel_list.load(fork):
+        members = [
+            _member(fork, _listed(fork, name, each, build), needs_gate=each.gate)
+            for name, each in listed.items()
+        ]
+    else:
+        members = [_member(fork, _default(fork, patchset, build), needs_gate=True)]
+    members = _without_repeats(members)
+    members.sort(key=lambda member: (not member.verdicts, member.wheel.variant is not None))
+    main, *others = members
+    if not main.verdicts:
+        raise preconditions.not_gated(main.wheel, main.sha256)
+    for member in others:
+        if not member.verdicts:
+            console.warn(f"{member.wheel.path.name} has not passed the gate. The notes say so.")
+    return members
+
+
+def _member(fork: Fork, built: BuiltWheel, needs_gate: bool) -> Member:
+    sha256 = storage.sha256_of(built.path)
+    verdicts = preconditions.passing_verdicts(fork, built, sha256)
+    if needs_gate and not verdicts:
+        raise preconditions.not_gated(built, sha256)
+    return Member(built, sha256, verdicts)
+
+
+def _given(fork: Fork, path: Path) -> BuiltWheel:
+    built = wheel_info.read(path)
+    built.require_from(derive.load_for_wheel(fork, built))
+    return built
+
+
+def _default(fork: Fork, patchset: Patchset, build: bool) -> BuiltWheel:
+    if found := _find_or_build(fork, patchset, platform.machine(), build):
+        return found
+    raise CheckFailed(
+        "dist/ has no wheel of this patchset, and so none with a verdict.", "Run `vllm-fork gate`."
+    )
+
+
+def _listed(fork: Fork, name: str, listed: wheel_list.ListedWheel, build: bool) -> BuiltWheel:
+    patchset = derive.load(fork, listed.request(fork))
+    if found := _find_or_build(fork, patchset, listed.architecture, build):
+        return found
+    remedy = "Pass --build."
+    if listed.gate:
+        command = f"vllm-fork gate {listed.options}".strip()
+        remedy = f"Run `{command}` on {listed.architecture}. If you have its verdict, pass --build."
+    raise CheckFailed(f"dist/ lacks `wheels.{name}` of patchset/{wheel_list.FILE}.", remedy)
+
+
+def _find_or_build(
+    fork: Fork, patchset: Patchset, architecture: str, build: bool
+) -> BuiltWheel | None:
+    found = wheel_info.current(patchset, fork.dist, architecture)
+    if build and not found:
+        return wheel_info.read(wheel.build(patchset, fork.dist, architecture))
+    return found
+
+
+def _without_repeats(members: list[Member]) -> list[Member]:
+    """Return one of each wheel. Of two copies, the one with more verdicts beside it stays."""
+    by_name: dict[str, Member] = {}
+    for member in members:
+        first = by_name.setdefault(member.wheel.path.name, member)
+        if first.sha256 != member.sha256:
+            raise ForkError(
+                f"{first.wheel.path} and {member.wheel.path} have one name, but differ.",
+                "Give only one of them.",
+            )
+        if len(member.verdicts) > len(first.verdicts):
+            by_name[member.wheel.path.name] = member
+    return list(by_name.values())
