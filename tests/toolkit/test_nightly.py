@@ -7,7 +7,7 @@ import tomllib
 
 import pytest
 
-from sandbox import engine_with, write
+from sandbox import engine_with, snapshot, write
 
 pytestmark = pytest.mark.slow
 
@@ -175,3 +175,28 @@ def test_a_kept_resolution_is_replayed(nights, gated):
     assert nights.night()[0] == "ready"
 
     assert "+line_9 = 'both'" in nights.show(":patchset/vllm/ours.patch")
+
+
+def test_only_a_maintainer_parks_a_patch(nights, gated):
+    gated.upstream("1.2.0", engine_with(line_9="theirs"))
+
+    assert nights.night() == ("conflict", ["label create", "issue create"])
+
+    assert BRANCH not in gated.git("branch", cwd=nights.origin)
+    for checkout in ("try", "publish"):
+        assert snapshot(gated.folder / checkout / "patchset") == snapshot(gated.patchset)
+
+    gated.run("park", "ours")
+    gated.save()
+    gated.git("push", "-q", nights.origin, "HEAD", cwd=gated.root)
+    assert nights.night() == ("ready", ["pr create", "workflow run", "issue close"])
+    changed = gated.git("diff", "--name-only", "main", BRANCH, "--", "patchset", cwd=nights.origin)
+    assert changed == "patchset/fork.toml\n"
+    assert "Still parked, and not in the wheel: vllm/ours.patch." in gated.github["pr"][0]["body"]
+
+
+def test_no_outcome_is_left_from_an_earlier_night(nights, gated):
+    assert "nightly rebase` first" in gated.fails("nightly", "test")
+    assert gated.run("nightly", "try").stdout == "quiet\n"
+    assert gated.run("nightly", "rebase").stdout == ""
+    assert "has no outcome.json" in gated.fails("nightly", "publish")

@@ -18,6 +18,7 @@ from vllm_fork.cli import (
     init,
     nightly,
     park,
+    prefetch,
     rebase,
     release,
     run,
@@ -56,6 +57,7 @@ cli.add_command(gate.gate)
 cli.add_command(init.init)
 cli.add_command(nightly.nightly)
 cli.add_command(park.park)
+cli.add_command(prefetch.prefetch)
 cli.add_command(rebase.rebase)
 cli.add_command(release.release)
 cli.add_command(run.run)

@@ -9,24 +9,31 @@ from vllm_fork.cli import forks
 
 
 @click.command()
-@click.argument("step", type=click.Choice(["try", "publish"]))
+@click.argument("step", type=click.Choice(["try", "rebase", "test", "publish"]))
 @click.option(
     "--branch", default="main", show_default=True, help="Upstream's branch, for the early warning."
 )
 @click.pass_obj
 def nightly(start: Path, step: str, branch: str) -> None:
-    """Return the two jobs of the nightly workflow, each for a checkout of its own.
+    """Run a step of the nightly workflow.
 
     `try` rebases onto the newest release, builds, checks types and gates, and records what it
-    found in dist/nightly. `publish` turns that into one pull request or one issue.
+    found in dist/nightly. `publish`, in a checkout of its own, turns that into one pull request or
+    one issue.
+
+    `rebase` and `test` are the two halves of `try`. The first does the downloading, and only the
+    second runs upstream's code.
     """
     from vllm_fork.nightly import attempt, outcome, publish
 
     fork = forks.find(start)
-    if step == "try":
-        found = attempt.try_newest(fork, branch)
-        outcome.save(fork.dist / "nightly", found)
+    folder = fork.dist / "nightly"
+    if step in ("try", "rebase"):
+        outcome.save_attempt(folder, attempt.rebase_onto_newest(fork, branch))
+    if step in ("try", "test"):
+        found = attempt.check_and_gate(fork, outcome.load_attempt(folder))
+        outcome.save(folder, found)
         print(found.state)
-    else:
-        for line in publish.publish(fork, outcome.load(fork.dist / "nightly")):
+    if step == "publish":
+        for line in publish.publish(fork, outcome.load(folder)):
             print(console.printable(line))

@@ -1,4 +1,7 @@
-"""Rebase onto the newest release and test it. This runs upstream's code, and needs no token."""
+"""Rebase onto the newest release and test it.
+
+The first half downloads, and may hold credentials. The second runs upstream's code, and needs none.
+"""
 
 import platform
 from dataclasses import replace
@@ -6,10 +9,10 @@ from dataclasses import replace
 from vllm_fork import console, markup, storage
 from vllm_fork.build import version, wheel, wheel_info
 from vllm_fork.errors import ForkError
-from vllm_fork.gate import pipeline, reports
+from vllm_fork.gate import pipeline, prefetch, reports
 from vllm_fork.gate.options import GateOptions
 from vllm_fork.nightly import type_check
-from vllm_fork.nightly.outcome import CONFLICT, FAILED, QUIET, READY, NightlyOutcome
+from vllm_fork.nightly.outcome import CONFLICT, FAILED, QUIET, READY, Attempt, NightlyOutcome
 from vllm_fork.patchset import edit_config
 from vllm_fork.patchset.config import VLLM, Pin
 from vllm_fork.patchset.fork import CONFIG, Fork
@@ -20,24 +23,44 @@ from vllm_fork.sync import resolve_pin
 _TESTS_LISTED = 30
 
 
-def try_newest(fork: Fork, branch: str) -> NightlyOutcome:
-    """Rebase this checkout onto the newest release, test it, and return what was found."""
+def rebase_onto_newest(fork: Fork, branch: str) -> Attempt:
+    """Rebase this checkout, build, and install what the gate needs. No code of upstream's runs."""
     preconditions.require_committed(fork, fork.load())
     pinned = fork.pin(VLLM)
     newest = resolve_pin.resolve(fork.root, pinned, None)
-    found = NightlyOutcome(format=1, state=QUIET, release=newest.release)
+    found, built = NightlyOutcome(format=1, state=QUIET, release=newest.release), None
     if newest != pinned:
         carries, text = _check(fork, newest)
         found = replace(found, state=CONFLICT, report=text)
         if carries:
             rebase_and_renumber(fork, newest)
-            found = _test(fork, found)
+            # It counts as failed until it has passed.
+            found = replace(found, state=FAILED, report=text + _parked(fork))
+            try:
+                built = _build_and_install(fork)
+            except ForkError as error:
+                found = _with_failure(found, error)
+    return Attempt(1, replace(found, warning=_early_warning(fork, branch)), built)
+
+
+def check_and_gate(fork: Fork, attempt: Attempt) -> NightlyOutcome:
+    """Check types and run the gate, if there is a wheel. Return what the night has found."""
+    found, patchset = attempt.outcome, fork.load()
+    if attempt.wheel is None:
+        return found
+    made = wheel_info.read(fork.dist / attempt.wheel)
+    made.require_from(patchset)
     try:
-        carries, text = _check(fork, resolve_pin.resolve(fork.root, fork.pin(VLLM), branch))
+        types_passed, text = type_check.run(fork)
+        found = replace(found, types_passed=types_passed, report=f"{found.report}\n{text}")
+        verdict, _ = pipeline.gate(fork, patchset, made, GateOptions())
     except ForkError as error:
-        console.warn(f"there is no early warning tonight. {error.cause}")
-        return replace(found, warning=None)
-    return replace(found, warning="" if carries else text)
+        return _with_failure(found, error)
+    text = f"{found.report}\n{reports.summary(verdict, _TESTS_LISTED)}"
+    found = replace(found, report=text, digest=version.digest(patchset))
+    if verdict.passed and types_passed is not False:
+        return replace(found, state=READY)
+    return found
 
 
 def rebase_and_renumber(fork: Fork, newest: Pin) -> None:
@@ -57,20 +80,33 @@ def _check(fork: Fork, pin: Pin) -> tuple[bool, str]:
     return plan.is_complete, markdown.render(report.of(plan))
 
 
-def _test(fork: Fork, found: NightlyOutcome) -> NightlyOutcome:
-    """Build, check types and gate. What a new release breaks there is news, and not a crash."""
-    patchset = fork.load()
+def _parked(fork: Fork) -> str:
+    """Return a reminder of the parked patches, which the nightly neither adds to nor tries."""
+    series = fork.load().series
+    names = [f"{name}/{patch.name}" for name in series for patch in series[name].parked]
+    if not names:
+        return ""
+    return f"\nStill parked, and not in the wheel: {markup.text(', '.join(names))}.\n"
+
+
+def _early_warning(fork: Fork, branch: str) -> str | None:
     try:
-        made = wheel_info.read(wheel.build(patchset, fork.dist, platform.machine()))
-        types_passed, text = type_check.run(fork)
-        found = replace(found, types_passed=types_passed, report=f"{found.report}\n{text}")
-        verdict, _ = pipeline.gate(fork, patchset, made, GateOptions())
+        carries, text = _check(fork, resolve_pin.resolve(fork.root, fork.pin(VLLM), branch))
     except ForkError as error:
-        lines = markup.block(console.redact(f"{error.cause}\n{error.remedy}").splitlines())
-        text = "\n".join(["## The wheel could not be built and tested", "", *lines, ""])
-        return replace(found, state=FAILED, report=f"{text}\n{found.report}")
-    text = f"{found.report}\n{reports.summary(verdict, _TESTS_LISTED)}"
-    found = replace(found, report=text, digest=version.digest(patchset))
-    if verdict.passed and found.types_passed is not False:
-        return replace(found, state=READY)
-    return replace(found, state=FAILED)
+        console.warn(f"there is no early warning tonight. {error.cause}")
+        return None
+    return "" if carries else text
+
+
+def _build_and_install(fork: Fork) -> str:
+    patchset = fork.load()
+    made = wheel_info.read(wheel.build(patchset, fork.dist, platform.machine()))
+    prefetch.prefetch(fork, patchset, made)
+    return made.path.name
+
+
+def _with_failure(found: NightlyOutcome, error: ForkError) -> NightlyOutcome:
+    """What a new release breaks in the build or the gate is news, and not a crash."""
+    lines = markup.block(console.redact(f"{error.cause}\n{error.remedy}").splitlines())
+    text = "\n".join(["## The wheel could not be built and tested", "", *lines, ""])
+    return replace(found, report=f"{text}\n{found.report}")

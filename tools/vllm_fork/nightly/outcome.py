@@ -15,6 +15,7 @@ CONFLICT: Final = "conflict"
 FAILED: Final = "failed"
 
 _FILE = "outcome.json"
+_ATTEMPT = "attempt.json"
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,28 @@ class NightlyOutcome:
     """The report on upstream's main if the series does not carry; None if it was not reached."""
     types_passed: bool | None = None
     """None if no type check ran."""
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """What `nightly rebase` hands to `nightly test`."""
+
+    format: Literal[1]
+    outcome: NightlyOutcome
+    wheel: str | None
+    """The file in `dist/` that is to be tested. Without one, the outcome is final."""
+
+
+def save_attempt(folder: Path, attempt: Attempt) -> None:
+    (folder / _FILE).unlink(missing_ok=True)  # An earlier night's must not pass for this one's.
+    records.write(folder / _ATTEMPT, attempt, indent=2)
+
+
+def load_attempt(folder: Path) -> Attempt:
+    remedy = "Run `vllm-fork nightly rebase` first."
+    if not (folder / _ATTEMPT).exists():
+        raise ForkError(f"{folder} has no {_ATTEMPT}.", remedy)
+    return records.read(folder / _ATTEMPT, Attempt, remedy)
 
 
 def save(folder: Path, found: NightlyOutcome) -> None:
