@@ -1,12 +1,14 @@
 """A fork in a sub-folder of a larger repository."""
 
+import io
 import shutil
+import zipfile
 from pathlib import Path
 
 import pytest
 
 from larger_repository import LargerRepository
-from miniature import COMMIT
+from miniature import COMMIT, RELEASES, WHEEL_NAME
 from old_files import STORED, unpack
 from sandbox import engine_with, members, snapshot, write
 
@@ -60,6 +62,46 @@ def test_every_command_leaves_the_rest_of_the_repository_alone(gated):
     company.git("tag", tag)
     company.save()
     assert f"there is the tag {tag}" in gated.fails("release", status=1)
+
+
+def test_every_way_in_and_parking_leave_the_rest_of_the_repository_alone(fork):
+    source = fork.source()
+    fork.git("tag", "v1.0.0", cwd=source)
+    fork.commit("From a branch", engine_with(line_5="branch"), cwd=source)
+    company = LargerRepository(fork)
+    company.take("ml/vllm")
+    installed = fork.folder / "site-packages"
+    with zipfile.ZipFile(io.BytesIO(RELEASES[WHEEL_NAME])) as official:
+        official.extractall(installed)
+    write(installed, engine_with(line_15="installed"))
+    script = 'echo "scripted = 1" >"$1/scripted.py"\n'
+    write(company.top, {"docker/patches/extra.patch": DIFF, "docker/patch.sh": script})
+    company.save()
+    company.start_other_work()
+    before = company.state()
+
+    def run(*args):
+        return fork.run("-C", "ml/vllm", *args, cwd=company.top)
+
+    run("add", "docker/patches", "--fuzzy", "--base", "auto")
+    run("add", "--script", "docker/patch.sh", "--", "{vllm}")
+    run("add", "--installed", installed)
+    run("add", "--git", source, "v1.0.0..main")
+    run("park", "from-a-branch")
+    run("unpark", "from-a-branch")
+    run("park", "extra")
+    run("doctor")
+
+    files = members(fork.build())
+    assert files["vllm/scripted.py"] == b"scripted = 1\n"
+    expected = engine_with(line_5="branch", line_15="installed")
+    assert files["vllm/engine.py"].decode() == expected["vllm/engine.py"]
+    assert "vllm/extra.py" not in files
+    assert company.state() == before
+    changed = company.git("status", "--porcelain", "--untracked-files=all", "ml").splitlines()
+    assert {Path(row[3:]).parent for row in changed} == {Path("ml/vllm/patchset/vllm")}
+    company.save()
+    company.check_a_clone()
 
 
 def test_two_forks_and_a_linked_worktree_each_have_their_own_rebase(fork):
