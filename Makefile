@@ -27,7 +27,8 @@ test-quick: .venv/dev
 # More seeds, a kill at every step, every card and architecture, the presets' perplexity,
 # the optional routes, and the GPU benchmarks' code.
 test-long: .venv/dev $(PEERS)
-	$(BIN)/pytest -n auto --long tests/toolkit/test_properties.py tests/toolkit/test_rebase_faults.py
+	$(BIN)/pytest -n auto --long tests/toolkit/test_properties.py tests/toolkit/test_rebase_faults.py \
+		tests/toolkit/test_workflows.py
 	$(BIN)/pytest tests/wheel/every_release.py tests/wheel/every_feature.py
 	$(FORK) run --for 0.33.0 --only timings --with pytest -- pytest tests/engine/timings_alone.py
 	$(ENGINE) python -m low_bit.sweep 1000 6200

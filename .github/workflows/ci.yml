@@ -11,20 +11,29 @@ concurrency:
   cancel-in-progress: true
 
 env:
+  SOURCE_HOST: ${{ vars.SOURCE_HOST }}
   TOOLKIT: ${{ vars.TOOLKIT }}
 
 jobs:
   test:
     name: Lint, types and tests
-    runs-on: ubuntu-24.04
-    timeout-minutes: 120
+    runs-on: ${{ vars.GATE_RUNNER || vars.RUNNER || 'ubuntu-24.04' }}
+    timeout-minutes: 300
     permissions:
       contents: read
     steps:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
           persist-credentials: false
-      - run: bash .github/prepare engine
+      - run: bash .github/with-secrets bash .github/prepare engine
+        env:
+          INDEX_URL: ${{ secrets.INDEX_URL }}
+          SOURCE_TOKEN: ${{ secrets.SOURCE_TOKEN }}
+      - run: bash .github/with-secrets vllm-fork prefetch
+        env:
+          INDEX_URL: ${{ secrets.INDEX_URL }}
+          SOURCE_TOKEN: ${{ secrets.SOURCE_TOKEN }}
+      # Upstream's code runs from here on, so no step gets a secret.
       - run: if [ -f .ci/run ]; then .ci/run; else vllm-fork sync --check && vllm-fork gate; fi
       - uses: actions/upload-artifact@cf430e030ddbb5b0abf93d22962f4752f3646cd9 # v7.0.2
         if: ${{ !cancelled() }}

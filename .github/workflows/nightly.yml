@@ -11,13 +11,14 @@ concurrency:
   group: nightly
 
 env:
+  SOURCE_HOST: ${{ vars.SOURCE_HOST }}
   TOOLKIT: ${{ vars.TOOLKIT }}
 
 jobs:
   try:
     name: Rebase, build, check types and gate
-    runs-on: ubuntu-24.04
-    timeout-minutes: 120
+    runs-on: ${{ vars.GATE_RUNNER || vars.RUNNER || 'ubuntu-24.04' }}
+    timeout-minutes: 300
     permissions:
       contents: read
     steps:
@@ -25,8 +26,16 @@ jobs:
         with:
           fetch-depth: 0 # The tags tell which release numbers are used.
           persist-credentials: false
-      - run: bash .github/prepare engine
-      - run: vllm-fork nightly try
+      - run: bash .github/with-secrets bash .github/prepare engine
+        env:
+          INDEX_URL: ${{ secrets.INDEX_URL }}
+          SOURCE_TOKEN: ${{ secrets.SOURCE_TOKEN }}
+      - run: bash .github/with-secrets vllm-fork nightly rebase
+        env:
+          INDEX_URL: ${{ secrets.INDEX_URL }}
+          SOURCE_TOKEN: ${{ secrets.SOURCE_TOKEN }}
+      # Upstream's code runs from here on, so no step gets a secret.
+      - run: vllm-fork nightly test
       - uses: actions/upload-artifact@cf430e030ddbb5b0abf93d22962f4752f3646cd9 # v7.0.2
         with:
           name: nightly
@@ -40,7 +49,7 @@ jobs:
   publish:
     name: Open or update the pull request or the issue
     needs: try
-    runs-on: ubuntu-24.04
+    runs-on: ${{ vars.RUNNER || 'ubuntu-24.04' }}
     timeout-minutes: 20
     permissions:
       actions: write # To start ci on the pull request.
@@ -52,11 +61,16 @@ jobs:
         with:
           fetch-depth: 0
           persist-credentials: false
-      - run: bash .github/prepare
+      - run: bash .github/with-secrets bash .github/prepare
+        env:
+          INDEX_URL: ${{ secrets.INDEX_URL }}
+          SOURCE_TOKEN: ${{ secrets.SOURCE_TOKEN }}
       - uses: actions/download-artifact@9000827ccba6bdab643e8b6fd33ac0654aef8333 # v8.0.2
         with:
           name: nightly
           path: dist/nightly
-      - run: gh auth setup-git && vllm-fork nightly publish
+      - run: bash .github/with-secrets vllm-fork nightly publish
         env:
           GH_TOKEN: ${{ github.token }}
+          INDEX_URL: ${{ secrets.INDEX_URL }}
+          SOURCE_TOKEN: ${{ secrets.SOURCE_TOKEN }}

@@ -10,15 +10,40 @@ concurrency:
   group: release
 
 env:
+  SOURCE_HOST: ${{ vars.SOURCE_HOST }}
   TOOLKIT: ${{ vars.TOOLKIT }}
 
 jobs:
+  plan:
+    name: List the wheels to gate
+    runs-on: ${{ vars.RUNNER || 'ubuntu-24.04' }}
+    timeout-minutes: 10
+    permissions:
+      contents: read
+    outputs:
+      gates: ${{ steps.plan.outputs.gates }}
+    steps:
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        with:
+          persist-credentials: false
+      - run: bash .github/with-secrets bash .github/prepare
+        env:
+          INDEX_URL: ${{ secrets.INDEX_URL }}
+          SOURCE_TOKEN: ${{ secrets.SOURCE_TOKEN }}
+      - id: plan
+        run: |
+          gates=$(vllm-fork release --plan --tag "$GITHUB_REF_NAME" --runner "$DEFAULT" ${GPU:+--runner "$GPU"})
+          echo "gates=$gates" >>"$GITHUB_OUTPUT"
+        env:
+          DEFAULT: ${{ vars.GATE_RUNNER || vars.RUNNER || 'ubuntu-24.04' }}
+          GPU: ${{ vars.GPU_RUNNER }}
+
   gate:
-    name: Build and gate
+    name: Build and gate ${{ matrix.options }} on ${{ matrix.runner }}
+    needs: plan
     strategy:
       matrix:
-        # GPU_RUNNER is the label of a runner that has a GPU, if the repository has one.
-        runner: ${{ fromJSON(vars.GPU_RUNNER && format('["ubuntu-24.04", "{0}"]', vars.GPU_RUNNER) || '["ubuntu-24.04"]') }}
+        include: ${{ fromJSON(needs.plan.outputs.gates) }}
     runs-on: ${{ matrix.runner }}
     timeout-minutes: 300
     permissions:
@@ -27,10 +52,21 @@ jobs:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
           persist-credentials: false
-      - run: bash .github/prepare engine
+      - run: bash .github/with-secrets bash .github/prepare engine
+        env:
+          INDEX_URL: ${{ secrets.INDEX_URL }}
+          SOURCE_TOKEN: ${{ secrets.SOURCE_TOKEN }}
       - if: ${{ matrix.runner == vars.GPU_RUNNER }}
         run: nvidia-smi # Or the gate would fall back on the CPU testbed.
-      - run: vllm-fork gate
+      - run: bash .github/with-secrets xargs vllm-fork prefetch <<<"$OPTIONS"
+        env:
+          INDEX_URL: ${{ secrets.INDEX_URL }}
+          OPTIONS: ${{ matrix.options }}
+          SOURCE_TOKEN: ${{ secrets.SOURCE_TOKEN }}
+      # Upstream's code runs from here on, so no step gets a secret.
+      - run: xargs vllm-fork gate <<<"$OPTIONS"
+        env:
+          OPTIONS: ${{ matrix.options }}
       - uses: actions/upload-artifact@cf430e030ddbb5b0abf93d22962f4752f3646cd9 # v7.0.2
         if: ${{ !cancelled() }}
         with:
@@ -39,9 +75,9 @@ jobs:
           if-no-files-found: ignore
 
   publish:
-    name: Attest and publish
+    name: Publish
     needs: gate
-    runs-on: ubuntu-24.04
+    runs-on: ${{ vars.RUNNER || 'ubuntu-24.04' }}
     timeout-minutes: 30
     permissions:
       attestations: write # To store the attestation.
@@ -52,32 +88,68 @@ jobs:
         with:
           fetch-depth: 0 # The tags tell which release numbers are used.
           persist-credentials: false
-      - run: bash .github/prepare
-      # Built again where none of upstream's code has run. The verdicts name these very bytes.
-      - run: vllm-fork build
+      - run: bash .github/with-secrets bash .github/prepare
+        env:
+          INDEX_URL: ${{ secrets.INDEX_URL }}
+          SOURCE_TOKEN: ${{ secrets.SOURCE_TOKEN }}
       - uses: actions/download-artifact@9000827ccba6bdab643e8b6fd33ac0654aef8333 # v8.0.2
         with:
           pattern: gate-*
           merge-multiple: true
           path: dist/gate
-      - run: vllm-fork release --github --tag "$GITHUB_REF_NAME"
+      # Built again where none of upstream's code has run. The verdicts name these very bytes.
+      - run: bash .github/with-secrets vllm-fork release --build --github --tag "$GITHUB_REF_NAME"
         env:
           GH_TOKEN: ${{ github.token }}
-      - uses: actions/attest-build-provenance@4d101475d8b20a2381f78447822ac1eab6504dd8 # v4.2.2
+          INDEX_URL: ${{ secrets.INDEX_URL }}
+          SOURCE_TOKEN: ${{ secrets.SOURCE_TOKEN }}
+      # A private repository can attest only on Enterprise Cloud.
+      - if: ${{ vars.ATTEST == 'true' || (vars.ATTEST != 'false' && !github.event.repository.private) }}
+        uses: actions/attest-build-provenance@4d101475d8b20a2381f78447822ac1eab6504dd8 # v4.2.2
         with:
-          subject-path: dist/release/release-*/*.whl
-      - run: gh release create "$GITHUB_REF_NAME" dist/release/release-*/* --verify-tag --notes-file dist/release/release-*/NOTES.md
+          subject-path: dist/release/*/*.whl
+      - run: |
+          folder=dist/release/$GITHUB_REF_NAME
+          bash .github/with-secrets gh release create "$GITHUB_REF_NAME" "$folder"/* --verify-tag --notes-file "$folder/NOTES.md"
         env:
           GH_TOKEN: ${{ github.token }}
-      - uses: actions/upload-pages-artifact@fc324d3547104276b827a68afc52ff2a11cc49c9 # v5.0.0
+      - if: ${{ vars.PUBLISH_INDEX == 'true' && !github.event.repository.private }}
+        uses: actions/upload-pages-artifact@fc324d3547104276b827a68afc52ff2a11cc49c9 # v5.0.0
         with:
           path: dist/release/simple
 
+  upload:
+    name: Upload the wheels to a package index
+    if: ${{ vars.UPLOAD_URL != '' }}
+    needs: publish
+    runs-on: ${{ vars.RUNNER || 'ubuntu-24.04' }}
+    timeout-minutes: 30
+    permissions:
+      contents: read
+    steps:
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        with:
+          persist-credentials: false
+      - run: bash .github/with-secrets bash .github/prepare
+        env:
+          INDEX_URL: ${{ secrets.INDEX_URL }}
+          SOURCE_TOKEN: ${{ secrets.SOURCE_TOKEN }}
+      - run: bash .github/with-secrets gh release download "$GITHUB_REF_NAME" --pattern '*.whl' --dir dist/upload
+        env:
+          GH_TOKEN: ${{ github.token }}
+      # A company's index takes a password.
+      - run: uv publish --trusted-publishing never dist/upload/*.whl # zizmor: ignore[use-trusted-publishing]
+        env:
+          UV_PUBLISH_PASSWORD: ${{ secrets.UPLOAD_PASSWORD }}
+          UV_PUBLISH_URL: ${{ vars.UPLOAD_URL }}
+          UV_PUBLISH_USERNAME: ${{ secrets.UPLOAD_USERNAME }}
+
   index:
     name: Put the index on GitHub Pages
-    if: ${{ vars.PUBLISH_INDEX == 'true' }}
+    # A private repository's site would be public, and pip could not follow its links.
+    if: ${{ vars.PUBLISH_INDEX == 'true' && !github.event.repository.private }}
     needs: publish
-    runs-on: ubuntu-24.04
+    runs-on: ${{ vars.RUNNER || 'ubuntu-24.04' }}
     timeout-minutes: 10
     environment: github-pages
     permissions:

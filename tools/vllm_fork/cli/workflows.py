@@ -10,15 +10,16 @@ from vllm_fork.cli import forks
 
 @click.command()
 @click.option("--force", is_flag=True, help="Replace the files that differ.")
+@click.option("--enterprise-server", is_flag=True, help="Use only what Enterprise Server has.")
 @click.pass_obj
-def workflows(start: Path, force: bool) -> None:
+def workflows(start: Path, force: bool, enterprise_server: bool) -> None:
     """Write this toolkit's GitHub workflows for the fork, and print the files that changed.
 
     For a fork in a sub-folder, they go to the root of the repository.
     """
     from vllm_fork.intake import workflows
 
-    files = workflows.files_for(forks.find(start))
+    files = workflows.files_for(forks.find(start), enterprise_server=enterprise_server)
     if not force:
         workflows.require_no_others(files, "--force replaces them. Commit your own changes first.")
     written = workflows.write(files)

@@ -12,10 +12,17 @@ from vllm_fork.patchset.fork import Fork
 FOLDER = ".github"
 
 _WORKFLOWS = "workflows/"
+# Enterprise Server has no later version of these.
+_ARTIFACT_ACTIONS = {
+    "upload-artifact": "c24449f33cd45d4826c6702db7e49f7cdb9b551d # v3.2.1-node20",
+    "download-artifact": "ad191675b41f6a5b46da9a048cb6893812da158b # v3.1.0-node20",
+}
 _PLAIN_PATH = re.compile(r"[\w./+@= -]+")
 
 
-def files_for(fork: Fork, template: Fork | None = None) -> dict[Path, File]:
+def files_for(
+    fork: Fork, template: Fork | None = None, enterprise_server: bool = False
+) -> dict[Path, File]:
     """Return the workflows and their scripts, by where they belong.
 
     A fork with a repository of its own gets any that `template` has, and otherwise the toolkit's.
@@ -26,6 +33,8 @@ def files_for(fork: Fork, template: Fork | None = None) -> dict[Path, File]:
         source = theirs if (theirs / _WORKFLOWS).is_dir() else source
     files = {}
     for name, file in read_folder(source).items():
+        if enterprise_server and name.startswith(_WORKFLOWS):
+            file = File(_for_enterprise_server(file.content.decode()).encode())
         if fork.subfolder and name.startswith(_WORKFLOWS):
             own_name = fork.qualify(name.removeprefix(_WORKFLOWS))
             text = _for_subfolder(file.content.decode(), fork, own_name)
@@ -55,6 +64,22 @@ def _outdated(files: dict[Path, File]) -> list[Path]:
         return path.read_bytes().splitlines() if path.is_file() else None
 
     return [path for path, file in files.items() if lines(path) != file.content.splitlines()]
+
+
+def _for_enterprise_server(text: str) -> str:
+    """Make a workflow name only the actions and permissions that Enterprise Server has."""
+    for action, version in _ARTIFACT_ACTIONS.items():
+        text = re.sub(rf"(?<=actions/{action}@).*", version, text)
+    # Those cannot download by a pattern, but they merge the uploads that have one name.
+    text = text.replace("name: gate-${{ strategy.job-index }}", "name: gate")
+    text = re.sub(r"pattern: gate-\*\n *merge-multiple: true", "name: gate", text)
+
+    # Attestations, and Pages, whose actions are built on the later artifacts.
+    text = text.partition("\n  index:\n")[0]
+    comment, inputs = r"(?:      #.*\n)?", r"(?:        .*\n)*"
+    uses = r"        uses: actions/(?:attest-build-provenance|upload-pages-artifact)@.*\n"
+    text = re.sub(rf"{comment}      - if: .*\n{uses}{inputs}", "", text)
+    return re.sub(r"      (?:attestations|id-token): write.*\n", "", text)
 
 
 def _for_subfolder(text: str, fork: Fork, file_name: str) -> str:
