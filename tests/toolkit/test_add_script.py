@@ -9,6 +9,7 @@ import pytest
 import miniature
 from sandbox import engine_with, members, snapshot, write
 from vllm_fork.intake import scratch_install
+from vllm_fork.intake.script_file import ScriptFile
 
 pytestmark = pytest.mark.slow
 
@@ -129,6 +130,16 @@ def test_only_whole_paths_are_redirected(tmp_path):
         assert scratch.redirect(f"{start}{site}/vllm") == f"{start}{scratch.site_packages}/vllm"
     for start in "$ROOT", '"$ROOT"', '"${ROOT}"', "$(pwd)", 'f"{root}', 'root + "', "..", "--- a":
         assert scratch.redirect(start + site) == start + site
+
+
+@pytest.mark.parametrize("name", ["fix.py", "FIX.PY", "fix", "fix.py.txt"])
+@pytest.mark.parametrize(("end", "encoding"), [("\r\n", "utf-8-sig"), ("\r", "utf-16")])
+def test_a_python_script_however_it_was_saved(tmp_path, name, end, encoding):
+    text = "# Make the café faster.\n#\n# It was slow.\nimport vllm\n"
+    write(tmp_path, {name: text.replace("\n", end).encode(encoding)})
+    file = ScriptFile(tmp_path / name)
+    assert (file.interpreter, file.text) == ([], text)
+    assert file.description.message.startswith("Make the café faster\n\nIt was slow.\n")
 
 
 def test_it_sees_the_series_and_ends_in_the_wheel(fork, real_install):

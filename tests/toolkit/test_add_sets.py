@@ -52,6 +52,8 @@ def test_a_folder_goes_in_whole_or_not_at_all(fork):
     )
     write(folder, {"series": "1.patch\n3.patch\n"})
     assert "lists 3.patch, but" in fork.fails("add", folder)
+    write(folder, {"series": "# 1.patch\n"})
+    assert "series lists no patch" in fork.fails("add", folder)
     assert "has no .patch or .diff files" in fork.fails("add", fork.folder / "home")
     for wrong in [], ["x", "--installed", "."], ["x", "--with", "y"]:
         assert "Usage" in fork.run("add", *wrong, status=2).stderr

@@ -105,6 +105,9 @@ FORMS = {
     "notes between files": f"{unified(MODULE, OURS)}\nAnd for the CLI:\n{OTHER}Good luck\n",
     "indented": re.sub("(?m)^(?=.)", "    ", unified(MODULE, OURS)),
     "one file twice": unified(MODULE, OURS) + unified(OURS, OURS.replace("pop()", "pop(0)")),
+    "a new file, then a change to it": unified(MODULE, OURS)
+    + unified("", MODULE, "vllm/new.py").replace("a/vllm/new.py", "/dev/null")
+    + unified(MODULE, OURS, "vllm/new.py"),
     "blank lines cut off": unified(MODULE, MODULE.replace("pop()", "pop(0)")).rstrip() + "\n",
     "a time after spaces": unified(MODULE, OURS).replace(".py\n", ".py  2026-01-01 10:00:00\n"),
     "CRLF": unified(MODULE, OURS).replace("\n", "\r\n"),
@@ -123,7 +126,8 @@ def test_the_command_takes_what_gnu_patch_takes(fork, form):
     fork.run("edit")
     assert snapshot(fork.work / "vllm") == snapshot(fork.source() / "vllm")
     if form != "blank lines cut off":
-        (guess,) = [each for each in added["warnings"] if each["where"] == "Scheduler.add"]
+        (guess,) = [each for each in added["warnings"] if each["kind"] == "fuzz"]
+        assert (guess["path"], guess["where"]) == ("vllm/scheduler.py", "Scheduler.add")
         assert guess["detail"] == "hunk 1 landed at line 9 with fuzz 2, 1 line from where it says"
 
 

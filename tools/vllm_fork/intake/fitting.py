@@ -13,6 +13,7 @@ from vllm_fork.intake.sources import IncomingPatch
 from vllm_fork.intake.tree import Tree, blob_id
 from vllm_fork.patchset import patch
 from vllm_fork.patchset.config import Pin
+from vllm_fork.patchset.diff import FileDiff
 from vllm_fork.patchset.patch import Patch
 from vllm_fork.process import CommandFailed
 from vllm_fork.rebase.finding import Finding
@@ -75,23 +76,29 @@ class Fitter:
                 wanted = self._wanted(each.patch, tree, fitted)
                 if not wanted.files:
                     continue
-                found = foreign_paths.locate(wanted, tree)
-                fitted.discrepancies += _count_discrepancies(found, tree)
-                if self.fuzzy:
-                    exact, findings = fuzzy_patch.make_exact(found, tree, pin)
-                    fitted.fuzz[len(fitted.patches)] = findings
-                    result = _apply(index, tree, replace(found, diff=exact), pin)
-                else:
-                    result = _apply(index, tree, found, pin)
-                    _require_one_place(found, tree, pin)
+                result = tree.id
+                for part in _split_after_new_files(wanted):
+                    result = self._apply_part(index, part, replace(tree, id=result), fitted)
                 result, deleted = leftovers.delete(index, tree.id, result)
                 fitted.leftovers += deleted
                 if not (changes := patch_files.diff(repository, tree.id, result)):
-                    raise ForkError(f"{found.name} changes nothing.")
-                rendered = patch.parse(found.name, patch.render(found.description, changes))
+                    raise ForkError(f"{wanted.name} changes nothing.")
+                rendered = patch.parse(wanted.name, patch.render(wanted.description, changes))
                 fitted.patches.append(replace(each, patch=rendered))
                 fitted.tree = result
         return fitted
+
+    def _apply_part(self, index: Index, part: Patch, tree: Tree, fitted: Fitted) -> str:
+        """Return the tree with a patch applied, and note how well it fitted."""
+        found = foreign_paths.locate(part, tree)
+        fitted.discrepancies += _count_discrepancies(found, tree)
+        if self.fuzzy:
+            exact, findings = fuzzy_patch.make_exact(found, tree, fitted.pin)
+            fitted.fuzz.setdefault(len(fitted.patches), []).extend(findings)
+            return _apply(index, tree, replace(found, diff=exact), fitted.pin)
+        result = _apply(index, tree, found, fitted.pin)
+        _require_one_place(found, tree, fitted.pin)
+        return result
 
     def _wanted(self, found: Patch, tree: Tree, fitted: Fitted) -> Patch:
         """Return the patch without the files that are left out, and note those."""
@@ -111,6 +118,20 @@ class Fitter:
                     "Write the patch with `git diff --binary`.",
                 )
         return replace(found, files=kept)
+
+
+def _split_after_new_files(found: Patch) -> list[Patch]:
+    """In diffs that were joined with `cat`, a later one may change what an earlier one creates."""
+    parts: list[list[FileDiff]] = [[]]
+    created: set[str] = set()
+    for file in found.files:
+        if file.paths[-1] in created:
+            parts.append([])
+            created.clear()
+        parts[-1].append(file)
+        if file.is_added or file.is_renamed or any(not hunk.old_lines for hunk in file.hunks):
+            created.add(file.paths[-1])
+    return [replace(found, files=files) for files in parts]
 
 
 def _apply(index: Index, tree: Tree, found: Patch, pin: Pin) -> str:

@@ -1,5 +1,6 @@
 """The patches of a folder, in the order in which they apply."""
 
+import os
 import re
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from vllm_fork import console
 from vllm_fork.errors import ForkError, itemize
 from vllm_fork.filetree import is_leftover
 from vllm_fork.patchset import series
+from vllm_fork.text import encode
 
 _SUFFIXES = (".patch", ".diff", ".mbox", ".eml")
 
@@ -22,6 +24,8 @@ def list_patches(folder: Path) -> list[Path]:
     ]
     if listing.is_file():
         entries = series.listed(listing.read_bytes(), str(listing))
+        if not entries:
+            raise ForkError(f"{listing} lists no patch.", "Remove it to add them all by name.")
         patches = [_listed_file(listing, entry) for entry in entries]
     else:
         patches = [p for p in present if p.suffix.lower() in _SUFFIXES and p.is_file()]
@@ -51,7 +55,7 @@ def _numbers_by_value(path: Path) -> list[str | int]:
 
 def _listed_file(listing: Path, entry: str) -> Path:
     """Quilt's `-p` option is not needed, since paths are looked up in the source."""
-    name = re.sub(r"\s+-p\s*\d+$", "", entry)
+    name = os.fsdecode(encode(re.sub(r"\s+-p\s*\d+$", "", entry)))
     if not (listing.parent / name).is_file():
         raise ForkError(
             f"{listing} lists {entry}, but the folder has no such file.",

@@ -31,11 +31,12 @@ class ScriptFile:
     def interpreter(self) -> list[str]:
         """Empty for Python, which must be the scratch install's."""
         shebang = self.text.partition("\n")[0] if self.text.startswith("#!") else ""
-        if self.path.suffix == ".py" or "python" in shebang:
+        suffix = self.path.suffix.lower()
+        if suffix == ".py" or "python" in shebang:
             return []
         if words := shebang.removeprefix("#!").split():
             return words
-        has_imports = not self.path.suffix and re.search(r"(?m)^(import|from) \w", self.text)
+        has_imports = suffix != ".sh" and re.search(r"(?m)^(import|from) \w", self.text)
         if has_imports and parsing.parse(encode(self.text)):
             return []
         return ["bash"]
@@ -50,13 +51,13 @@ class ScriptFile:
     @property
     def description(self) -> Description:
         """Its docstring or opening comment, which often says why the patch exists."""
-        note = self._read_note()
-        subject = subjects.first_sentence(note) or f"Apply {self.stem}"
+        note = self._read_note().replace("\0", "")
+        subject = subjects.first_sentence(note) or f"Apply {self.stem}{self.path.suffix}"
         origin = f"Made by running {self.path.name} on an installed vLLM."
         opening, _, rest = note.partition("\n\n")
         if " ".join(opening.split()).removesuffix(".") == subject:
             note = rest
-        body = f"{note}\n\n{origin}".strip().replace("\0", "")
+        body = f"{note}\n\n{origin}".strip()
         return Description.of(git.NAME, git.EMAIL, git.DATE, f"{subject}\n\n{body}")
 
     def _read_note(self) -> str:
@@ -97,4 +98,5 @@ class ScriptFile:
 
 def _read(path: Path) -> str:
     """A shell takes a byte-order mark or a CR for part of a word."""
-    return decode(as_utf8(path.read_bytes())).replace("\r\n", "\n")
+    text = decode(as_utf8(path.read_bytes()))
+    return text.replace("\r\n" if "\n" in text else "\r", "\n")
