@@ -104,6 +104,29 @@ def test_every_way_in_and_parking_leave_the_rest_of_the_repository_alone(fork):
     company.check_a_clone()
 
 
+def test_a_variant_is_resolved_built_and_run_there(fork):
+    fork.add_patch("ours", engine_with(line_9="ours"))
+    fork.release("1.1.0", engine_with(line_9="theirs"), requires="")
+    fork.pretend_to_have_a_gpu()
+    company = LargerRepository(fork)
+    company.take("ml/vllm")
+    company.save()
+    company.start_other_work()
+    before = company.state()
+
+    fork.run("build", "--for", "1.1.0", status=1)
+    fork.run("rebase", "--for", "1.1.0", status=1)
+    write(fork.work, both := engine_with(line_9="both"))
+    fork.git("add", *both)
+    fork.run("rebase", "--continue")
+
+    assert b"'both'" in members(fork.build("--for", "1.1.0"))["vllm/engine.py"]
+    program = "from vllm import engine; print(engine.line_9)"
+    assert fork.run("run", "--for", "1.1.0", "--", "python", "-c", program).stdout == "both\n"
+    assert company.state() == before
+    assert company.git("status", "--porcelain", "ml") == "?? ml/vllm/patchset/resolutions/\n"
+
+
 def test_two_forks_and_a_linked_worktree_each_have_their_own_rebase(fork):
     fork.add_patch("ours", engine_with(line_9="ours"))
     fork.release("1.1.0", engine_with(line_9="theirs"))

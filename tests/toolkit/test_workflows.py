@@ -130,6 +130,40 @@ def test_the_workflows_for_enterprise_server_name_nothing_that_it_lacks(fork):
     assert not re.search("(?i)attest|id-token|pages|pattern:|merge-multiple", text)
 
 
+def test_a_private_toolkit_is_installed_with_the_secrets(cold, effort):
+    if effort == 1:
+        pytest.skip("only with --long")
+    services, source = PrivateServices(cold), cold.folder / "toolkit"
+    ((name, wheel),) = dependency(os.devnull).items()
+    cold.index.files[name] = wheel
+    backend = f"import shutil\ndef build_wheel(to, *_): shutil.copy({name!r}, to); return {name!r}"
+    project = '[build-system]\nrequires = ["private"]\nbuild-backend = "b"\nbackend-path = ["."]'
+    cold.git("init", "-q", source, cwd=cold.folder)
+    cold.commit("Start", {"pyproject.toml": project, "b.py": backend, name: wheel}, cwd=source)
+    temp = cold.folder / "runner"
+    env = cold.env | {
+        "GIT_TERMINAL_PROMPT": "0",
+        "GITHUB_PATH": str(cold.folder / "path"),
+        "GITHUB_SERVER_URL": services.url,
+        "INDEX_URL": f"{services.url}/index/".replace("//", f"//{LOGINS['index']}@"),
+        "RUNNER_TEMP": str(temp),
+        "SOURCE_TOKEN": "hunter4",
+        "TOOLKIT": f"git+{services.url}/git/toolkit/.git",
+    }
+
+    command = ["bash", GITHUB / "with-secrets", "bash", GITHUB / "prepare"]
+    subprocess.run(command, env=env, cwd=cold.root, check=True)
+
+    services.shutdown()
+    assert list(temp.glob("toolkit/lib/*/site-packages/private.pth"))
+    assert files_with_a_secret(cold.folder) == []
+
+
+def files_with_a_secret(folder):
+    secret = re.compile("|".join([r"hunter\d", *ENCODED.values()]).encode())
+    return [name for name, raw in snapshot(folder).items() if secret.search(raw)]
+
+
 @pytest.fixture
 def private(gated):
     """A private repository, with the fork in `ml/vllm`. Its index and its upstream are private."""
@@ -149,8 +183,7 @@ def private(gated):
     company.save()
 
     def check_the_disk(machine):
-        secret = re.compile("|".join([r"hunter\d", *ENCODED.values()]).encode())
-        assert [name for name, raw in snapshot(machine).items() if secret.search(raw)] == []
+        assert files_with_a_secret(machine) == []
 
     # A step with no secret finds an index that refuses it.
     gated.env |= {"PIP_INDEX_URL": f"{services.url}/closed/", "GIT_TERMINAL_PROMPT": "0"}
