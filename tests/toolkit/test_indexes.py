@@ -398,6 +398,11 @@ def test_a_server_cannot_link_to_a_local_file(company):
     assert "does not have the source archive" in company.fork.fails("sync")
 
 
+def test_an_index_name_that_uv_refuses(company):
+    company.set({UV_TOML: '[[index]]\nname = "our index"\nurl = "http://127.0.0.1:1/"'})
+    assert "$.index[0].name" in company.fork.fails("sync")
+
+
 def test_a_pip_conf_as_windows_saves_it_and_a_broken_one(company):
     index = company.index(login=LOGIN)
     company.set({PIP_CONF: f"index-url = {index.with_login(ENCODED)}\n"})

@@ -28,7 +28,7 @@ def read_files() -> dict[str, str]:
     for file in _files():
         parser = configparser.RawConfigParser()
         try:
-            parser.read_string(as_text(file.read_bytes(), str(file)), str(file))
+            parser.read_file(as_text(file.read_bytes(), str(file)).splitlines(), str(file))
         except OSError:
             continue
         except configparser.Error as error:  # Its own words quote the line, and so a password.

@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -16,7 +16,7 @@ _REMEDY = "Each index is an [[index]] table with a `url`, and [pip] is a table."
 
 class IndexTable(msgspec.Struct):
     url: str | None = None
-    name: str | None = None
+    name: Annotated[str, msgspec.Meta(pattern=r"^[\w.-]+$")] | None = None
     default: bool = False
     explicit: bool = False
     format: str = "simple"
