@@ -42,17 +42,14 @@ def cache(*parts: str) -> Path:
     return folder
 
 
-def hold(entry: Path, past_exec: bool = False) -> Path:
+def hold(entry: Path) -> Path:
     """Keep `cache prune` from an entry until this process ends, record the use, and return it.
 
-    Call this before looking whether the entry is there. With `past_exec`, a command that replaces
-    this process keeps the hold.
+    Call this before looking whether the entry is there.
     """
     file = hold_file(entry)
     if file not in _holds:
         _holds[file] = open_lock(file, fcntl.LOCK_SH)
-    if past_exec:
-        os.set_inheritable(_holds[file], True)
     os.utime(_holds[file])
     return entry
 
