@@ -46,6 +46,7 @@ def test_the_wheel_of_exactly_that_commit_is_spliced(between):
     assert members(wheel)["vllm/engine.py"].decode() == engine_with(line_2="ours")["vllm/engine.py"]
     assert members(wheel)["vllm/_C.abi3.so"] == b"compiled for x86_64"
     between.index.stop()
+    between.run("cache", "prune", "--older-than=0")
     assert between.build() == wheel
 
 

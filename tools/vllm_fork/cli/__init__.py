@@ -9,6 +9,7 @@ import click
 from vllm_fork.cli import (
     add,
     build,
+    cache,
     doctor,
     drop,
     edit,
@@ -49,6 +50,7 @@ def cli(context: click.Context, start: Path) -> None:
 
 cli.add_command(add.add)
 cli.add_command(build.build)
+cli.add_command(cache.cache)
 cli.add_command(doctor.doctor)
 cli.add_command(drop.drop)
 cli.add_command(edit.edit)

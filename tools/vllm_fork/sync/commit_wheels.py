@@ -29,7 +29,7 @@ def fetch_artifact(pin: Pin, architecture: str) -> Artifact:
     record = storage.cache("releases") / f"{pin.commit}-{architecture}.json"
     with storage.locked(record):
         known = records.read_cached(record, Artifact)
-        if known and any((storage.cache("downloads") / known.sha256).glob("*.whl")):
+        if known and any(storage.cache("downloads", known.sha256).glob("*.whl")):
             return known
 
         from vllm_fork.package_index import download  # Slow to import, and needed once.

@@ -1,0 +1,1 @@
+"""What the cache holds, and the removal of what has long gone unused."""
