@@ -70,4 +70,6 @@ class TestbedPlatform(CpuPlatform):
             os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = asked
         if asked == "fork":
             # With no driver to ask, torch looks for GPUs in a way that counts as starting CUDA.
-            mock.patch("vllm.utils.system_utils.cuda_is_in_bad_fork", return_value=False).start()
+            # vLLM 0.33.0 has no such check, hence `create`.
+            check = "vllm.utils.system_utils.cuda_is_in_bad_fork"
+            mock.patch(check, return_value=False, create=True).start()
