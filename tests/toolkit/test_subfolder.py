@@ -104,7 +104,7 @@ def test_every_way_in_and_parking_leave_the_rest_of_the_repository_alone(fork):
     company.check_a_clone()
 
 
-def test_a_variant_is_resolved_built_and_run_there(fork):
+def test_a_variant_is_resolved_across_a_prune_and_then_built_and_run(fork):
     fork.add_patch("ours", engine_with(line_9="ours"))
     fork.release("1.1.0", engine_with(line_9="theirs"), requires="")
     fork.pretend_to_have_a_gpu()
@@ -116,6 +116,9 @@ def test_a_variant_is_resolved_built_and_run_there(fork):
 
     fork.run("build", "--for", "1.1.0", status=1)
     fork.run("rebase", "--for", "1.1.0", status=1)
+    listing = fork.run("cache", "--json", cwd=company.top).stdout
+    assert f"a stopped rebase in {fork.root}" in listing
+    fork.run("cache", "prune", "--older-than", "0", cwd=company.top)
     write(fork.work, both := engine_with(line_9="both"))
     fork.git("add", *both)
     fork.run("rebase", "--continue")
