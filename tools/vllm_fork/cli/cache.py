@@ -60,7 +60,7 @@ def prune(start: Path, days: int, dry_run: bool, as_json: bool) -> None:
     if result.failures:
         raise ForkError(
             f"Some entries could not be removed:{itemize(result.failures)}",
-            "Check their permissions, and prune again.",
+            "Check their permissions and prune again. A half-removed folder is `.NAME.*.partial`.",
         )
 
 
