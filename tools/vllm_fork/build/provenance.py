@@ -39,7 +39,7 @@ def verify(wheel: OfficialWheel, store: Repository, pin: Pin) -> None:
     Both inputs are immutable, so a pair that has passed is not compared again.
     """
     passed = storage.cache("verified") / storage.key(version.FORMAT, wheel.sha256, pin.commit)
-    if passed.exists():
+    if storage.renew(passed):
         return
     with console.progress(f"Comparing {wheel.path.name} with the source"):
         problems = _file_problems(wheel, store, pin)

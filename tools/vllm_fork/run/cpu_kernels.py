@@ -38,7 +38,7 @@ def ensure_library(environment: Environment, pin: Pin) -> Path:
     """
     torch = [path.name for path in environment.site_packages.glob("torch-*.dist-info")]
     name = storage.key(pin.commit, torch, _FLAGS, _WITHOUT_ONEDNN.read_bytes())
-    folder = storage.cache("testbed") / f"kernels-{name}"
+    folder = storage.hold(storage.cache("testbed") / f"kernels-{name}")
     with storage.locked(folder):
         if not folder.exists():
             with storage.staged(folder) as draft:

@@ -56,7 +56,7 @@ def _ensure_plugin() -> Path:
     """The plugin as a distribution for PYTHONPATH, which leaves the environment as users get it."""
     files = {f"{_PACKAGE}/{name}": f.content for name, f in read_folder(bundled.TESTBED).items()}
     files |= {f"{_PACKAGE}-0.dist-info/{name}": text.encode() for name, text in _DIST_INFO.items()}
-    folder = storage.cache("testbed") / f"plugin-{storage.key(files)}"
+    folder = storage.hold(storage.cache("testbed") / f"plugin-{storage.key(files)}")
     with storage.locked(folder):
         if not folder.exists():
             with storage.staged(folder) as draft:
