@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from vllm_fork.errors import ForkError
+from vllm_fork.errors import ForkError, itemize
 from vllm_fork.git import Repository
 from vllm_fork.intake import exclusions, foreign_paths, fuzzy_patch, leftovers
 from vllm_fork.intake.foreign_paths import NoSuchFile
@@ -142,8 +142,8 @@ def _apply(index: Index, tree: Tree, found: Patch, pin: Pin) -> str:
             index.apply(tree.id, found.diff, reverse=True)
             cause = f"{found.name} is applied already: {pin} has its changes."
             raise DoesNotApply(cause, "There is nothing to add.") from None
-        cause = f"{found.name} does not apply to {pin}: {stack.mismatches(found, failure)}."
-        raise DoesNotApply(cause) from None
+        problems = itemize(stack.mismatches(found, failure).split("; "))
+        raise DoesNotApply(f"{found.name} does not apply to {pin}:{problems}") from None
 
 
 def _places(text: bytes, expected: bytes) -> list[int]:

@@ -1,6 +1,7 @@
 """`--fuzzy`: turn a patch into the exact diff of what `patch` does, and name its guesses."""
 
 from vllm_fork import console
+from vllm_fork.errors import itemize
 from vllm_fork.intake import fuzz
 from vllm_fork.intake.fuzz import Placement
 from vllm_fork.intake.tree import Tree
@@ -41,7 +42,7 @@ def make_exact(found: Patch, tree: Tree, pin: Pin) -> tuple[bytes, list[Finding]
             if placement.fuzz or placement.rivals
         ]
     if problems:
-        raise DoesNotApply(f"{found.name} does not apply to {pin}: {'; '.join(problems)}.")
+        raise DoesNotApply(f"{found.name} does not apply to {pin}:{itemize(problems)}")
     return exact, findings
 
 
