@@ -1,1 +1,1 @@
-"""Sampling parameters that would otherwise end the engine."""
+"""A request's constraints are kept or refused, and none ends or stalls the engine."""

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from typing import TYPE_CHECKING
 
 import numpy as np
-from vllm.exceptions import VLLMValidationError
+
+from vllm_gemlite.sampling.errors import InvalidRequestError
+from vllm_gemlite.sampling.packing import check_biases
 
 if TYPE_CHECKING:
     from vllm import SamplingParams
@@ -17,13 +18,17 @@ _LONGER_THAN_ANY_CONTEXT = 2**30
 
 
 def admit(params: SamplingParams, priority: int) -> None:
-    """Raise `VLLMValidationError` for what a worker cannot take, and lower lengths in place.
+    """Raise `InvalidRequestError` for what a worker cannot take, and lower lengths in place.
 
     `params` is the engine's own copy, with the model's stop tokens already in it.
     """
     _check_integers(params, priority)
     _check_floats(params)
     _check_stop_tokens(params)
+    if params.bad_words and params.bad_words_token_ids is None:
+        raise InvalidRequestError(
+            "bad_words needs a tokenizer, and this engine has none.", parameter="bad_words"
+        )
 
     # The worker keeps lengths in 32 bits. The context ends first, so this changes no reply.
     params.min_tokens = min(params.min_tokens, _LONGER_THAN_ANY_CONTEXT)
@@ -47,19 +52,16 @@ def _check_integers(params: SamplingParams, priority: int) -> None:
 def _check_int64(name: str, *values: int | None) -> None:
     for value in values:
         if value is not None and int(value) not in _INT64:
-            raise VLLMValidationError(f"{name} must fit in 64 bits.", parameter=name)
+            raise InvalidRequestError(f"{name} must fit in 64 bits.", parameter=name)
 
 
 def _check_floats(params: SamplingParams) -> None:
     if not _SMALLEST <= params.repetition_penalty <= _LARGEST:
-        raise VLLMValidationError(
+        raise InvalidRequestError(
             "repetition_penalty must fit in a 32-bit float.", parameter="repetition_penalty"
         )
-    # Minus infinity is how a token is banned.
-    if any(math.isnan(bias) or bias > _LARGEST for bias in (params.logit_bias or {}).values()):
-        raise VLLMValidationError(
-            "logit_bias must not be NaN, or above the largest 32-bit float.", parameter="logit_bias"
-        )
+    if params.logit_bias:
+        check_biases(np.fromiter(params.logit_bias.values(), np.float64))
 
 
 def _check_stop_tokens(params: SamplingParams) -> None:
@@ -70,7 +72,7 @@ def _check_stop_tokens(params: SamplingParams) -> None:
 
     count = len(params.all_stop_token_ids)
     if count > MAX_NUM_STOP_TOKEN_IDS:
-        raise VLLMValidationError(
+        raise InvalidRequestError(
             f"With min_tokens there can be at most {MAX_NUM_STOP_TOKEN_IDS} stop_token_ids, "
             f"the model's own included, not {count}.",
             parameter="stop_token_ids",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import weakref
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -64,18 +65,40 @@ class AnySizeMasks(LogitsProcessor):
         return self._small.apply(logits, ctx)
 
     def _add_rows(self, logits: torch.Tensor, ctx: LogitsContext) -> None:
-        slots = self._rows.keys() & ctx.idx_mapping_np.tolist()
-        if not slots:
+        slots_by_row: dict[torch.Tensor, list[int]] = {}  # Tensors hash by identity.
+        for slot in self._rows.keys() & ctx.idx_mapping_np.tolist():
+            slots_by_row.setdefault(self._rows[slot], []).append(slot)
+        if not slots_by_row:
             return
-        table = logits.new_zeros(1 + len(slots), logits.shape[1])  # Row 0 is for the others.
+        table = logits.new_zeros(1 + len(slots_by_row), logits.shape[1])  # Row 0 is for the others.
         places = np.zeros(self._slots, np.int64)
-        for place, slot in enumerate(slots, 1):
-            places[slot] = place
-            row = self._rows[slot][: logits.shape[1]]
+        for place, (whole_row, slots) in enumerate(slots_by_row.items(), 1):
+            places[slots] = place
+            row = whole_row[: logits.shape[1]]
             table[place, : len(row)].copy_(row, non_blocking=True)
         # With drafts a request has several rows of logits, and only the device knows which.
         by_slot = _pinned(places).to(logits.device, non_blocking=True)
         logits += table[by_slot[ctx.expanded_idx_mapping]]
+
+
+class SharedMasks(AnySizeMasks):
+    """Also takes the masks that the frontend packed, with one row for all that share one."""
+
+    def __init__(self, small: LogitsProcessor, req_states: LogitsProcRequestState) -> None:
+        super().__init__(small, req_states)
+        self._rows_by_key = weakref.WeakValueDictionary[bytes, torch.Tensor]()
+
+    @override
+    def add_request(self, req_idx: int, sampling_params: SamplingParams) -> bool:
+        mask = sampling_params._mask
+        if mask is None or not mask.is_large:
+            return super().add_request(req_idx, sampling_params)
+        row = self._rows_by_key.get(mask.key)
+        if row is None:
+            row = self._rows_by_key[mask.key] = _pinned(mask.row())
+        self._rows[req_idx] = row
+        self._small.add_request(req_idx, sampling_params)
+        return True
 
 
 def _pinned(array: np.ndarray) -> torch.Tensor:
