@@ -7,7 +7,7 @@ JOBS ?= $(if $(shell nvidia-smi --list-gpus 2>/dev/null),1,3)
 E := tests/engine
 P := tests/peers
 serving := $E/test_serving.py $E/test_crowded_server.py $P/test_web_ui.py $P/test_lmql.py \
-	$E/test_timed_routes.py $E/test_in_process.py
+	$E/test_timed_routes.py $E/test_in_process.py $E/test_constraints.py
 ray := $P/test_ray.py
 low-bit-engines := $E/test_gemlite_compiled_engine.py $E/test_gemlite_serving.py
 compiler := $E/test_gemlite_compiling.py $E/test_int4_cost.py

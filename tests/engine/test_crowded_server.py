@@ -12,7 +12,7 @@ import requests
 from replies import ask, metric, streamed_and_not
 from server import PLACES
 
-VOCABULARY, END = 49152, 2
+VOCABULARY = 49152
 PROMPT = "The capital of France is"
 SCHEMA = {
     "type": "object",
@@ -102,7 +102,6 @@ EXTREMES = [
     ({"allowed_token_ids": [7] * 2000}, None),
     ({"allowed_token_ids": list(range(VOCABULARY))}, None),
     ({"logit_bias": dict.fromkeys(range(VOCABULARY), -1)}, None),
-    ({"allowed_token_ids": [END], "min_tokens": 2}, None),
     ({"seed": -(2**63), "n": 2, "top_k": 2**40}, None),
     ({"top_p": 1e-300, "min_p": 1e-300, "temperature": 1e-300}, None),
 ]

@@ -1,16 +1,18 @@
 """The GPU model runner, interpreted if need be: drafts, reasoning and masks of any size."""
 
+import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import requests
 from vllm.usage.usage_lib import is_usage_stats_enabled
 
 from checkpoints import write_parrot
 from replies import DRAFT_FIELDS, ask, every_endpoint, metric, streamed_and_not
 from server import serve
 
-VOCABULARY, END = 2048, 0
+VOCABULARY, END, THINK_END = 2048, 0, 3
 PROMPT = "w5 w6 w9 w9 w9 w9 w9 w9"
 
 
@@ -126,3 +128,50 @@ def test_min_tokens_holds_back_the_end_under_a_large_bias(server):
     bias = dict.fromkeys(range(1, 2000), 0) | {END: 100}
     reply = ask(server, "completions", PROMPT, logit_bias=bias, min_tokens=3, ignore_eos=False)
     assert reply.usage[1] == 4
+
+
+def generate(server, **params):
+    """The events of a stream. Drafts repeat the prompt's w9."""
+    body = {"model": server.model, "prompt": PROMPT, "max_tokens": 8, "temperature": 0}
+    body |= {"stream": True, "return_token_ids": True} | params
+    reply = requests.post(f"{server.url}/v1/completions", json=body, timeout=300)
+    if not reply.ok:
+        return [reply.json()]
+    lines = [line for line in reply.text.splitlines() if line.startswith("data: {")]
+    return [json.loads(line.removeprefix("data: ")) for line in lines]
+
+
+def tokens_of(events):
+    return [token for event in events for token in event["choices"][0]["token_ids"]]
+
+
+@pytest.mark.parametrize("copies", [1, 1025])
+@pytest.mark.parametrize(  # Triton's interpreter cannot run vLLM's kernel for top_p and top_k.
+    "sampling", [{}, {"temperature": 1, "min_p": 0.5}], ids=["greedy", "random"]
+)
+def test_a_dead_end_among_drafts_ends_that_request_alone(server, sampling, copies):
+    dead_end = {"allowed_token_ids": [9] * copies, "bad_words": ["w9 w9 w9 w9"]} | sampling
+    with ThreadPoolExecutor(1) as pool:
+        beside = pool.submit(generate, server)
+        *before, last = generate(server, **dead_end)
+    assert "allowed_token_ids and bad_words at position 4 " in last["error"]["message"]
+    assert tokens_of(before) in ([9], [9, 9], [9, 9, 9])  # An error overtakes unread tokens.
+    assert tokens_of(beside.result()) == [9] * 8
+
+
+def test_a_stop_string_among_drafts_comes_before_the_dead_end(server):
+    events = generate(server, allowed_token_ids=[9], bad_words=["w9 w9 w9 w9"], max_tokens=3)
+    assert tokens_of(events) == [9] * 3
+    events = generate(server, allowed_token_ids=[9], bad_words=["w9 w9 w9 w9"], stop="w9 w9 w9")
+    assert events[-1]["choices"][0]["finish_reason"] == "stop"
+
+
+def test_a_grammar_and_a_mask_that_share_no_token_are_refused(server):
+    grammar = {"prompt": f"{PROMPT} </think>", "structured_outputs": {"choice": ["w7"]}}
+    (refusal,) = generate(server, allowed_token_ids=[9, END], **grammar)
+    assert "allowed_token_ids and structured_outputs at position 1 " in refusal["error"]["message"]
+
+
+def test_a_thinking_budget_still_ends_reasoning_past_a_mask(server):
+    options = {"prompt": f"<think> {PROMPT}", "thinking_token_budget": 10, "max_tokens": 4}
+    assert set(tokens_of(generate(server, allowed_token_ids=[9], **options))) == {9, THINK_END}
