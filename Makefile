@@ -87,6 +87,7 @@ benchmark: .venv/dev
 	$(FORK) run -- python benchmarks/engine/quantizer_memory.py
 	$(FORK) run -- python benchmarks/engine/timings_cost.py
 	$(FORK) run -- python benchmarks/engine/stream_speed.py
+	$(FORK) run -- python benchmarks/engine/mask_stall.py
 
 benchmark-gpu: .venv/peers/gemlite
 	$(FORK) run -- python benchmarks/gpu/serving_speed.py
