@@ -115,3 +115,18 @@ def test_a_patch_to_a_file_that_is_not_there(fork):
     assert "old.patch does not apply to vllm 1.0.0: vllm/gone.py: does not exist" in fork.fails(
         "build"
     )
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_an_archive_goes_with_the_first_wheel_of_a_release_that_was_built_again(fork, order):
+    files = miniature.release("1.1.0", {})
+    first = WHEEL_NAME.replace("1.0.0", "1.1.0")
+    again = first.replace("1.1.0", "1.1.0-1")
+    files[again] = official_wheel({"vllm/cli.py": ""}, stamp="abcdef123", version="1.1.0")
+    fork.index.files |= dict(sorted(files.items())[::order])
+    fork.run("rebase")
+    manifest = json.loads(members(fork.build())["dist-info/fork-manifest.json"])
+    assert manifest["official_wheel"]["name"] == first
+
+    fork.configure(miniature.sha256(files[first]), miniature.sha256(files[again]))
+    assert "Upstream built this wheel again" in fork.fails("build")

@@ -13,11 +13,12 @@ from packaging.version import Version
 from vllm_fork.sync import releases
 
 RELEASES = [str(each) for each in releases.fetch_versions("vllm") if each >= Version("0.19")]
-STAMPED_TWICE = {"0.23.0", "0.26.0"}
+STAMPED_TWICE = {"0.26.0"}
+REBUILT = {"0.20.1", "0.21.0", "0.23.0"}
 
 
 def test_the_index_lists_the_releases():
-    assert {"0.19.0", *STAMPED_TWICE} <= set(RELEASES)
+    assert {"0.19.0", *STAMPED_TWICE, *REBUILT} <= set(RELEASES)
 
 
 @pytest.mark.parametrize("release", RELEASES)

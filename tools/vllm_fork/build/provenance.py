@@ -3,6 +3,7 @@
 import hashlib
 from dataclasses import dataclass
 
+from packaging.utils import parse_wheel_filename
 from packaging.version import Version
 
 from vllm_fork import console, storage
@@ -51,6 +52,11 @@ def verify(wheel: OfficialWheel, store: Repository, pin: Pin) -> None:
         remedy, release = "Pin the source and wheel of one release.", Version(wheel.version).public
         if pin.version not in (None, release) and not pin.git:
             remedy = f"To build for that wheel's release, add --for {release}."
+        elif _is_the_releases_own(wheel, pin) and parse_wheel_filename(wheel.path.name)[2]:
+            remedy = (
+                "Upstream built this wheel again, from a later commit. In fork.toml, pin the "
+                "checksum of the release's first wheel, whose name has no build number."
+            )
         raise ForkError(
             f"{wheel.path.name} was not built from the pinned source:{itemize(problems)}",
             f"Its compiled code may not fit that source. {remedy}",

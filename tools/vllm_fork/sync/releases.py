@@ -4,6 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from packaging.utils import BuildTag, parse_wheel_filename
 from packaging.version import Version
 
 from vllm_fork import console, records, storage
@@ -16,6 +17,9 @@ if TYPE_CHECKING:
     from pypi_simple import DistributionPackage
 
 _SOURCE = "source"
+_FIRST = {architecture: f"first {architecture}" for architecture in ARCHITECTURES}
+"""Upstream at times moves a release's tag and builds its wheels again, but never its archive. So
+the last wheel goes with the tag, and the first, which is then listed too, with the archive."""
 
 Checksums = dict[str, str]
 """Of a release's source archive, and of its wheel for each architecture."""
@@ -34,7 +38,7 @@ def fetch_pin(current: Pin, version: Version | None) -> Pin:
 
     `current` gives what does not change.
     """
-    wanted = {_SOURCE, *(ARCHITECTURES if current.name == VLLM else ())}
+    wanted = {_SOURCE, *((*ARCHITECTURES, *_FIRST.values()) if current.name == VLLM else ())}
     if version is None:
         version = _fetch_newest(current.name)
         if (pinned := as_version(current.version)) and pinned >= version and not current.git:
@@ -47,8 +51,8 @@ def fetch_pin(current: Pin, version: Version | None) -> Pin:
             f"The package index has no source archive of {current.name} {version}.",
             "Name another release.",
         )
-    sha256 = found.pop(_SOURCE)
-    new = Pin(current.name, "", str(version), sha256, wheels=found, vendor=current.vendor)
+    wheels = {each: found.get(_FIRST[each], found[each]) for each in ARCHITECTURES if each in found}
+    new = Pin(current.name, "", str(version), found[_SOURCE], wheels=wheels, vendor=current.vendor)
     return replace(new, commit=store.import_source(new) or "")
 
 
@@ -74,9 +78,8 @@ def fetch_checksums(
                 kind: download.fetch_checksum(listed[kind]) for kind in wanted & listed.keys()
             }
             _remember(project, {str(version): known})
-    return {
-        kind: known[kind] for kind in (_SOURCE, *ARCHITECTURES) if kind in wanted & known.keys()
-    }
+    kinds = _SOURCE, *ARCHITECTURES, *_FIRST.values()
+    return {kind: known[kind] for kind in kinds if kind in wanted & known.keys()}
 
 
 def fetch_versions(project: str) -> list[Version]:
@@ -118,7 +121,7 @@ def _fetch_listing(project: str) -> "dict[Version, dict[str, DistributionPackage
             version = Version(package.version or "")
             for kind in (None, *ARCHITECTURES):
                 if Artifact(project, str(version), "", kind).is_named(package.filename):
-                    releases.setdefault(version, {}).setdefault(kind or _SOURCE, package)
+                    _add(releases.setdefault(version, {}), kind, package)
     _remember(
         project,
         {
@@ -129,6 +132,24 @@ def _fetch_listing(project: str) -> "dict[Version, dict[str, DistributionPackage
         },
     )
     return releases
+
+
+def _add(
+    files: "dict[str, DistributionPackage]", architecture: str | None, new: "DistributionPackage"
+) -> None:
+    """Add a file to those of its release. Of several builds of a wheel, keep the first and last."""
+    if architecture is None or architecture not in files:
+        files.setdefault(architecture or _SOURCE, new)
+        return
+    last = files[architecture]
+    builds = [files.get(_FIRST[architecture], last), last, new]
+    first, last = (pick(builds, key=_build_tag) for pick in (min, max))
+    if first is not last:
+        files[_FIRST[architecture]], files[architecture] = first, last
+
+
+def _build_tag(wheel: "DistributionPackage") -> BuildTag:
+    return parse_wheel_filename(wheel.filename)[2]
 
 
 def _known(project: str) -> dict[str, Checksums]:
