@@ -86,6 +86,7 @@ def test_a_conflict_is_resolved_once_and_kept_for_every_clone(fork):
 
     fork.run("rebase", "--for", "0.9.0", status=1)
     assert json.loads((fork.root / ".git/vllm-fork/rebase.json").read_text())["format"] == 2
+    assert "A rebase with --for 0.9.0 is under way" in fork.run("status").stdout
     for option in "--skip", "--park":
         assert "cannot leave a patch out" in fork.fails("rebase", option)
     resolve(fork, engine_with(line_30="both"))

@@ -66,6 +66,7 @@ def _rebase(fork: Fork) -> dict[str, object] | None:
         "to": found.target.describe(),
         "patch": found.stop and found.stop.patch,
         "interrupted": found.stop is None,
+        "variant": found.variant and found.variant.carry_options,
     }
 
 
@@ -86,9 +87,12 @@ def render(status: dict[str, Any]) -> str:
             to = rebase["to"]["version"] or rebase["to"]["rev"] or rebase["to"]["commit"][:12]
             at = f"stopped at {rebase['patch'] or 'the overlay'}"
             state = "cut short" if rebase["interrupted"] else at
+            goal, others = f"onto {to}", ", `--skip`, `--park` or `--abort`"
+            if rebase["variant"]:
+                goal, others = f"with {rebase['variant']}", " or `--abort`"
             lines.append(
-                f"  A rebase onto {to} is under way, {state}."
-                " Run `vllm-fork rebase --continue`, `--skip`, `--park` or `--abort`."
+                f"  A rebase {goal} is under way, {state}."
+                f" Run `vllm-fork rebase --continue`{others}."
             )
         elif edit := status["edits"].get(name):
             state = edit["unexported"] or "nothing to export"
