@@ -28,7 +28,7 @@ test-quick: .venv/dev
 # the optional routes, and the GPU benchmarks' code.
 test-long: .venv/dev $(PEERS)
 	$(BIN)/pytest -n auto --long tests/toolkit/test_properties.py tests/toolkit/test_rebase_faults.py \
-		tests/toolkit/test_workflows.py
+		tests/toolkit/test_workflows.py tests/toolkit/test_fuzz.py
 	$(BIN)/pytest tests/wheel/every_release.py tests/wheel/every_feature.py
 	$(FORK) run --for 0.33.0 --only timings --with pytest -- pytest tests/engine/timings_alone.py
 	$(ENGINE) python -m low_bit.sweep 1000 6200

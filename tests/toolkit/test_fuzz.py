@@ -67,6 +67,14 @@ def test_the_same_result_offsets_and_fuzz_as_gnu_patch(tmp_path, effort):
     assert min(tally.values()) > 30, tally
 
 
+@pytest.mark.parametrize("body", [" a\n+\n+b\n c\n", " a\n+b\n+\n c\n"])
+def test_lines_added_after_a_last_line_with_no_end(tmp_path, body):
+    write(tmp_path, {"f.patch": f"--- a/f\n+++ b/f\n@@ -1,2 +1,4 @@\n{body}", "f": "w"})
+    subprocess.run([*GNU_PATCH, "--input=f.patch"], cwd=tmp_path, check=True)
+    (found,) = sources.read(str(tmp_path / "f.patch"), None, fuzzy=True)
+    assert fuzz.apply(b"w", found.patch.files[0].hunks)[0] == (tmp_path / "f").read_bytes()
+
+
 MODULE = """\
 import os
 

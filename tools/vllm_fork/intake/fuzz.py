@@ -50,14 +50,17 @@ def apply(content: bytes, hunks: list[Hunk]) -> tuple[bytes, list[Placement]]:
         line = len(result) + min(position + pattern.leading, len(lines)) - done + 1
         rivals = len(places) - 1 if offset or fuzz else 0
         placements.append(Placement(max(line, 1), offset, fuzz, rivals))
+        end = position + len(pattern.expected)
         for sign, text in pattern.steps:
             if sign != b" ":
                 result += lines[done:position]
                 done = max(done, position + (sign == b"-"))
-            if sign == b"+":
-                result.append(text)
-            else:
+            if sign != b"+":
                 position += 1
+            elif position < end and result and not result[-1].endswith(b"\n"):
+                result[-1] += text  # `patch` ends an unended last line only at a hunk's end.
+            else:
+                result.append(text)
     if rejected:
         raise Rejected(rejected)
     result += lines[done:]
