@@ -2,11 +2,14 @@
 
 import platform
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from vllm_fork.cli import forks, parameters
-from vllm_fork.patchset.variant import Request
+
+if TYPE_CHECKING:
+    from vllm_fork.patchset.variant import Request
 
 
 @click.command()
@@ -48,7 +51,7 @@ def build(
     start: Path,
     out: Path | None,
     arch: str | None,
-    request: Request,
+    request: "Request",
     from_source: bool,
     whole: bool,
     cuda_arch: str | None,
@@ -63,7 +66,7 @@ def build(
     if not from_source and any((whole, cuda_arch, device, jobs, sources, torch)):
         raise click.UsageError("The options after --from-source need it.")
     fork, patchset = forks.load_for_build(start)
-    if request != Request():
+    if request.has_options:
         from vllm_fork.variants import derive
 
         patchset = derive.load(fork, request)

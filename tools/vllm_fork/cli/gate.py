@@ -2,13 +2,16 @@
 
 import platform
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from vllm_fork import console
 from vllm_fork.cli import forks, parameters
 from vllm_fork.errors import CheckFailed, itemize
-from vllm_fork.patchset.variant import Request
+
+if TYPE_CHECKING:
+    from vllm_fork.patchset.variant import Request
 
 
 @click.command()
@@ -34,7 +37,7 @@ from vllm_fork.patchset.variant import Request
 def gate(
     start: Path,
     path: Path | None,
-    request: Request,
+    request: "Request",
     only_list: bool,
     afresh: bool,
     quick: bool,
@@ -57,7 +60,7 @@ def gate(
         raise click.UsageError("--prepare goes with neither --list nor --json.")
     options = GateOptions(afresh, quick, no_own, jobs)
     fork, patchset = forks.load_for_build(forks.find(start).root)
-    if request != Request():
+    if request.has_options:
         patchset = derive.load(fork, request)
     elif path:
         patchset = derive.load_for_wheel(fork, wheel_info.read(path))

@@ -7,8 +7,6 @@ from typing import Any, TypeVar
 
 import click
 
-from vllm_fork.patchset.variant import Request
-
 _F = TypeVar("_F", bound=Callable[..., None])
 
 series_option = click.option("--series", metavar="NAME", default="vllm", show_default=True)
@@ -64,6 +62,8 @@ def variant_options(command: Callable[..., None]) -> Callable[..., None]:
         no_verify: bool,
         **options: object,
     ) -> None:
+        from vllm_fork.patchset.variant import Request
+
         if no_verify and not (vllm or only or without):
             raise click.UsageError("--no-verify needs --for, --only or --without.")
         request = Request(vllm, only, without, base_wheel, verify=not no_verify)

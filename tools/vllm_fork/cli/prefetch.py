@@ -2,17 +2,20 @@
 
 import platform
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from vllm_fork.cli import forks, parameters
-from vllm_fork.patchset.variant import Request
+
+if TYPE_CHECKING:
+    from vllm_fork.patchset.variant import Request
 
 
 @click.command()
 @parameters.variant_options
 @click.pass_obj
-def prefetch(start: Path, request: Request) -> None:
+def prefetch(start: Path, request: "Request") -> None:
     """Build the wheel, download what `gate` needs, and print the wheel's path.
 
     None of upstream's code runs, so a workflow can give this step credentials for the package

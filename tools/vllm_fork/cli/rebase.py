@@ -6,7 +6,6 @@ import click
 
 from vllm_fork import console
 from vllm_fork.cli import conclusion, forks, parameters
-from vllm_fork.patchset.variant import Request
 
 
 @click.command()
@@ -90,6 +89,7 @@ def rebase(
             fork, skip=skip, park=park, verify=not no_verify, fix_imports=fix_imports
         )
     elif is_variant:
+        from vllm_fork.patchset.variant import Request
         from vllm_fork.variants import derive
 
         request = Request(vllm, only, without, verify=not no_verify)

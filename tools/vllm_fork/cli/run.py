@@ -2,11 +2,14 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from vllm_fork.cli import forks, parameters
-from vllm_fork.patchset.variant import Request
+
+if TYPE_CHECKING:
+    from vllm_fork.patchset.variant import Request
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -28,7 +31,7 @@ def run(
     stock: bool,
     extras: tuple[str, ...],
     wheel: Path | None,
-    request: Request,
+    request: "Request",
     command: tuple[str, ...],
 ) -> None:
     """Run COMMAND in a cached environment that holds the wheel.
@@ -44,11 +47,11 @@ def run(
     if stock and (request.only or request.without):
         raise click.UsageError("The official wheel has no features to choose from.")
     fork, patchset = forks.load_for_build(start, warn=not (stock or wheel))
-    if wheel and request == Request():
+    if wheel and not request.has_options:
         config = derive.configure_for_wheel(fork, patchset, wheel_info.read(wheel))
         patchset = replace(patchset, config=config)
     elif wheel or stock:  # Nothing is built, so no patch needs to be carried.
         patchset = replace(patchset, config=derive.configure(fork, patchset, request))
-    elif request != Request():
+    elif request.has_options:
         patchset = derive.load(fork, request)
     launch.launch(patchset, command, stock=stock, given=wheel, extras=extras)

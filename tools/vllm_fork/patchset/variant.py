@@ -17,6 +17,10 @@ class Request:
     """A path or a URL."""
     verify: bool = True
 
+    @property
+    def has_options(self) -> bool:
+        return self != Request()
+
 
 @dataclass(frozen=True)
 class WheelId:
