@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -207,6 +208,25 @@ def test_a_large_mask_holds_for_every_prompt_and_sequence(server):
     assert [choice["text"] for choice in many["choices"]] == ["a"] * 6
     batch = post(server, BATCH, max_tokens=1, **mask).json()
     assert [choice["message"]["content"] for choice in batch["choices"]] == ["a"] * 2
+
+
+@pytest.mark.parametrize("path", [COMPLETIONS, CHAT, RESPONSES, "/invocations"])
+def test_large_biases_that_arrive_together_each_reach_their_own_request(server, path):
+    def first_letter(token, encoding, stream):
+        bias = dict.fromkeys(range(100, 2000), -1) | {token: 1000}
+        lengths = {"max_tokens": 2, "max_output_tokens": 2}
+        reply = post(server, path, stream, ENCODINGS[encoding], logit_bias=bias, **lengths)
+        return re.search(r'"(?:text|content|delta)": ?"(\w)', reply.text)[1]
+
+    with ThreadPoolExecutor(3) as pool:
+        encodings, streams = ["escaped", "raw", "bom"], [False, True, False]
+        assert list(pool.map(first_letter, [A, B, ONE], encodings, streams)) == ["a", "b", "1"]
+
+
+@pytest.mark.parametrize("entry", [{"x": 1}, {2**40: 1}, {VOCABULARY: 1}, {0: "x"}], ids=str)
+def test_one_bad_entry_in_a_large_bias_is_refused(server, entry):
+    reply = post(server, COMPLETIONS, logit_bias=dict.fromkeys(range(1, 2000), 1) | entry)
+    assert "logit_bias" in refusal(reply)
 
 
 def test_a_rendered_request_keeps_its_large_mask(server):

@@ -1,6 +1,9 @@
 """A request's sequences share one mask: in the frontend, on the wire and in the engine."""
 
+import asyncio
 import contextlib
+import contextvars
+import json
 import math
 import pickle
 import random
@@ -12,13 +15,15 @@ import torch
 from vllm import SamplingParams
 from vllm.entrypoints.openai.chat_completion.protocol import BatchChatCompletionRequest
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+from vllm.exceptions import VLLMValidationError
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 from vllm_gemlite.sampling import transport
+from vllm_gemlite.sampling.bias_parsing import take_out_bias
 from vllm_gemlite.sampling.fallback import FallbackToken
 from vllm_gemlite.sampling.masks import SharedMasks
-from vllm_gemlite.sampling.packing import with_packed_mask
+from vllm_gemlite.sampling.packing import parsed_bias, with_packed_mask
 
 MODEL = SimpleNamespace(is_diffusion=False, get_vocab_size=lambda: 50_000)
 MASKS = {
@@ -71,6 +76,30 @@ def test_the_prompts_of_a_request_share_its_masks():
         first, second = (with_packed_mask(params, MODEL).clone() for params in (first, second))
         assert first._mask is second._mask
         assert (first.logit_bias, first.allowed_token_ids) == (None, None)
+
+
+def test_a_bias_that_is_parsed_ahead_is_the_one_that_the_route_would_parse():
+    fields = {"prompt": "é", "vllm_xargs": {"logit_bias": 1}} | MASKS
+    body, bias = asyncio.run(take_out_bias(json.dumps(fields, indent=1).encode()))
+    rest = json.loads(body)
+    assert len(rest["logit_bias"]) == 1
+    with pytest.raises(VLLMValidationError, match="logit_bias"):
+        CompletionRequest(**rest).to_sampling_params(1, {})
+
+    context = contextvars.copy_context()
+    context.run(parsed_bias.set, bias)
+    request = context.run(CompletionRequest, **rest)
+    assert request.logit_bias is bias
+    assert bias.clamped == dict.fromkeys(range(20_000), -1)
+    assert request.model_dump(exclude={"request_id"}) == CompletionRequest(**fields).model_dump(
+        exclude={"request_id"}
+    )
+
+
+@pytest.mark.parametrize("entry", [{"1," * 50_000: 1}, {"1": [1] * 50_000}, {"1": math.nan}])
+def test_an_odd_bias_is_left_to_the_route(entry):
+    body = json.dumps({"logit_bias": MASKS["logit_bias"] | entry}).encode()
+    assert asyncio.run(take_out_bias(body)) == (body, None)
 
 
 @pytest.mark.parametrize("size", [1024, 20_000])

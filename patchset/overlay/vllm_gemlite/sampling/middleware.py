@@ -7,10 +7,11 @@ import time
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from vllm_gemlite.sampling.bias_parsing import ROUTES, take_out_bias
 from vllm_gemlite.sampling.compact import MAX_SMALL
 from vllm_gemlite.sampling.error_replies import error_response, refusing_before_streaming
 from vllm_gemlite.sampling.errors import InvalidRequestError
-from vllm_gemlite.sampling.packing import check_size
+from vllm_gemlite.sampling.packing import SharedBias, check_size, parsed_bias
 from vllm_gemlite.sampling.text import check_json_text
 
 _UPLOADS = ("multipart/", "application/octet-stream")
@@ -33,30 +34,35 @@ class AdmissionMiddleware:
 
         try:
             entries = _count_constraints(body)
-            if entries > MAX_SMALL:
-                await self._wait_for_turn()
             check_json_text(body)
         except InvalidRequestError as error:
             return await error_response(scope, error)(scope, receive, send)
+        if not entries:
+            return await self._app(scope, _replaying(body, receive), send)
 
-        unread: list[Message] = [{"type": "http.request", "body": body}]
+        bias = None
+        if entries > MAX_SMALL:
+            body, bias = await self._parse_in_turn(scope, body)
+        before = parsed_bias.set(bias)
+        try:
+            await refusing_before_streaming(self._app, scope, _replaying(body, receive), send)
+        finally:
+            parsed_bias.reset(before)
 
-        async def receive_again() -> Message:
-            return unread.pop() if unread else await receive()
-
-        if entries:
-            return await refusing_before_streaming(self._app, scope, receive_again, send)
-        return await self._app(scope, receive_again, send)
-
-    async def _wait_for_turn(self) -> None:
-        """Let one large mask be parsed, then leave the event loop to others for as long again.
+    async def _parse_in_turn(self, scope: Scope, body: bytes) -> tuple[bytes, SharedBias | None]:
+        """Let one large mask be parsed at a time, and leave others the event loop for as long.
 
         Parsing holds the interpreter's lock, so a thread would not help.
         """
         await self._turn.acquire()
-        loop, started = asyncio.get_running_loop(), time.monotonic()
-        # This runs when the caller next waits for something, by when its body is parsed.
-        loop.call_soon(lambda: loop.call_later(time.monotonic() - started, self._turn.release))
+        try:
+            if scope["path"].endswith(ROUTES):
+                return await take_out_bias(body)
+            return body, None
+        finally:
+            loop, started = asyncio.get_running_loop(), time.monotonic()
+            # This runs when the caller next waits for something, by when the route has the rest.
+            loop.call_soon(lambda: loop.call_later(time.monotonic() - started, self._turn.release))
 
 
 def _may_have_json(scope: Scope) -> bool:
@@ -75,6 +81,16 @@ async def _read_body(receive: Receive) -> bytes | None:
         chunks.append(message.get("body", b""))
         if not message.get("more_body"):
             return b"".join(chunks)
+
+
+def _replaying(body: bytes, receive: Receive) -> Receive:
+    """Return a `receive` that starts with a body which has already been read."""
+    unread: list[Message] = [{"type": "http.request", "body": body}]
+
+    async def receive_again() -> Message:
+        return unread.pop() if unread else await receive()
+
+    return receive_again
 
 
 def _count_constraints(body: bytes) -> int:

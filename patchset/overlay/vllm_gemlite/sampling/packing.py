@@ -7,6 +7,7 @@ import copy
 import uuid
 from array import array
 from collections.abc import Callable, Collection, Iterable, Mapping
+from contextvars import ContextVar
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
@@ -104,10 +105,17 @@ class SharedBias(_Shared, dict[Any, float]):
         return _pack("logit_bias", self, self.values())
 
 
+PLACEHOLDER = {"parsed ahead of the route": 0.0}
+"""Stands in a body for `parsed_bias`. It is no valid bias, so it cannot be taken for one."""
+parsed_bias = ContextVar[SharedBias | None]("parsed_bias", default=None)
+
+
 def share_if_large(value: object, validate: Callable[[object], object]) -> object:
     """Validate either mask of a request body, and pack a large one now, in the body's turn."""
     if isinstance(value, _Shared):
         return value
+    if value == PLACEHOLDER and parsed_bias.get() is not None:
+        return parsed_bias.get()
     value = validate(value)
     if not isinstance(value, list | dict) or len(value) <= MAX_SMALL:
         return value
