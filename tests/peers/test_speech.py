@@ -19,7 +19,7 @@ PROMPT_TOKENS = 4
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    options = ["--dtype", "float32", "--max-num-seqs", "2"]
+    options = ["--dtype", "float32", "--max-num-seqs", "2", "--max-num-batched-tokens", "4096"]
     options += ["--distributed-executor-backend", UNIPROC]
     folder = tmp_path_factory.mktemp("whisper")
     with serve(folder, "openai/whisper-tiny", *options, env=path_with("routes")) as running:
