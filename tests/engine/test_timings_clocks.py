@@ -5,10 +5,12 @@ import json
 from types import SimpleNamespace
 
 import pytest
+from vllm.entrypoints.openai.completion.protocol import CompletionRequest, CompletionStreamResponse
 from vllm.outputs import CompletionOutput
 from vllm.v1.metrics.stats import RequestStateStats
+from vllm_gemlite.timings.hooks import timed_stream
 
-from vllm_gemlite.timings.completions import timed_chat_stream
+from vllm_gemlite.timings.chunks import ChunkTimer
 from vllm_gemlite.timings.observed import observe_each
 from vllm_gemlite.timings.timer import Counts, Timer
 
@@ -72,6 +74,8 @@ def test_nothing_is_made_up_without_statistics(metrics):
 
 
 class Serving:
+    """A stream that is wrapped, as by the first release's patches and on the audio routes."""
+
     enable_timings = None
 
     def __init__(self, last_event, enable_per_request_metrics=False):
@@ -79,7 +83,7 @@ class Serving:
         self.enable_per_request_metrics = enable_per_request_metrics
         self.produced = 0
 
-    @timed_chat_stream
+    @timed_stream
     async def stream(self, request, result_generator, request_metadata):
         async for _ in result_generator:
             self.produced += 1
@@ -120,10 +124,28 @@ def test_no_timings_after_an_error_or_beside_vllms_own_metrics(serving):
     assert ["timings" in event for _, event in serving.events()] == [False] * 4
 
 
-def test_the_usage_chunk_has_a_copy_inside_its_usage():
-    last = {"choices": [], "usage": {"prompt_tokens": 4}}
-    event = json.loads(Serving(last).events()[2][1].removeprefix("data: "))
-    assert event["usage"] == {"prompt_tokens": 4, "timings": event["timings"]}
+@pytest.mark.parametrize(
+    ("include_usage", "per_token", "expected"),
+    [
+        (False, None, [None, 5]),
+        (True, None, [None, None, 5]),
+        (True, True, [None, 5, 5]),
+    ],
+)
+def test_choices_that_end_in_one_output_are_counted_once(include_usage, per_token, expected):
+    final = output(1, 2, 5)
+    final.prompt_token_ids, final.encoder_prompt_token_ids = [7] * 4, None
+    final.outputs = [CompletionOutput(index, "", [7], None, None) for index in range(2)]
+    request = CompletionRequest(prompt="Hi", n=2, timings_per_token=per_token)
+    timer = ChunkTimer(SimpleNamespace(enable_timings=True), request, include_usage)
+    chunks = [CompletionStreamResponse(model="m", choices=[]) for _ in expected]
+    timer.add_to_finish_chunk(chunks[0], final, generated=2)
+    timer.add_to_finish_chunk(chunks[1], final, generated=3)
+    if include_usage:
+        timer.add_to_usage_chunk(chunks[2])
+    sent = [json.loads(chunk.model_dump_json(exclude_unset=True)) for chunk in chunks]
+    assert [each.get("timings", {}).get("predicted_n") for each in sent] == expected
+    assert (sent[-1]["timings"]["prompt_n"], sent[-1]["timings"]["predicted_per_second"]) == (4, 1)
 
 
 def test_closing_what_is_observed_closes_the_engines_generator():
@@ -142,4 +164,4 @@ def test_closing_what_is_observed_closes_the_engines_generator():
 
 def test_a_renamed_argument_upstream_fails_at_import():
     with pytest.raises(TypeError, match="to take result_generator"):
-        timed_chat_stream(lambda self, request, results, request_metadata: None)
+        timed_stream(lambda self, request, results, request_metadata: None)

@@ -39,6 +39,9 @@ ATTRIBUTES: dict[str, str] = {
     ),
     "vllm_gemlite.embedding.streams:stream": "vllm_gemlite._legacy.host_streams:stream",
     "vllm_gemlite.timings.drafts:send_drafts": "vllm_gemlite._legacy.timings_drafts:send_drafts",
+    "vllm_gemlite.timings.messages:timed_message_stream": (
+        "vllm_gemlite._legacy.timings_messages:timed_message_stream"
+    ),
     "vllm_gemlite.timings.responses:timed_response": (
         "vllm_gemlite._legacy.timings_responses:timed_response"
     ),

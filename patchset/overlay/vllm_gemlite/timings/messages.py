@@ -9,12 +9,11 @@ from typing import ParamSpec
 from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
 
 from vllm_gemlite.timings.binding import binder
-from vllm_gemlite.timings.completions import timed_chat_stream
+from vllm_gemlite.timings.per_token import timed_per_token
 from vllm_gemlite.timings.replies import Reply, timings_in, with_timings
-from vllm_gemlite.timings.sse import Events
+from vllm_gemlite.timings.sse import Events, at_top_level
 
 _P = ParamSpec("_P")
-_CHAT_STREAM = OpenAIServingChat.chat_completion_stream_generator
 
 
 def timed_message(convert: Callable[_P, Reply]) -> Callable[_P, Reply]:
@@ -22,10 +21,9 @@ def timed_message(convert: Callable[_P, Reply]) -> Callable[_P, Reply]:
     return _copying_timings(convert, "generator")
 
 
-def timed_message_stream(method: Callable[_P, Events]) -> Callable[_P, Events]:
-    """Add `timings` to an Anthropic message's server-sent events."""
-    # The end of the line tells this from text that a model wrote, in which JSON escapes it.
-    return timed_chat_stream(method, _CHAT_STREAM, usage_event="event: message_delta\n")
+def timed_message_per_token(method: Callable[_P, Events]) -> Callable[_P, Events]:
+    """Add the values so far to an Anthropic message's events, if the request asks for them."""
+    return timed_per_token(method, like=OpenAIServingChat.chat_completion_stream_generator)
 
 
 def timed_cohere_reply(convert: Callable[_P, Reply]) -> Callable[_P, Reply]:
@@ -33,9 +31,16 @@ def timed_cohere_reply(convert: Callable[_P, Reply]) -> Callable[_P, Reply]:
     return _copying_timings(convert, "response")
 
 
-def timed_cohere_stream(method: Callable[_P, Events]) -> Callable[_P, Events]:
-    """Add `timings` to a Cohere chat's server-sent events."""
-    return timed_chat_stream(method, _CHAT_STREAM, usage_event=None)
+def timed_cohere_end(convert: Callable[_P, str]) -> Callable[_P, str]:
+    """Copy `timings` from a chat's usage chunk to the event that `convert` makes of it."""
+    bind = binder(convert, "usage_chunk")
+
+    @functools.wraps(convert)
+    def timed(*args: _P.args, **kwargs: _P.kwargs) -> str:
+        event, chunk = convert(*args, **kwargs), bind(*args, **kwargs).get("usage_chunk")
+        return event if chunk is None else at_top_level(event, timings_in(chunk))
+
+    return timed
 
 
 def _copying_timings(convert: Callable[_P, Reply], chat: str) -> Callable[_P, Reply]:

@@ -31,7 +31,7 @@ _P = ParamSpec("_P")
 
 def observe_turn(context: ConversationContext, output: RequestOutput) -> None:
     """Show an output to the request's timer, if it has one. Each turn counts as a prompt."""
-    if context.timer is not None:
+    if context.timer is not None and (output.finished or context.timer.per_token):
         context.timer.observe(output, output.request_id)
 
 
@@ -55,7 +55,7 @@ def timed_reply(method: Callable[_P, _Reply]) -> Callable[_P, _Reply]:
 
 
 def timed_stream(method: Callable[_P, _Events]) -> Callable[_P, _Events]:
-    """Add `timings` to a response's events."""
+    """Time a stream, and add the values so far to its events if the request asks for them."""
     bind = binder(method, "self", "request", "context")
 
     @functools.wraps(method)
@@ -66,9 +66,19 @@ def timed_stream(method: Callable[_P, _Events]) -> Callable[_P, _Events]:
             return events
         request: ResponsesRequest = call["request"]
         timer = _ensure_timer(call["context"])
-        return _events_with_timings(events, timer, request.timings_per_token is True)
+        timer.per_token = request.timings_per_token is True
+        return _with_running_timings(events, timer) if timer.per_token else events
 
     return timed
+
+
+def add_to_last_event(event: StreamingResponsesResponse) -> None:
+    """Copy `timings` from the response in a stream's last event to the event's top level.
+
+    llama-swap reads only the top level, and `openai`'s stream helper keeps only the response.
+    """
+    if event.type == "response.completed" or event.type == "response.incomplete":
+        with_timings(event, timings_in(event.response))
 
 
 def _ensure_timer(context: ConversationContext) -> Timer:
@@ -77,13 +87,10 @@ def _ensure_timer(context: ConversationContext) -> Timer:
     return context.timer
 
 
-async def _events_with_timings(events: _Events, timer: Timer, per_token: bool) -> _Events:
+async def _with_running_timings(events: _Events, timer: Timer) -> _Events:
     async with aclosing(events):
         async for event in events:
-            if event.type == "response.completed" or event.type == "response.incomplete":
-                # llama-swap reads only the top level; `openai`'s helper keeps only `response`.
-                yield with_timings(event, timings_in(event.response))
-            elif per_token and event.type.endswith(".delta"):
+            if event.type.endswith(".delta"):
                 yield with_timings(event, timer.so_far())
             else:
                 yield event

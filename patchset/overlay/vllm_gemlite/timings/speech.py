@@ -10,7 +10,7 @@ from typing import ParamSpec
 
 from vllm_gemlite.timings.observed import Outputs, observe_each
 from vllm_gemlite.timings.replies import Reply, with_timings
-from vllm_gemlite.timings.sse import Events, timed_events
+from vllm_gemlite.timings.sse import Events, with_final_timings
 from vllm_gemlite.timings.timer import Timer
 
 _P = ParamSpec("_P")
@@ -28,7 +28,7 @@ class SpeechTimer:
         """Return a method that makes the same server-sent events, with `timings`."""
 
         def timed(*args: _P.args, **kwargs: _P.kwargs) -> Events:
-            return timed_events(method(*args, **kwargs), self._timer, self._timer.so_far)
+            return with_final_timings(method(*args, **kwargs), self._timer, self._timer.so_far)
 
         return timed if self._enabled else method
 

@@ -15,19 +15,25 @@ _END = "}\n\n"
 _USAGE = '"usage":{'
 
 
-async def timed_events(
-    events: Events,
-    timer: Timer,
-    final: Callable[[], Timings | None],
-    *,
-    per_token: bool = False,
-    usage_event: str | None = None,
-) -> Events:
-    """Yield the events, with `final()` at the top level of the last one that has JSON.
+def at_top_level(text: str, timings: Timings | None) -> str:
+    """Return a JSON object, or an event that ends in one, with `timings` as its last field."""
+    if timings is None:
+        return text
+    start, brace, end = text.rpartition("}")
+    return f"{start},{_field(timings)}{brace}{end}"
 
-    A closing event that contains the text `usage_event` gets a copy inside its `usage`, which is
-    what the stream helpers of client libraries keep. Proxies read only the top level.
-    """
+
+def in_usage(text: str, timings: Timings | None) -> str:
+    """Return a JSON object with `timings` inside its `usage`."""
+    if timings is None:
+        return text
+    return text.replace(_USAGE, f"{_USAGE}{_field(timings)},", 1)
+
+
+async def with_final_timings(
+    events: Events, timer: Timer, final: Callable[[], Timings | None]
+) -> Events:
+    """Yield the events, with `final()` in the last one that has JSON."""
     # Once the engine is done the remaining events follow at once, so holding them back until we
     # know which is the last delays nothing.
     tail = []
@@ -35,28 +41,27 @@ async def timed_events(
         async for event in events:
             if timer.finished:
                 tail.append(event)
-            elif per_token and _has_tokens(event) and (running := timer.so_far()):
-                yield _at_top_level(event, _field(running))
             else:
                 yield event
     last = _last_json_event(tail)
-    if last is not None and (timings := final()):
-        field = _field(timings)
-        for position, event in enumerate(tail):
-            if usage_event is not None and usage_event in event:
-                tail[position] = event.replace(_USAGE, f"{_USAGE}{field},", 1)
-            if position == last or (per_token and _has_tokens(event)):
-                tail[position] = _at_top_level(tail[position], field)
+    if last is not None:
+        tail[last] = at_top_level(tail[last], final())
     for event in tail:
         yield event
 
 
+async def with_running_timings(events: Events, timer: Timer) -> Events:
+    """Yield the events, with the values so far in each that brings tokens and has none."""
+    async with aclosing(events):
+        async for event in events:
+            if event.endswith(_END) and _needs_running_timings(_data(event)):
+                yield at_top_level(event, timer.so_far())
+            else:
+                yield event
+
+
 def _field(timings: Timings) -> str:
     return f'"timings":{to_json(timings).decode()}'
-
-
-def _at_top_level(event: str, field: str) -> str:
-    return f"{event.removesuffix(_END)},{field}{_END}"
 
 
 def _last_json_event(events: list[str]) -> int | None:
@@ -68,14 +73,13 @@ def _last_json_event(events: list[str]) -> int | None:
     return None
 
 
-def _has_tokens(event: str) -> bool:
-    """Return whether the event brings tokens.
+def _needs_running_timings(data: dict[str, Any]) -> bool:
+    """Return whether an event brings tokens and has no `timings`.
 
-    A chat's opening role does not, nor do Anthropic's block boundaries, usage or an error.
+    A chat's opening role brings none, nor do Anthropic's block boundaries, usage or an error.
     """
-    if not event.endswith(_END):
+    if "timings" in data:
         return False
-    data = _data(event)
     if "choices" not in data:
         return data.get("type") == "content_block_delta"
     deltas = [choice.get("delta", {}) for choice in data["choices"]]

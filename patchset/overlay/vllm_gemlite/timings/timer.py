@@ -34,6 +34,8 @@ class Timer:
         self._sequences: dict[tuple[Hashable, int], RequestStateStats | None] = {}
         self._computed: dict[Hashable, dict[int, int]] = {}
         """For a prompt with `n` above 1, how many of its tokens each sequence computed."""
+        self.per_token = False
+        """Whether running values are wanted, for a caller that cannot see the request."""
         self.finished = False
         """Whether the engine has produced its last output for every prompt."""
 
@@ -50,11 +52,14 @@ class Timer:
             self._unfinished -= 1
         self.finished = self._unfinished <= 0
 
+    def prompt_tokens(self) -> int:
+        """Return the total length of the prompts that it has seen."""
+        return sum(map(_length, self._prompts.values()))
+
     def so_far(self) -> Timings | None:
         """Return the running values, by the engine's own counts."""
-        prompt = sum(map(_length, self._prompts.values()))
         generated = sum(s.num_generation_tokens for s in self._sequences.values() if s)
-        return self.timings(Counts(prompt, generated))
+        return self.timings(Counts(self.prompt_tokens(), generated))
 
     def final(self, usage: UsageInfo | None) -> Timings | None:
         """Return the values for a reply's `usage`, or None if the request was cut short."""
@@ -64,22 +69,24 @@ class Timer:
 
     def timings(self, counts: Counts) -> Timings | None:
         """Return the fields for these token counts, or None if the engine kept no statistics."""
-        sequences = [
-            stats
-            for stats in self._sequences.values()
-            if stats is not None and 0 < stats.scheduled_ts <= stats.first_token_ts
-        ]
-        if not sequences or len(sequences) < len(self._sequences):
+        if not self._sequences:
             return None
-        prompt_ms = 1000 * _covered((s.scheduled_ts, s.first_token_ts) for s in sequences)
-        total_ms = 1000 * _covered((s.scheduled_ts, s.last_token_ts) for s in sequences)
-        predicted_ms = max(total_ms - prompt_ms, _SHORTEST_MS)
+        prefills, runs, drafted, accepted = [], [], 0, 0
+        for stats in self._sequences.values():
+            if stats is None or not 0 < stats.scheduled_ts <= stats.first_token_ts:
+                return None
+            prefills.append((stats.scheduled_ts, stats.first_token_ts))
+            runs.append((stats.scheduled_ts, stats.last_token_ts))
+            drafted += stats.drafts[0]
+            accepted += stats.drafts[1]
+        prompt_ms = 1000 * _covered(prefills)
+        predicted_ms = max(1000 * _covered(runs) - prompt_ms, _SHORTEST_MS)
 
-        cache_n = sum(output.num_cached_tokens or 0 for output in self._prompts.values())
+        cache_n, repeated = self._cached_and_repeated()
         prompt_n = counts.prompt - cache_n
-        computed = prompt_n + self._repeated_tokens()
+        computed = prompt_n + repeated
         # A sequence's first token comes out of the prompt's last step, and costs no time here.
-        steps = max(counts.generated - len(sequences), 0)
+        steps = max(counts.generated - len(runs), 0)
         timings: Timings = {
             "cache_n": cache_n,
             "prompt_n": prompt_n,
@@ -91,20 +98,23 @@ class Timer:
             "predicted_per_token_ms": _ratio(predicted_ms, steps),
             "predicted_per_second": _ratio(1000 * steps, predicted_ms),
         }
-        drafted = sum(stats.drafts[0] for stats in sequences)
         if drafted:
             timings["draft_n"] = drafted
-            timings["draft_n_accepted"] = sum(stats.drafts[1] for stats in sequences)
+            timings["draft_n_accepted"] = accepted
         return timings
 
-    def _repeated_tokens(self) -> int:
-        """Return the prompt tokens computed beyond `usage`, which counts a prompt once."""
-        repeated = 0
-        for prompt, by_sequence in self._computed.items():
-            output = self._prompts[prompt]
-            counted = _length(output) - (output.num_cached_tokens or 0)
-            repeated += sum(by_sequence.values()) - counted
-        return repeated
+    def _cached_and_repeated(self) -> tuple[int, int]:
+        """Return the prompt tokens found in the cache, and those computed beyond `usage`'s count.
+
+        `usage` counts a prompt once, however many sequences computed it.
+        """
+        cached = repeated = 0
+        for prompt, output in self._prompts.items():
+            hits = output.num_cached_tokens or 0
+            cached += hits
+            if prompt in self._computed:
+                repeated += sum(self._computed[prompt].values()) - (_length(output) - hits)
+        return cached, repeated
 
 
 def _length(output: RequestOutput) -> int:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, ParamSpec
 
 from vllm_gemlite.timings.binding import binder
 from vllm_gemlite.timings.observed import Observed
-from vllm_gemlite.timings.sse import Events, timed_events
+from vllm_gemlite.timings.sse import Events, with_final_timings
 from vllm_gemlite.timings.timer import Timer
 
 if TYPE_CHECKING:
@@ -32,6 +32,6 @@ def timed_token_stream(method: Callable[_P, Events]) -> Callable[_P, Events]:
         timer, every_output = Timer(), request.sampling_params.n > 1
         call["result_generator"] = Observed(call["result_generator"], timer, every_output)
         events = method(**call)  # type: ignore[call-arg]
-        return timed_events(events, timer, lambda: timer.final(metadata.final_usage_info))
+        return with_final_timings(events, timer, lambda: timer.final(metadata.final_usage_info))
 
     return timed
