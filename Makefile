@@ -85,6 +85,7 @@ benchmark: .venv/dev
 	$(BIN)/python benchmarks/rebase_success.py
 	$(FORK) run -- python benchmarks/gpu/kernel_cost.py
 	$(FORK) run -- python benchmarks/engine/quantizer_memory.py
+	$(FORK) sync
 	$(FORK) run -- python benchmarks/engine/timings_cost.py
 	$(FORK) run -- python benchmarks/engine/stream_speed.py
 	$(FORK) run -- python benchmarks/engine/mask_stall.py

@@ -1,171 +1,248 @@
 """What `timings` adds to the frontend's processor time per request.
 
-One server answers in turn with its hooks, and with upstream's own methods in their place. Its
-engine's outputs are replayed, so that the model's time and noise stay out of the measurement.
+One server answers three requests at a time: one with our methods, two with those in `upstream/`.
+The engine's outputs are replayed to them a token at a time, and each such step is timed. Whatever
+else loads the machine therefore slows all three alike, and a step that it interrupts is an outlier
+that a median ignores. The second stock request is the control, whose true ratio is 1.
+
+A request's first and last steps are few and noisy, so requests of two tokens give more samples.
 """
 
 import asyncio
+import copy
+import functools
+import http.client
+import importlib.util
+import inspect
+import itertools
 import json
+import math
+import operator
+import random
 import socket
 import statistics
 import sys
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
-from contextlib import contextmanager
-from types import SimpleNamespace
-from typing import Any
+from collections import defaultdict
+from collections.abc import Awaitable
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeVar
 
-import requests
 import uvicorn
-from vllm.engine.protocol import EngineClient
+import uvloop
+from fastapi import FastAPI
+from starlette.types import Receive, Scope, Send
 from vllm.entrypoints.common.cli_args import make_arg_parser
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.api_server.entry import build_async_engine_client
 from vllm.entrypoints.launchers.app import build_app
-from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionResponse
-from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
-from vllm.entrypoints.serve.engine.protocol import UsageInfo
-from vllm.outputs import RequestOutput
-from vllm.sampling_params import RequestOutputKind, SamplingParams
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1 import engine as messages
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from vllm_gemlite.timings.completions import timed_chat, timed_chat_stream
-
+UPSTREAM = Path(__file__).parents[2] / "upstream"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = 128
-HOOKED = ["chat_completion_stream_generator", "chat_completion_full_generator"]
+STEPS = {"admission": 1, "first token": 1, "token": TOKENS - 2, "last token": 1}
+"""How often a request takes each kind of step."""
+SHORT_ROUNDS_PER_LONG = 10
+HEADERS = {"Content-Type": "application/json"}
+PROMPT = "Tell me a story."
+CHAT = {"messages": [{"role": "user", "content": PROMPT}], "max_tokens": TOKENS}
+
+Order = tuple[int, ...]
+ORDERS = list(itertools.permutations(range(3)))
+"""Whichever request goes first warms the caches for the others, so each order has equal weight."""
+
+_T = TypeVar("_T")
 
 
-def replay_instead(engine: EngineClient) -> None:
-    """Answer each request with fixed tokens, without the engine core."""
-    assert isinstance(engine, AsyncLLM)
-    core, tasks = engine.engine_core, set()
-
-    async def replay(request: messages.EngineCoreRequest) -> None:
-        kinds = messages.EngineCoreEventType
-        events = [messages.EngineCoreEvent.new_event(k) for k in (kinds.QUEUED, kinds.SCHEDULED)]
-        for position in range(TOKENS):
-            output = messages.EngineCoreOutput(request.request_id, [1000 + position])
-            output.events = events if position == 0 else None
-            if position == TOKENS - 1:
-                output.finish_reason = messages.FinishReason.LENGTH
-            core.outputs_queue.put_nowait(messages.EngineCoreOutputs(outputs=[output]))
-            for _ in range(3):  # Let the token reach the socket, or vLLM merges it with the next.
-                await asyncio.sleep(0)
-
-    async def add_request(request: messages.EngineCoreRequest) -> None:
-        tasks.add(task := asyncio.create_task(replay(request)))
-        task.add_done_callback(tasks.discard)
-
-    core.add_request_async = add_request
+@dataclass(frozen=True)
+class Route:
+    path: str
+    handler: str
+    """Its name in the application's state."""
+    body: dict[str, Any]
 
 
-@contextmanager
-def upstreams_methods(handler: OpenAIServingChat) -> Iterator[None]:
-    """Take the decorators off the handler's methods for a while."""
-    for name in HOOKED:
-        setattr(handler, name, getattr(handler, name).__wrapped__.__get__(handler))
-    yield
-    for name in HOOKED:
-        delattr(handler, name)
+ROUTES = [
+    Route("/v1/chat/completions", "openai_serving_chat", CHAT),
+    Route("/v1/completions", "openai_serving_completion", {"prompt": PROMPT, "max_tokens": TOKENS}),
+    Route("/v1/responses", "openai_serving_responses", {"input": PROMPT}),
+    Route("/v1/messages", "anthropic_serving_messages", CHAT),
+]
 
 
-async def cost(url: str, stream: bool, has_timings: bool) -> float:
-    """Return the frontend's processor seconds for one request."""
-    chat = [{"role": "user", "content": "Tell me a story."}]
-    body: dict[str, Any] = {"messages": chat, "stream": stream, "max_tokens": TOKENS}
-    started = time.thread_time()
-    reply = await asyncio.to_thread(requests.post, url, json=body)
-    seconds = time.thread_time() - started
-    if not reply.ok or ('"timings"' in reply.text) != has_timings:
-        sys.exit(f"Unexpected reply: {reply.text[-500:]}")
-    return seconds
+class Frontend:
+    """The real application and engine client, with replayed tokens in place of the engine core."""
+
+    def __init__(self, app: FastAPI, engine: AsyncLLM) -> None:
+        self.app = app
+        self._core = engine.engine_core
+        self._added: asyncio.Queue[messages.EngineCoreRequest] = asyncio.Queue()
+        self._answered = asyncio.Semaphore(0)
+        self._core.add_request_async = self._added.put
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.app(scope, receive, send)
+        self._answered.release()
+
+    async def admit(self) -> str:
+        """Let the request that was just sent reach the engine, and return its id."""
+        request = await self._added.get()
+        await asyncio.sleep(0)
+        return request.request_id
+
+    async def replay(self, request_id: str, position: int, is_last: bool) -> None:
+        """Send one token, and wait until the frontend has dealt with it."""
+        output = messages.EngineCoreOutput(request_id, [1000 + position])
+        if position == 0:
+            kinds = messages.EngineCoreEventType.QUEUED, messages.EngineCoreEventType.SCHEDULED
+            output.events = [messages.EngineCoreEvent.new_event(kind) for kind in kinds]
+        if is_last:
+            output.finish_reason = messages.FinishReason.LENGTH
+        self._core.outputs_queue.put_nowait(messages.EngineCoreOutputs(outputs=[output]))
+        await asyncio.sleep(0)  # The output processor runs,
+        await asyncio.sleep(0)  # and then the request's own task.
+        if output.finished:
+            await self._answered.acquire()
 
 
-async def hooks_alone(engine: EngineClient, handler: OpenAIServingChat, stream: bool) -> float:
-    """Return the seconds that the hooks add to a method that does nothing else: far less noisy."""
-    kind = RequestOutputKind.DELTA if stream else RequestOutputKind.FINAL_ONLY
-    params = SamplingParams(max_tokens=TOKENS, output_kind=kind)
-    outputs = [output async for output in engine.generate("Hi", params, f"alone-{stream}")]
-    usage = UsageInfo(prompt_tokens=1, completion_tokens=TOKENS)
-    request = SimpleNamespace(timings_per_token=None, n=1, final_usage_info=usage)
+def load_stock(module: str) -> ModuleType:
+    """Return a private copy of a module, as upstream wrote it."""
+    path = UPSTREAM.joinpath(*module.split(".")).with_suffix(".py")
+    spec = importlib.util.spec_from_file_location(module, path)
+    assert spec is not None
+    assert spec.loader is not None
+    stock = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(stock)
+    return stock
 
-    async def recorded() -> AsyncIterator[RequestOutput]:
-        if stream:
-            for _ in range(TOKENS - 1):
-                yield outputs[0]
-        yield outputs[-1]
 
-    async def events(
-        self: object,
-        request: object,
-        result_generator: AsyncIterator[RequestOutput],
-        request_metadata: object,
-    ) -> AsyncGenerator[str, None]:
-        async for _ in result_generator:
-            yield 'data: {"choices":[]}\n\n'
+def stock_methods(handler: type) -> dict[str, object]:
+    """Return upstream's version of each method that our patches change."""
+    load = functools.cache(load_stock)
+    methods = {}
+    for name, method in inspect.getmembers(handler, inspect.isfunction):
+        if "vllm_gemlite.timings" in inspect.getsource(sys.modules[method.__module__]):
+            stock = operator.attrgetter(method.__qualname__)(load(method.__module__))
+            if inspect.getsource(stock) != inspect.getsource(method):
+                methods[name] = stock
+    return methods
 
-    async def reply(
-        self: object, result_generator: AsyncIterator[RequestOutput]
-    ) -> ChatCompletionResponse:
-        async for _ in result_generator:
-            pass
-        return ChatCompletionResponse(model=MODEL, choices=[], usage=usage)
 
-    async def seconds(method: Callable[..., Any]) -> float:
-        started = time.perf_counter()
-        if stream:
-            async for _ in method(handler, request, recorded(), request):
-                pass
-        else:
-            json.dumps((await method(handler, recorded())).model_dump())
-        return time.perf_counter() - started
+class Contender:
+    """A copy of a handler, with a connection of its own and the time that its requests took."""
 
-    async def least(method: Callable[..., Any]) -> float:
-        return min([await seconds(method) for _ in range(500)])
+    def __init__(self, handler: object, port: int, is_ours: bool) -> None:
+        methods = {} if is_ours else stock_methods(type(handler))
+        self.handler = copy.copy(handler)
+        self.handler.__class__ = type("Copy", (type(handler),), methods)
+        self.is_ours = is_ours
+        self.connection = http.client.HTTPConnection("127.0.0.1", port, timeout=60)
+        self.seconds: defaultdict[tuple[str, Order], list[float]] = defaultdict(list)
+        """The processor's seconds for a step, in each of the rounds that had that order."""
 
-    if stream:
-        return await least(timed_chat_stream(events)) - await least(events)
-    return await least(timed_chat(reply)) - await least(reply)
+    async def time(self, step: str, order: Order, work: Awaitable[_T]) -> _T:
+        started = time.thread_time()
+        result = await work
+        self.seconds[step, order].append(time.thread_time() - started)
+        return result
+
+    def check_reply(self, events: int) -> None:
+        text = self.connection.getresponse().read().decode()
+        # vLLM merges the tokens that wait for a request, which would hide the cost of each.
+        is_merged = text.count("data: ") < events
+        if is_merged or ('"timings"' in text) != self.is_ours:
+            sys.exit(f"Unexpected reply: {text[-500:]}")
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Our handler, the stock one and the control, on one kind of request."""
+
+    frontend: Frontend
+    route: Route
+    stream: bool
+    contenders: list[Contender]
+
+    async def run(self, rounds: int) -> None:
+        """Replace the contenders' times with those of so many long rounds, and their short ones."""
+        for contender in self.contenders:
+            contender.seconds.clear()
+        lengths = [TOKENS] + [2] * SHORT_ROUNDS_PER_LONG
+        plan = list(itertools.product(ORDERS, lengths)) * math.ceil(rounds / len(ORDERS))
+        for order, tokens in random.sample(plan, len(plan)):
+            await self._run_round(order, tokens)
+
+    async def _run_round(self, order: Order, tokens: int) -> None:
+        body = json.dumps(self.route.body | {"model": MODEL, "stream": self.stream}).encode()
+        request_ids = {}
+        for contender in (self.contenders[number] for number in order):
+            self.frontend.app.state[self.route.handler] = contender.handler
+            contender.connection.request("POST", self.route.path, body, HEADERS)
+            request_ids[contender] = await contender.time("admission", order, self.frontend.admit())
+        steps = ["first token", *["token"] * (tokens - 2), "last token"]
+        for position, step in enumerate(steps):
+            for contender, request_id in request_ids.items():
+                work = self.frontend.replay(request_id, position, is_last=step == "last token")
+                await contender.time(step, order, work)
+        for contender in self.contenders:
+            contender.check_reply(events=tokens if self.stream else 0)
+
+
+def typical_seconds(contender: Contender) -> float:
+    """Return a request's time: the sum of its steps' medians, averaged over the orders."""
+    medians = (STEPS[step] * statistics.median(s) for (step, _), s in contender.seconds.items())
+    return sum(medians) / len(ORDERS)
+
+
+def ratio(contender: Contender, stock: Contender) -> str:
+    """Return the ratio and its 95% margin, from the median difference at each kind of step."""
+    added, margins = 0.0, []
+    for (step, order), seconds in contender.seconds.items():
+        differences = list(map(operator.sub, seconds, stock.seconds[step, order]))
+        low, median, high = statistics.quantiles(differences, n=4)
+        added += STEPS[step] * median
+        margins.append(STEPS[step] * 1.82 * (high - low) / math.sqrt(len(differences)))
+    whole = len(ORDERS) * typical_seconds(stock)
+    return f"{1 + added / whole:.4f} ± {math.hypot(*margins) / whole:.4f}"
+
+
+async def compare(frontend: Frontend, port: int, route: Route, stream: bool, rounds: int) -> None:
+    handler = frontend.app.state[route.handler]
+    ours, stock, control = (Contender(handler, port, is_ours) for is_ours in (True, False, False))
+    comparison = Comparison(frontend, route, stream, [ours, stock, control])
+    await comparison.run(len(ORDERS))  # To warm up.
+    await comparison.run(rounds)
+    frontend.app.state[route.handler] = handler
+    print(
+        f"{route.path:21} {'streamed' if stream else 'whole':8} {ratio(ours, stock)} times",
+        f"stock's {1000 * typical_seconds(stock):.1f} ms; control {ratio(control, stock)}",
+        flush=True,
+    )
 
 
 async def main(rounds: int) -> None:
+    if not (UPSTREAM / "vllm").is_dir():
+        sys.exit("upstream/ is empty. Run `vllm-fork sync`.")
     args = make_arg_parser(FlexibleArgumentParser()).parse_args(["--model", MODEL])
     async with build_async_engine_client(args) as engine:
+        assert isinstance(engine, AsyncLLM)
         tasks = await engine.get_supported_tasks()
         app = build_app(args, tasks, engine.model_config)
         await init_app_state(engine, app.state, args, tasks)
-        replay_instead(engine)
+        frontend = Frontend(app, engine)
         listener = socket.create_server(("127.0.0.1", 0))
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1/chat/completions"
-        server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
+        server = uvicorn.Server(uvicorn.Config(frontend, log_level="warning"))
         serving = asyncio.create_task(server.serve([listener]))
-
-        for stream in (True, False):
-            ratios, stock = [], []
-            for number in range(rounds):
-                seconds = {}
-                for is_ours in (True, False) if number % 2 else (False, True):
-                    if is_ours:
-                        seconds[True] = await cost(url, stream, True)
-                        continue
-                    with upstreams_methods(app.state.openai_serving_chat):
-                        seconds[False] = await cost(url, stream, False)
-                ratios.append(seconds[True] / seconds[False])
-                stock.append(seconds[False])
-            low, median, high = statistics.quantiles(ratios, n=4)
-            margin = 1.57 * (high - low) / rounds**0.5
-            print(
-                f"{'streamed' if stream else 'whole'}: {median:.4f} ± {margin:.4f} times stock's "
-                f"{1000 * statistics.median(stock):.1f} ms, for {TOKENS} tokens"
-            )
-            added = await hooks_alone(engine, app.state.openai_serving_chat, stream)
-            print(f"  the hooks alone: {1e6 * added:.0f} us, {added / min(stock):.2%} of its least")
+        for stream, route in itertools.product((True, False), ROUTES):
+            await compare(frontend, listener.getsockname()[1], route, stream, rounds)
         server.should_exit = True
         await serving
 
 
 if __name__ == "__main__":
-    asyncio.run(main(int(sys.argv[1]) if sys.argv[1:] else 1000))
+    uvloop.run(main(int(sys.argv[1]) if sys.argv[1:] else 120))
