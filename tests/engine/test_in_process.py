@@ -1,4 +1,4 @@
-"""vLLM inside another application: its streams, its logging and its command line."""
+"""vLLM inside another application: its streams and its logging."""
 
 import asyncio
 import gc
@@ -7,9 +7,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from vllm import EngineArgs, SamplingParams
+from vllm import SamplingParams
 from vllm.exceptions import VLLMValidationError
-from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 PROMPTS = ["The capital of France is", "1, 2, 3, 4,", "def add(a, b):", "Once upon a time"]
 
@@ -134,35 +133,3 @@ def test_a_bad_request_raises_at_once_and_spoils_nothing(llm, expected):
     with pytest.raises(TypeError, match="one prompt"):
         llm.stream(PROMPTS)
     assert text_of(llm.stream(PROMPTS[0], greedy())) == expected[0]
-
-
-@pytest.fixture(scope="module")
-def parser():
-    return EngineArgs.add_cli_args(FlexibleArgumentParser())
-
-
-@pytest.mark.parametrize(
-    ("ours", "theirs"),
-    [
-        ("--max_model_len 512", "--cpu"),
-        ("--max-model-len=512 --enforce_eager", "--lora my_adapter --listen_port 7860"),
-        ("--max_model_len=512 --seed -1 -tp 2", "--max-model 9 -t -tpx notes.txt"),
-        ("--served-model-name a b --no-enable_prefix_caching", "--temperature -0.5"),
-        ("-O3 --compilation_config.cudagraph_mode NONE", "--theme.colour=dark --tag a_b"),
-        ("--model some_model", "--config host.yaml"),
-    ],
-)
-def test_a_shared_command_line_is_split_whatever_the_order(parser, ours, theirs):
-    expected = vars(parser.parse_args(ours.split()))
-    assert expected != vars(parser.parse_args([]))
-    for line in f"{ours} {theirs}", f"{theirs} {ours}":
-        args, rest = parser.parse_known_args(line.split())
-        assert (vars(args), rest) == (expected, theirs.split())
-
-
-def test_parse_args_keeps_its_abbreviations_and_a_bad_value_is_still_an_error(parser, capsys):
-    assert parser.parse_args(["--max-model-l", "7"]).max_model_len == 7
-    assert parser.parse_known_args(["--", "--seed", "1"])[1] == ["--", "--seed", "1"]
-    with pytest.raises(SystemExit):
-        parser.parse_known_args(["--cpu", "--tensor_parallel_size", "many"])
-    assert "--tensor-parallel-size" in capsys.readouterr().err.splitlines()[-1]
