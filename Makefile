@@ -33,6 +33,7 @@ test-long: .venv/dev $(PEERS)
 	$(FORK) run --for 0.33.0 --only timings --with pytest -- pytest tests/engine/timings_alone.py
 	$(ENGINE) python -m low_bit.sweep 1000 6200
 	$(ENGINE) python -m low_bit.int4_sweep 1000 2200
+	INTERRUPTS=1000 $(ENGINE) pytest tests/engine/test_isolated_calls.py
 	GEMLITE_LONG=1 $(ENGINE) pytest -s tests/engine/test_gemlite_compiling.py
 	HF_HUB_OFFLINE=1 $(ENGINE) python -m architectures
 	$(ENGINE) python -m architecture_weights

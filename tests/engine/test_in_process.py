@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from vllm import SamplingParams
 from vllm.exceptions import VLLMValidationError
+from vllm.sampling_params import BeamSearchParams
 
 PROMPTS = ["The capital of France is", "1, 2, 3, 4,", "def add(a, b):", "Once upon a time"]
 
@@ -83,6 +84,20 @@ def test_streams_in_many_threads_keep_apart_from_each_other_and_from_generate(ll
         streamed = pool.map(lambda prompt: text_of(llm.stream(prompt, greedy())), PROMPTS * 4)
         assert list(streamed) == expected * 4
         assert generated.result() == expected
+
+
+def test_chats_and_beam_searches_in_threads_keep_apart(llm):
+    def chat(prompt):
+        return text_of(llm.chat([{"role": "user", "content": prompt}], greedy(2), use_tqdm=False))
+
+    def search(prompt):
+        (output,) = llm.beam_search([{"prompt": prompt}], BeamSearchParams(2, max_tokens=2))
+        return output.sequences[0].text
+
+    calls = [(call, prompt) for call in (chat, search) for prompt in PROMPTS[:2]]
+    with ThreadPoolExecutor(len(calls)) as pool:
+        together = [pool.submit(*each) for each in calls]
+    assert [each.result() for each in together] == [call(prompt) for call, prompt in calls]
 
 
 def test_the_engine_can_be_called_from_inside_its_own_step(llm, expected, monkeypatch):

@@ -20,6 +20,6 @@ def stream(self: LLM, *args: Any, **kwargs: Any) -> streams.Stream:
     """Turn the engine into a `SharedEngine` at the first stream."""
     with _converting:
         if not isinstance(self.llm_engine, SharedEngine):
-            SharedEngine.init_streams(cast(SharedEngine, self.llm_engine))
+            SharedEngine.start_sharing(cast(SharedEngine, self.llm_engine))
             self.llm_engine.__class__ = SharedEngine
     return streams.stream(self, *args, **kwargs)

@@ -2,47 +2,47 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import weakref
-from collections import deque
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
+from vllm.outputs import RequestOutput
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-from vllm_gemlite.host.shared_engine import SharedEngine
+from vllm_gemlite.host.shared_engine import Reader, SharedEngine
 
 if TYPE_CHECKING:
     from vllm.entrypoints.llm import LLM
     from vllm.inputs import PromptType
     from vllm.lora.request import LoRARequest
-    from vllm.outputs import RequestOutput
 
 
 class Stream:
     """An iterator over one request's outputs, each with the text and tokens that are new."""
 
-    def __init__(
-        self, engine: SharedEngine, request_id: str, outputs: deque[RequestOutput]
-    ) -> None:
+    def __init__(self, engine: SharedEngine, reader: Reader) -> None:
         self._engine = engine
-        self._request_id = request_id
-        self._outputs = outputs
-        weakref.finalize(self, engine.close_stream_soon, request_id).atexit = False
+        self._reader = reader
+        weakref.finalize(self, engine.close_soon, reader).atexit = False
 
     def __iter__(self) -> Stream:
         return self
 
     def __next__(self) -> RequestOutput:
-        self._engine.wait_for_output(self._request_id, self._outputs)
+        """Return the next output. An exception closes the stream, as it does a generator."""
         try:
-            return self._outputs.popleft()
-        except IndexError:
-            raise StopIteration from None
+            self._engine.wait_for_output(self._reader)
+            with contextlib.suppress(IndexError):
+                return cast(RequestOutput, self._reader.outputs.popleft())
+        except BaseException:
+            self.close()
+            raise
+        raise StopIteration
 
     def close(self) -> None:
         """Abort the request. Any thread may call this."""
-        self._engine.close_stream(self._request_id)
-        self._outputs.clear()
+        self._engine.close(self._reader)
 
     def __enter__(self) -> Stream:
         return self
@@ -76,9 +76,17 @@ def stream(
     engine = self.llm_engine
     if not isinstance(engine, SharedEngine):
         raise TypeError("LLM.stream() needs the engine that LLM made, but it has been replaced.")
-    with engine.locked():  # Tokenizers are not thread-safe either.
+
+    def add() -> None:
         request_id = str(next(self.request_counter))
         rendered = self._preprocess_cmpl_one(prompt, tokenization_kwargs, mm_processor_kwargs)
-        lora_request = self._resolve_mm_lora(rendered, lora_request)
-        outputs = engine.open_stream(request_id, rendered, params, lora_request, priority)
-    return Stream(engine, request_id, outputs)
+        lora = self._resolve_mm_lora(rendered, lora_request)
+        engine.add_request(request_id, rendered, params, lora_request=lora, priority=priority)
+
+    reader = Reader()
+    try:
+        engine.run(lambda: reader.run(add))
+        return Stream(engine, reader)
+    except BaseException:
+        engine.close(reader)
+        raise
