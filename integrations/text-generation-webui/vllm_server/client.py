@@ -6,7 +6,7 @@ import json
 import socket
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 _CONNECT_SECONDS = 10
@@ -15,6 +15,18 @@ _POLL_SECONDS = 0.05
 
 class ServerError(RuntimeError):
     """vLLM cannot be reached, or has refused a request."""
+
+
+class BadRequestError(ServerError):
+    """vLLM has found fault with what a request holds."""
+
+
+class Card(NamedTuple):
+    """What the server says of one of its models."""
+
+    name: str
+    context_length: int
+    source: str | None
 
 
 class Server:
@@ -29,14 +41,15 @@ class Server:
         if api_key:
             self._headers["Authorization"] = f"Bearer {api_key}"
 
-    def model(self, name: str) -> tuple[str, int]:
-        """Return a model's name and context length; without a name, those of the first."""
+    def model(self, name: str) -> Card:
+        """Return a model's card; without a name, that of the first."""
         with self._call("/v1/models") as reply:
             cards = {card["id"]: card for card in json.load(reply)["data"]}
         name = name or next(iter(cards), "")
         if name not in cards:
             raise ServerError(f"{self._url} has no model {name!r}. It has: {', '.join(cards)}.")
-        return name, cards.get(cards[name].get("parent"), cards[name])["max_model_len"]
+        base = cards.get(cards[name].get("parent"), cards[name])
+        return Card(name, base["max_model_len"], base.get("root"))
 
     def tokenize(self, model: str, text: str, add_bos: bool) -> list[int]:
         """Return the ids of the text's tokens."""
@@ -44,10 +57,27 @@ class Server:
         with self._call("/tokenize", body) as reply:
             return list(json.load(reply)["tokens"])
 
-    def complete(self, body: dict[str, Any], is_stopped: Callable[[], bool]) -> Iterator[str]:
-        """Yield pieces of text. Once `is_stopped()`, hang up, which aborts the request."""
+    def tokenize_chat(self, model: str, chat: dict[str, Any]) -> list[int]:
+        """Return the prompt that the server's own template makes of a chat request's fields."""
+        with self._call("/tokenize", {"model": model} | chat) as reply:
+            return list(json.load(reply)["tokens"])
+
+    def detokenize(self, model: str, tokens: list[int]) -> str:
+        """Return the text of the tokens, special ones included."""
+        with self._call("/detokenize", {"model": model, "tokens": tokens}) as reply:
+            return str(json.load(reply)["prompt"])
+
+    def complete(
+        self, body: dict[str, Any], is_stopped: Callable[[], bool]
+    ) -> Iterator[tuple[str, int]]:
+        """Yield each piece of text, with the number of tokens so far.
+
+        Once `is_stopped()`, hang up, which aborts the request.
+        """
+        counted = {"include_usage": True, "continuous_usage_stats": True}
+        body = body | {"stream": True, "stream_options": counted}
         try:
-            with self._call("/v1/completions", body | {"stream": True}, is_stopped) as reply:
+            with self._call("/v1/completions", body, is_stopped) as reply:
                 for line in reply:
                     if is_stopped() or line.startswith(b"data: [DONE]"):
                         return
@@ -55,7 +85,8 @@ class Server:
                         event = json.loads(line.removeprefix(b"data: "))
                         if "error" in event:
                             raise ServerError(f"vLLM failed: {event['error']['message']}")
-                        yield from (choice["text"] for choice in event["choices"])
+                        for choice in event["choices"]:
+                            yield choice["text"], event["usage"]["completion_tokens"]
             raise ServerError(f"{self._url} hung up in the middle of a reply.")
         except ServerError:
             if not is_stopped():
@@ -79,7 +110,8 @@ class Server:
             with connection.getresponse() as reply:
                 if reply.status != 200:
                     text = reply.read(500).decode(errors="replace")
-                    raise ServerError(f"{url.geturl()} answered {reply.status}: {text}")
+                    refusal = BadRequestError if reply.status == 400 else ServerError
+                    raise refusal(f"{url.geturl()} answered {reply.status}: {text}")
                 yield reply
         except (OSError, http.client.HTTPException, json.JSONDecodeError) as error:
             raise ServerError(f"No answer from vLLM at {url.geturl()}: {error}") from error

@@ -17,17 +17,19 @@ _SAME_NAME = (
 _MOST_STOP_STRINGS = 4
 
 
-def request(
-    tokens: list[int], context_length: int, state: dict[str, Any], stopping_strings: Any
-) -> dict[str, Any]:
-    """Return the body of a completion request, with the prompt cut from the left to fit."""
+def fit_lengths(state: dict[str, Any], context_length: int) -> dict[str, Any]:
+    """Return a copy of the settings whose lengths leave room for a prompt in the context."""
     context = min(state.get("truncation_length") or context_length, context_length)
-    # A reply that could fill the context leaves at least half of it to the prompt.
-    wanted = state["max_new_tokens"]
-    reserved = wanted if wanted < context else context // 2
-    prompt = tokens[-(context - reserved) :]
-    room = context - len(prompt)
+    fitted = state | {"truncation_length": context}
+    if state["max_new_tokens"] >= context:
+        # A reply that could fill the context leaves at least half of it to the prompt.
+        fitted |= {"max_new_tokens": context // 2, "auto_max_new_tokens": True}
+    return fitted
 
+
+def request(prompt: list[int], state: dict[str, Any], stopping_strings: Any) -> dict[str, Any]:
+    """Return the body of a completion request. The lengths in `state` must fit the context."""
+    wanted, room = state["max_new_tokens"], state["truncation_length"] - len(prompt)
     body = {name: state[name] for name in _SAME_NAME if state.get(name) is not None}
     body["prompt"] = prompt
     body["max_tokens"] = room if state.get("auto_max_new_tokens") else min(wanted, room)
