@@ -112,7 +112,7 @@ def test_abort_restores_the_old_state(stopped):
     assert snapshot(stopped.patchset) == stopped.before
     assert stopped.git("rev-parse", "pin").strip() == miniature.COMMIT
     assert stopped.git("status", "--porcelain") == ""
-    assert [path.name for path in stopped.work.parent.iterdir()] == ["vllm"]
+    assert {path.name for path in stopped.work.parent.iterdir()} == {".gitignore", "vllm"}
     stopped.run("export", "--check")
 
 

@@ -21,7 +21,7 @@ def spoiled(raw):
     key = next(key for key in reversed(record) if key not in ("format", "warning"))
     others = (
         [],
-        record | {"format": 2},
+        record | {"format": 99},
         {name: value for name, value in record.items() if name != "format"},
         record | {key: 7},
     )
