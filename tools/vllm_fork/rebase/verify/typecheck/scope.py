@@ -11,6 +11,8 @@ from vllm_fork.series.delta import FileDelta
 
 _MEMBER = re.compile(rb"(?m)^[ \t]+(?:async )?def (\w+)|^[ \t]{1,4}(\w+) *[:=]")
 _ASSIGNED = re.compile(rb"(?m)^(?:[ \t]+self\.|[ \t]{,4})(\w+) *[:=]")
+_WORD = r"{0}(?<!\w{0})"
+"""A name at the start of a word. `re` finds a leading literal far faster than a leading `\\b`."""
 
 
 class Scope:
@@ -47,9 +49,9 @@ class Scope:
         for name in functions:
             checked |= self._having(name)
         for name in changes.members:
-            checked |= self._having(name, r"\.{0}\b|\b{0}=")
+            checked |= self._having(name, r"\.{0}\b") | self._having(name, _WORD + "=")
         for name in classes:
-            checked |= self._having(name, r"\b{0}(\(|\[.*\]\(| as )")
+            checked |= self._having(name, _WORD + r"(\(|\[.*\]\(| as )")
 
         self._names = frozenset(changes.names | functions | classes.keys())
         self.checked: dict[str, Wanted | None] = dict.fromkeys(checked, Wanted(words=self._names))
@@ -76,11 +78,12 @@ class Scope:
         pending = set(classes)
         while pending:
             name = pending.pop()
-            word = re.escape(name)
-            deriving = rf"class (\w+)(?:\[.*\])?\([^)]*\b{word}\b|\b{word} as (\w+)"
-            found[name] = self._having(name, deriving)
-            texts = (self._files[path] for path in found[name])
-            pending |= _found(re.compile(deriving.encode()), texts) - found.keys()
+            found[name] = set()
+            for deriving in (r"class (\w+)(?:\[.*\])?\([^)]*\b{0}\b", _WORD + r" as (\w+)"):
+                paths = self._having(name, deriving)
+                found[name] |= paths
+                texts = (self._files[path] for path in paths)
+                pending |= _found(_for_name(deriving, name), texts) - found.keys()
         return found
 
     def _aliases(self, names: set[str]) -> set[str]:
@@ -91,11 +94,15 @@ class Scope:
             found |= _found(alias, (self._files[path] for path in self._having(name)))
         return found
 
-    def _having(self, name: str, pattern: str = r"\b{0}\b") -> set[str]:
-        word, exact = name.encode(), re.compile(pattern.format(re.escape(name)).encode())
+    def _having(self, name: str, pattern: str = _WORD + r"\b") -> set[str]:
+        word, exact = name.encode(), _for_name(pattern, name)
         if word not in self._with_word:
             self._with_word[word] = [path for path, text in self._files.items() if word in text]
         return {path for path in self._with_word[word] if exact.search(self._files[path])}
+
+
+def _for_name(pattern: str, name: str) -> re.Pattern[bytes]:
+    return re.compile(pattern.format(re.escape(name)).encode())
 
 
 def _found(pattern: re.Pattern[bytes], texts: Iterable[bytes]) -> set[str]:
