@@ -22,7 +22,7 @@ test-toolkit: .venv/dev
 	$(BIN)/pytest -n auto tests/toolkit
 
 test-quick: .venv/dev
-	$(BIN)/pytest -n auto -m "not slow" tests/toolkit
+	$(BIN)/pytest -n auto -m "not slow and not long" tests/toolkit
 
 # More seeds, a kill at every step, every card and architecture, the presets' perplexity,
 # the optional routes, and the GPU benchmarks' code.
