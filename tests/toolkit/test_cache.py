@@ -44,13 +44,6 @@ def age(fork, days):
         os.utime(path, (then, then), follow_symlinks=False)
 
 
-def forget_marks(fork):
-    """Make it a cache of d80f3b6, whose entries had the same names."""
-    for mark in fork.cache.glob("locks/*.held"):
-        mark.unlink()
-    shutil.rmtree(fork.cache / "forks", ignore_errors=True)
-
-
 def prune(fork, *args, **options):
     """Run outside the fork, which must count all the same."""
     return fork.report("cache", "prune", *args, cwd=fork.folder, **options)
@@ -186,7 +179,7 @@ def test_a_stopped_rebase_ends_offline_and_its_resolution_outlives_the_cache(for
 def test_a_rebase_that_d80f3b6_stopped_counts_from_inside_its_fork(old):
     old.run("rebase", "--check", "--to=1.3.0", status=1)
     old_files.unpack("stopped-rebase", old)
-    forget_marks(old)
+    shutil.rmtree(old.cache / "forks")
     old.run("cache", "prune", "--older-than=0")
     assert {title for title in left(old) if title.startswith("vllm ")} == {
         "vllm 1.3.0",
@@ -212,7 +205,7 @@ def test_a_stopped_rebase_keeps_the_history_between_its_commits(fork):
     assert os.listdir(fork.cache / "history") == []
 
 
-def test_a_git_pin_is_kept_and_an_unmarked_commit_gets_its_full_time(fork):
+def test_a_git_pin_is_kept(fork):
     source = fork.source()
     for tag in ("first", "second"):
         fork.commit(tag, engine_with(line_1=tag), cwd=source)
@@ -220,26 +213,12 @@ def test_a_git_pin_is_kept_and_an_unmarked_commit_gets_its_full_time(fork):
         fork.run("rebase", "--git", source, "--to", tag)
     first, second = (f"commit {fork.git('rev-parse', c, cwd=source)[:12]}" for c in ("@~", "@"))
     shutil.rmtree(source)
-    forget_marks(fork)
-    age(fork, 400)
-    prune(fork)
-    assert left(fork) == {first, second}
-
-    fork.run("status")
+    assert left(fork) >= {first, second}
     age(fork, 31)
     prune(fork)
     assert left(fork) == {second}
     fork.git("fsck", cwd=fork.cache / "store.git")
     assert b"'second'" in fork.patched("vllm/engine.py")
-
-
-def test_without_marks_a_file_that_was_read_lately_stays(fork):
-    forget_marks(fork)
-    age(fork, 400)
-    (wheel,) = fork.cache.glob("downloads/*/*.whl")
-    os.utime(wheel, (time.time() - DAY, wheel.stat().st_mtime))
-    prune(fork)
-    assert left(fork) == {miniature.WHEEL_NAME}
 
 
 def test_an_environment_and_the_testbed_stay_while_a_command_runs(gpu):

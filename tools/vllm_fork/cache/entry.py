@@ -43,8 +43,7 @@ class Entry:
 
     path: Path
     description: str
-    last_used: float | None
-    """None if that is unknown, and the entry may be impossible to get again."""
+    last_used: float
     locks: tuple[Path, ...]
     """The files that its users lock, in the order in which they do."""
     ids: frozenset[str] = frozenset()
@@ -75,28 +74,14 @@ def locks_of(path: Path) -> tuple[Path, ...]:
 
 
 def last_use(path: Path) -> float:
-    """Return when an entry was last used.
-
-    Without a mark, as in the cache of an earlier release, the times of its files have to tell.
-    """
-    if mark := modified(storage.hold_file(path)):
-        return max(mark, modified(path))
-    files = [path, *list_folder(path)]
-    return max(modified(path), *map(last_read, files))
+    """Return when an entry was last held, renewed or written."""
+    return max(modified(storage.hold_file(path)), modified(path))
 
 
 def modified(path: Path) -> float:
     """Return when a path was last changed, or 0 if it is absent."""
     status = _status(path)
     return status.st_mtime if status else 0
-
-
-def last_read(path: Path) -> float:
-    """Return when a file was last read or written, or 0 for anything else."""
-    status = _status(path)
-    if status is None or not stat.S_ISREG(status.st_mode):  # Listing a folder counts as reading it.
-        return 0
-    return max(status.st_atime, status.st_mtime)
 
 
 def measure(path: Path) -> Size:

@@ -1,12 +1,13 @@
 """The folders of the cache, and how each divides into entries."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from vllm_fork import records, storage
 from vllm_fork.cache import sources
-from vllm_fork.cache.entry import Entry, last_read, last_use, list_folder, locks_of
+from vllm_fork.cache.entry import Entry, last_use, list_folder, locks_of
 from vllm_fork.package_index.artifact import Artifact
 from vllm_fork.run.environment import Environment
 
@@ -78,10 +79,12 @@ def _environments(folder: Path) -> Iterator[Entry]:
 def _environment(environment: Environment, family_lock: Path) -> Entry:
     installed = environment.site_packages.glob("vllm-*.dist-info")
     entry = _entry(environment.path, ", ".join(each.stem.replace("-", " ") for each in installed))
-    started = last_read(environment.path / "pyvenv.cfg")  # Its Python may be started directly.
+    started = 0.0
+    with suppress(OSError):  # Its Python may be started directly, and then reads this file.
+        started = (environment.path / "pyvenv.cfg").stat().st_atime
     return replace(
         entry,
-        last_used=max(entry.last_used or 0, started),
+        last_used=max(entry.last_used, started),
         locks=(family_lock, environment.lock_file, storage.hold_file(environment.path)),
     )
 

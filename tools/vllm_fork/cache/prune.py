@@ -38,9 +38,9 @@ def prune(current: Fork | None, days: int, dry_run: bool) -> Pruning:
     result = Pruning(days, dry_run)
     if not storage.cache_root().exists():
         return result
-    found, now = inventory.take(current), time.time()
-    cutoff = max(0, now - days * DAY)
-    old = [entry for entry in found.entries if _idle_since(entry, now) <= cutoff]
+    found = inventory.take(current)
+    cutoff = max(0, time.time() - days * DAY)
+    old = [entry for entry in found.entries if _idle_since(entry) <= cutoff]
     result.kept = {entry: found.users[entry] for entry in old if entry in found.users}
     unused = [entry for entry in old if entry not in found.users]
     if dry_run:
@@ -54,18 +54,14 @@ def prune(current: Fork | None, days: int, dry_run: bool) -> Pruning:
                 advance(1)
         if refs := [entry for entry in found.entries if entry.kind == sources.STORE]:
             _remove_sources([entry for entry in refs if entry in unused], cutoff, result)
-    remaining = set(found.entries).difference(result.removed)
-    for entry in remaining:
-        if entry.last_used is None:
-            storage.hold(entry.path)  # Its time starts now.
-    _tidy(remaining, cutoff)
+    _tidy(set(found.entries).difference(result.removed), cutoff)
     return result
 
 
-def _idle_since(entry: Entry, now: float) -> float:
+def _idle_since(entry: Entry) -> float:
     if is_draft(entry.path) and entry.path.is_dir():  # Unless it is locked, it was abandoned.
         return 0
-    return now if entry.last_used is None else entry.last_used
+    return entry.last_used
 
 
 def _remove(entry: Entry, result: Pruning) -> None:
@@ -88,7 +84,7 @@ def _remove(entry: Entry, result: Pruning) -> None:
 
 
 def _was_used_since_listing(entry: Entry) -> bool:
-    return entry.last_used is not None and modified(storage.hold_file(entry.path)) > entry.last_used
+    return modified(storage.hold_file(entry.path)) > entry.last_used
 
 
 def _discard(path: Path) -> None:

@@ -84,9 +84,7 @@ def render_pruning(result: Pruning) -> str:
 
 
 def _describe(entry: Entry, size: Size) -> dict[str, object]:
-    last_used = None
-    if entry.last_used is not None:
-        last_used = datetime.fromtimestamp(entry.last_used, UTC).isoformat(timespec="seconds")
+    last_used = datetime.fromtimestamp(entry.last_used, UTC).isoformat(timespec="seconds")
     return {
         "name": entry.name,
         "description": entry.description,
@@ -103,8 +101,6 @@ def _line(entry: Entry, size: Size, user: str | None = None) -> str:
     return f"{decimal(size.total):>10}  {entry.description or entry.name} ({facts})"
 
 
-def _age(last_used: float | None) -> str:
-    if last_used is None:
-        return "last use unknown"
+def _age(last_used: float) -> str:
     days = int((time.time() - last_used) / DAY)
     return f"used {console.count(days, 'day')} ago" if days > 0 else "used today"

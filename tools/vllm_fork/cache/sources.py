@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from vllm_fork import console, git, storage
-from vllm_fork.cache.entry import Entry, Size, locks_of, modified
+from vllm_fork.cache.entry import Entry, Size, last_use, locks_of
 from vllm_fork.git import Repository
 from vllm_fork.process import CommandFailed
 
@@ -57,14 +57,11 @@ def _list_refs(repository: Repository) -> Iterator[Entry]:
             continue
         ref, target, tagged, committer, subject = line.split(" ", 4)
         path, commit = repository.git_dir / ref, tagged or target
-        last_used: float | None = modified(storage.hold_file(path))
         is_archive = committer == f"<{git.EMAIL}>"
-        if not last_used:  # An earlier release's. A remote may no longer have its commit.
-            last_used = modified(path) if is_archive else None
         yield _Ref(
             path,
             subject if is_archive else f"commit {commit[:12]}",
-            last_used,
+            last_use(path),
             locks_of(repository.git_dir),
             frozenset([commit]),
         )
