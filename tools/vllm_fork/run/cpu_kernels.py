@@ -22,8 +22,16 @@ _HEADERS = Path(sysconfig.get_path("include"))
 _CMAKE = "cmake/cpu_extension.cmake"
 _GENERATOR = "csrc/cpu/generate_cpu_attn_dispatch.py"
 _WITHOUT_ONEDNN = Path(__file__).with_name("without_onednn.cpp")
-# The first needs oneDNN. Upstream registers the second on other architectures only.
-_SKIPPED = ("dnnl_kernels.cpp", "topk_topp_sampler.cpp")
+_NEEDS_ONEDNN = "csrc/cpu/dnnl_kernels.cpp"
+# The testbed compiles for AVX2, and adds the model runner that upstream builds for plain CPUs.
+_SOURCE_LISTS = ("VLLM_EXT_SRC_AVX2", "VLLM_EXT_SRC")
+_LOAD = """
+import ctypes, sys, torch
+try:
+    ctypes.CDLL(sys.argv[1])
+except OSError as error:
+    sys.exit(str(error))
+"""
 _FLAGS = (
     *("-std=gnu++20", "-O1", "-w", "-fPIC", "-fopenmp", "-mavx2", "-mf16c"),
     *("-DNDEBUG", "-DPy_LIMITED_API=3", "-DVLLM_CPU_EXTENSION", "-DVLLM_NUMA_DISABLED"),
@@ -37,12 +45,13 @@ def ensure_library(environment: Environment, pin: Pin) -> Path:
     They are built from the pristine pin, once for each pin and torch, and both wheels share them.
     """
     torch = [path.name for path in environment.site_packages.glob("torch-*.dist-info")]
-    name = storage.key(pin.commit, torch, _FLAGS, _WITHOUT_ONEDNN.read_bytes())
+    name = storage.key(pin.commit, torch, _SOURCE_LISTS, _FLAGS, _WITHOUT_ONEDNN.read_bytes())
     folder = storage.hold(storage.cache("testbed") / f"kernels-{name}")
     with storage.locked(folder):
         if not folder.exists():
             with storage.staged(folder) as draft:
                 _build(draft, environment, pin)
+                _require_loading(draft / _LIBRARY, environment, pin)
     return folder / _LIBRARY
 
 
@@ -97,16 +106,35 @@ def _build(folder: Path, environment: Environment, pin: Pin) -> None:
     storage.remove(work)
 
 
+def _require_loading(library: Path, environment: Environment, pin: Pin) -> None:
+    """The linker leaves undefined symbols to the loader, so only a load shows one."""
+    try:
+        process.run([environment.python, "-I", "-c", _LOAD, library], env=environment.variables())
+    except CommandFailed as failure:
+        raise ForkError(
+            f"The CPU kernels of {pin} compile for the testbed, but do not load:{failure.tail}",
+            "Upgrade vllm-fork, or use a machine with a GPU.",
+        ) from None
+
+
 def _extract(repository: Repository, pin: Pin, folder: Path) -> list[str]:
-    """Write out `csrc/`, and return the sources that upstream's CMake lists for a plain CPU."""
-    cmake = decode(repository.read(pin.commit, _CMAKE) or b"")
+    """Write out `csrc/`, and return the sources to compile."""
+    sources = _listed_sources(decode(repository.read(pin.commit, _CMAKE) or b""))
     entries = repository.entries(pin.commit, "csrc")
-    listed = re.search(r"(?m)^set\(VLLM_EXT_SRC\s([^)]*)\)", cmake)
-    if not listed or _GENERATOR not in entries:
+    if not sources or _GENERATOR not in entries:
         raise ForkError(f"The CPU testbed does not know how to build the CPU kernels of {pin}.")
     contents = repository.blobs(entry.id for entry in entries.values())
     for path, content in zip(entries, contents, strict=True):
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
         (folder / path).write_bytes(content)
-    sources = [p for p in re.findall(r'"(csrc/\S+\.cpp)"', listed[1]) if not p.endswith(_SKIPPED)]
-    return sorted(sources, key=lambda path: "attn" not in path)  # The slowest one starts first.
+    return sorted(sources, key=lambda path: ("attn" not in path, path))  # The slowest starts first.
+
+
+def _listed_sources(cmake: str) -> set[str]:
+    """Return the files in the first definition of each list. Later ones are for other CPUs."""
+    code = re.sub("#.*", "", cmake)
+    sources = set()
+    for name in _SOURCE_LISTS:
+        if definition := re.search(rf"\bset\({name}\s([^)]*)\)", code):
+            sources.update(re.findall(r"csrc/[\w/.-]+\.cpp", definition[1]))
+    return sources - {_NEEDS_ONEDNN}
