@@ -18,11 +18,14 @@ if TYPE_CHECKING:
 @parameters.wheel_argument
 @parameters.variant_options
 @click.option("--list", "only_list", is_flag=True, help="Print the chosen test files, and stop.")
-@click.option("--afresh", is_flag=True, help="Run the official wheel again, despite the cache.")
+@click.option("--afresh", is_flag=True, help="Ignore cached results, and an interrupted run.")
 @click.option(
     "--quick", is_flag=True, help="Run on the official wheel only what does not pass on ours."
 )
 @click.option("--no-own", is_flag=True, help="Leave out the fork's own tests.")
+@click.option(
+    "--short", is_flag=True, help="Leave out the related files, and gate.toml's [long] tests."
+)
 @click.option(
     "--jobs",
     metavar="N",
@@ -42,13 +45,15 @@ def gate(
     afresh: bool,
     quick: bool,
     no_own: bool,
+    short: bool,
     jobs: int | None,
     prepare: bool,
     as_json: bool,
 ) -> None:
     """Run upstream's tests and the fork's against a wheel, and record a verdict.
 
-    `release` does not accept a verdict from --quick or --no-own.
+    After an interrupt, it goes on from the files that it had finished. `release` does not accept
+    a verdict from --quick, --short or --no-own.
     """
     from vllm_fork.build import wheel, wheel_info
     from vllm_fork.gate import pipeline, reports
@@ -58,7 +63,7 @@ def gate(
 
     if prepare and (only_list or as_json):
         raise click.UsageError("--prepare goes with neither --list nor --json.")
-    options = GateOptions(afresh, quick, no_own, jobs)
+    options = GateOptions(afresh, quick, no_own, short, jobs)
     fork, patchset = forks.load_for_build(forks.find(start).root)
     if request.has_options:
         patchset = derive.load(fork, request)

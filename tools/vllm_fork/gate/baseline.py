@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from vllm_fork import records, storage
+from vllm_fork.gate.conditions import Conditions
 from vllm_fork.gate.runner import CRASHED, HUNG, PASSED, SKIPPED, TestJob, TestResults
 
 
@@ -10,9 +11,7 @@ from vllm_fork.gate.runner import CRASHED, HUNG, PASSED, SKIPPED, TestJob, TestR
 class Baseline:
     """The cache of the official wheel's results under one set of conditions."""
 
-    conditions: object
-    """All that a result depends on: the wheel, its environment, the hardware and the models."""
-    trees: dict[str, str]
+    conditions: Conditions
 
     def cached(self, jobs: list[TestJob]) -> dict[TestJob, TestResults]:
         """Return the results of those of `jobs` that have been kept."""
@@ -35,4 +34,4 @@ class Baseline:
                 records.write(file, results)
 
     def _name(self, job: TestJob) -> str:
-        return f"{storage.key(self.conditions, self.trees[job.suite], job.file)}.json"
+        return f"{self.conditions.key(job)}.json"

@@ -14,6 +14,7 @@ from vllm_fork import bundled, storage
 from vllm_fork.build import spliceability
 from vllm_fork.filetree import read_folder
 from vllm_fork.gate import isolation, models
+from vllm_fork.gate.conditions import Conditions, digest_own_tests
 from vllm_fork.gate.runner import OWN, PATCHED, UPSTREAM, Runner
 from vllm_fork.gate.settings import GateSettings
 from vllm_fork.gate.verdict import Hardware
@@ -69,19 +70,20 @@ class Harness:
                 self.snapshots = models.fetch(venv, self.settings)
             yield venv
 
-    def conditions(self, venv: Environment) -> object:
-        """Return everything but the test file that the official wheel's results depend on."""
+    def conditions(self, venv: Environment) -> Conditions:
+        """Return all that results depend on, apart from our wheel."""
         installed = sorted(path.name for path in venv.site_packages.glob("*.dist-info"))
-        return (
+        surroundings = (
             self.official.sha256,
             sys.version,
             [name for name in installed if not name.startswith("vllm-")],
             self.hardware,
             {name: path.name for name, path in (self.snapshots or {}).items()},
-            sorted(self.settings.excluded),
             sorted((k, v) for k, v in _variables(venv).items() if k not in ("PATH", "VIRTUAL_ENV")),
             [read_folder(folder) for folder in (isolation.INSIDE, bundled.TESTBED)],
         )
+        suites = self.trees | {OWN: digest_own_tests(self.root, self.settings.own)}
+        return Conditions(storage.key(surroundings), suites, list(self.settings.excluded))
 
     @contextmanager
     def start_runner(self, venv: Environment, suites: set[str], logs: Path) -> Iterator[Runner]:

@@ -2,8 +2,6 @@
 
 import platform
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -16,6 +14,7 @@ from vllm_fork.build.wheel_info import BuiltWheel
 from vllm_fork.errors import ForkError
 from vllm_fork.gate import (
     comparison,
+    execution,
     isolation,
     reports,
     selection,
@@ -23,22 +22,9 @@ from vllm_fork.gate import (
     variant_settings,
     verdict,
 )
-from vllm_fork.gate.baseline import Baseline
 from vllm_fork.gate.comparison import Case, Status
 from vllm_fork.gate.harness import Harness
 from vllm_fork.gate.options import GateOptions
-from vllm_fork.gate.retries import Results
-from vllm_fork.gate.runner import (
-    NOT_RUN,
-    OWN,
-    PASSED,
-    PATCHED,
-    UPSTREAM,
-    Runner,
-    TestJob,
-    TestResult,
-    TestResults,
-)
 from vllm_fork.gate.selection import Selection
 from vllm_fork.gate.settings import GateSettings
 from vllm_fork.gate.verdict import NotableTest, Verdict
@@ -63,6 +49,9 @@ def make_harness(fork: Fork, patchset: Patchset, options: GateOptions) -> Harnes
     stock = official.base_artifact(patchset.config, platform.machine())
     if variant := patchset.config.variant:
         rules = variant_settings.adapt(rules, fork, variant, applied)
+    if options.short:
+        standing = tuple(entry for entry in rules.standing if entry not in rules.long)
+        rules = replace(rules, standing=standing, related=0, excluded=rules.excluded | rules.long)
     return Harness(fork.root, applied, rules, gpus, stock, workers)
 
 
@@ -84,7 +73,10 @@ def install(fork: Fork, patchset: Patchset, wheel: BuiltWheel) -> Path:
 def gate(
     fork: Fork, patchset: Patchset, wheel: BuiltWheel, options: GateOptions
 ) -> tuple[Verdict, Path]:
-    """Run the gate, and return the verdict and its folder. An unfinished run leaves no verdict."""
+    """Run the gate, and return the verdict and its folder.
+
+    An unfinished run leaves no verdict, and the next one goes on from it.
+    """
     _require_its_own(patchset, wheel)
     harness = make_harness(fork, patchset, options)
     chosen = choose_tests(harness)
@@ -96,14 +88,18 @@ def gate(
     partial = verdict.folder(wheel.path.parent, sha256, bool(harness.gpus), partial=True)
     folder = partial if options.partial else whole
     with storage.locked(whole):
-        storage.remove(partial)  # Any new run supersedes it.
-        storage.remove(folder)
-        every = _run(harness, chosen, wheel, folder / "logs", options)
+        if folder != partial:
+            storage.remove(partial)  # Any new run supersedes it.
+        is_unfinished = not (folder / verdict.VERDICT).exists()
+        if options.afresh or not is_unfinished:
+            storage.remove(folder)
+        every = execution.run(harness, chosen, wheel, folder, options)
         found = _judge(every, chosen, harness, WheelId(wheel.path.name, sha256), options)
         found = replace(found, variant=wheel.variant or UNSET)
         storage.write(folder / verdict.JUNIT, reports.junit(every, found))
         storage.write(folder / verdict.SUMMARY, encode(reports.summary(found)))
         records.write(folder / verdict.VERDICT, found, indent=2)
+        storage.remove(folder / verdict.JOURNAL)
     return found, folder
 
 
@@ -155,114 +151,3 @@ def _describe(case: Case, rules: GateSettings) -> NotableTest:
     if case.stock and case.status is Status.FAILS_DIFFERENTLY:
         return replace(test, stock_message=case.stock.message)
     return test
-
-
-def _run(
-    harness: Harness, chosen: Selection, wheel: BuiltWheel, logs: Path, options: GateOptions
-) -> list[Case]:
-    shared = [TestJob(UPSTREAM, file) for file in chosen.upstream]
-    shared += [TestJob(PATCHED, file) for file in chosen.patched]
-    jobs = [TestJob(OWN, file) for file in chosen.own] + shared
-
-    @contextmanager
-    def on_ours(jobs: Iterable[TestJob]) -> Iterator[Runner]:
-        with (
-            harness.install(wheel.path, wheel.version) as venv,
-            harness.start_runner(venv, {job.suite for job in jobs}, logs / "ours") as runner,
-        ):
-            yield runner
-
-    with harness.install(wheel.path, wheel.version) as venv:
-        baseline = Baseline(harness.conditions(venv), harness.trees)
-    stock = {} if options.afresh else baseline.cached(shared)
-    missing = [job for job in shared if job not in stock]
-    if not options.quick:
-        stock |= _run_official(harness, missing, logs, baseline.keep)
-    with on_ours(jobs) as runner:
-        ours = _run_jobs(runner, jobs, "on our wheel")
-    if options.quick:
-        stock |= _run_official_on_the_rest(harness, missing, ours, logs)
-
-    results = Results(stock, ours, set(shared) - set(missing), harness.settings, options.quick)
-    while True:
-        if due := results.due_on_stock():
-            with _on_official(harness, due, logs) as runner:
-                again = _run_jobs(runner, list(due), "again, to confirm upstream's failures")
-            for retry, new in again.items():
-                results.update_stock(retry, due[retry], new)
-                if retry.whole in results.cached or not options.quick:
-                    baseline.keep(retry.whole, stock[retry.whole])
-        elif due := results.due_on_ours():
-            with on_ours(due) as runner:
-                again = _run_jobs(runner, list(due), "again on our wheel")
-            for retry, new in again.items():
-                results.update_ours(retry, due[retry], new)
-        else:
-            return results.cases()
-
-
-@contextmanager
-def _on_official(harness: Harness, jobs: Iterable[TestJob], logs: Path) -> Iterator[Runner]:
-    with (
-        harness.install(harness.official.ensure_downloaded(), harness.official.version) as venv,
-        harness.start_runner(venv, {job.suite for job in jobs}, logs / "official") as runner,
-    ):
-        yield runner
-
-
-def _run_official(
-    harness: Harness,
-    jobs: Sequence[TestJob],
-    logs: Path,
-    keep: Callable[[TestJob, TestResults], None] | None = None,
-) -> dict[TestJob, TestResults]:
-    if not jobs:
-        return {}
-    with _on_official(harness, jobs, logs) as runner:
-        return _run_jobs(runner, jobs, "on the official wheel", keep)
-
-
-def _run_official_on_the_rest(
-    harness: Harness, jobs: Sequence[TestJob], ours: dict[TestJob, TestResults], logs: Path
-) -> dict[TestJob, TestResults]:
-    """Run each file on the official wheel without the tests that passed on ours.
-
-    Every file is still collected there, so a test that our wheel made vanish is run and noticed.
-    """
-    # Upstream's version of a test can excuse the patched one, so neither is left out alone.
-    doubtful = {
-        name
-        for job, results in ours.items()
-        for name, result in results.items()
-        if job.suite != OWN and result.outcome != PASSED
-    }
-    reduced = {
-        job: replace(job, without=tuple(name for name in ours[job] if name not in doubtful))
-        for job in jobs
-    }
-    found = _run_official(harness, list(reduced.values()), logs)
-    return {
-        job: dict.fromkeys(rest.without, TestResult(NOT_RUN)) | found[rest]
-        for job, rest in reduced.items()
-    }
-
-
-def _run_jobs(
-    runner: Runner,
-    jobs: Sequence[TestJob],
-    title: str,
-    keep: Callable[[TestJob, TestResults], None] | None = None,
-) -> dict[TestJob, TestResults]:
-    found: dict[TestJob, TestResults] = {job: {} for job in jobs}
-    if jobs:
-        heading = f"Running {console.count(len(jobs), 'test file')} {title}"
-        with console.progress(heading, len(jobs)) as advance:
-
-            def report(job: TestJob, results: TestResults) -> None:
-                found[job] = results
-                if keep:
-                    keep(job, results)
-                advance(1)
-
-            runner.run(jobs, report)
-    return found

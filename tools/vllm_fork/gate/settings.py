@@ -33,6 +33,8 @@ class GateSettings:
     gpu: tuple[str, ...]
     own: tuple[str, ...]
     excluded: dict[str, str]
+    long: dict[str, str]
+    """The tests that `--short` leaves out."""
     differences: dict[str, str]
     type_check: str | None
     """A shell command, which the nightly runs beside the gate."""
@@ -62,6 +64,7 @@ def load(patchset: Path) -> GateSettings:
             gpu=top.texts("gpu", _PATH),
             own=top.texts("own", _PATH),
             excluded=top.mapping("excluded", _TEST, _REASON),
+            long=top.mapping("long", _TEST, _REASON),
             differences=top.mapping("differences", _TEST, _REASON),
             type_check=top.text("type_check", _COMMAND, required=False),
         )

@@ -12,6 +12,7 @@ from vllm_fork.gate.comparison import Status
 from vllm_fork.patchset.variant import Variant, WheelId
 
 VERDICT, SUMMARY, JUNIT = "verdict.json", "summary.md", "junit.xml"
+LOGS, JOURNAL = "logs", "journal"
 
 
 @dataclass(frozen=True)
