@@ -1,19 +1,25 @@
 PYTHON ?= python3
 BIN := .venv/bin
 FORK := $(BIN)/vllm-fork
-PEERS := $(patsubst tests/peers/%.txt,.venv/peers/%,$(wildcard tests/peers/*.txt))
+PIP := $(BIN)/pip install -qq $(CONSTRAINTS:%=--constraint %)
+ALL_PEERS := $(patsubst tests/peers/%.txt,.venv/peers/%,$(wildcard tests/peers/*.txt))
+# Only the long tests need these.
+PEERS := $(filter-out .venv/peers/bundle .venv/peers/routes,$(ALL_PEERS))
 ENGINE := PYTHONPATH=$(CURDIR)/tests/engine PEERS=$(CURDIR)/.venv/peers $(FORK) run --with pytest --
 
 .PHONY: wheel test test-quick test-toolkit test-wheel test-engine test-peers test-long gate test-gate
-.PHONY: lint lint-workflows types benchmark benchmark-gpu gpu-bundle checkpoints
+.PHONY: lint lint-workflows types benchmark benchmark-gpu gpu-bundle checkpoints constraints
 
 wheel: .venv/toolkit
 	@$(FORK) build
 
-# Every test, as one queue of jobs. WITH=types adds the type check to it.
+# One test of each behaviour, as a queue of jobs. WITH=types adds the type check to it.
 test: .venv/dev
 	$(FORK) doctor
-	$(MAKE) --jobs $(JOBS) --keep-going --output-sync --no-print-directory $(QUEUE) $(WITH:%=job-%)
+	@rm -f $(TIMES)
+	@$(MAKE) --jobs $(JOBS) --keep-going --output-sync --no-print-directory \
+		$(addprefix job-,$(QUEUE) $(WITH)); \
+	status=$$?; echo "Each job's time, with $(JOBS) at once:"; sort -rn $(TIMES); exit $$status
 
 include tests/jobs.mk
 
@@ -24,21 +30,19 @@ test-toolkit: .venv/dev
 test-quick: .venv/dev
 	$(BIN)/pytest -n auto -m "not slow and not long" tests/toolkit
 
-# More seeds, a kill at every step, every card and architecture, the presets' perplexity,
-# the optional routes, and the GPU benchmarks' code.
-test-long: .venv/dev $(PEERS)
-	$(BIN)/pytest -n auto --long tests/toolkit/test_properties.py tests/toolkit/test_rebase_faults.py \
-		tests/toolkit/test_workflows.py tests/toolkit/test_fuzz.py
-	$(BIN)/pytest tests/wheel/every_release.py tests/wheel/every_feature.py
+# The tests marked `long`, more seeds, a kill at every step, every card, architecture and release,
+# the presets' perplexity, and the GPU benchmarks' code.
+test-long: .venv/dev $(ALL_PEERS)
+	$(BIN)/pytest -n auto --long -m "" tests/toolkit
+	$(BIN)/pytest -m long tests/wheel
+	$(ENGINE) pytest -m long tests/engine tests/peers
+	$(BIN)/pytest tests/wheel/every_release.py tests/wheel/every_feature.py tests/wheel/newest_testbeds.py
 	$(FORK) run --for 0.33.0 --only timings --with pytest -- pytest tests/engine/timings_alone.py
 	$(ENGINE) python -m low_bit.sweep 1000 6200
 	$(ENGINE) python -m low_bit.int4_sweep 1000 2200
-	INTERRUPTS=1000 $(ENGINE) pytest tests/engine/test_isolated_calls.py
-	GEMLITE_LONG=1 $(ENGINE) pytest -s tests/engine/test_gemlite_compiling.py
 	HF_HUB_OFFLINE=1 $(ENGINE) python -m architectures
 	$(ENGINE) python -m architecture_weights
 	$(ENGINE) python tests/peers/perplexity.py
-	$(ENGINE) pytest $(optional-routes)
 	$(ENGINE) python benchmarks/gpu/layer_speed.py --check --shapes 256x64
 	$(ENGINE) python benchmarks/gpu/variant_speed.py --check --shapes 256x256
 	$(ENGINE) python benchmarks/gpu/serving_speed.py --backends gemlite --tokens 2 --autotune off \
@@ -104,9 +108,14 @@ gpu-bundle: .venv/peers/bundle .venv/peers/fatbin
 checkpoints: .venv/quantizers
 	HF_HUB_OFFLINE=1 PYTHONPATH=$(CURDIR)/.venv/quantizers $(FORK) run -- python tests/quantizers/write.py
 
-.venv/toolkit: pyproject.toml
+# Pins the toolkit's dependencies anew, for CI.
+constraints: .venv/toolkit
+	$(BIN)/uv pip compile --quiet --upgrade --universal --python-version 3.11 --extra dev \
+		--no-header --no-annotate --output-file .ci/constraints.txt pyproject.toml
+
+.venv/toolkit: pyproject.toml $(CONSTRAINTS)
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -qq --editable .
+	$(PIP) --editable .
 	@$(BIN)/python -m compileall -q tools/vllm_fork
 	@touch $@
 
@@ -125,5 +134,5 @@ checkpoints: .venv/quantizers
 .venv/peers/lmql: $(wildcard integrations/lmql/*.toml integrations/lmql/*/*.py)
 
 .venv/dev: .venv/toolkit
-	$(BIN)/pip install -qq --editable '.[dev]'
+	$(PIP) --editable '.[dev]'
 	@touch $@

@@ -1,8 +1,9 @@
 # The queue of `make test`. Each job keeps about one core busy, and the longest start first.
 # The files of one job share a process, and with it their imports and their engines.
 
-# One more job than CI has cores, since jobs also wait. Engines cannot share a GPU.
-JOBS ?= $(if $(shell nvidia-smi --list-gpus 2>/dev/null),1,3)
+# One more job than there are cores, since jobs also wait. Engines cannot share a GPU.
+FITTING = $(BIN)/python -c 'from vllm_fork import machine; print(machine.jobs(7, spare=1))'
+JOBS ?= $(if $(shell nvidia-smi --list-gpus 2>/dev/null),1,$(shell $(FITTING)))
 
 E := tests/engine
 P := tests/peers
@@ -14,28 +15,25 @@ compiler := $E/test_gemlite_compiling.py $E/test_int4_cost.py
 kernels := $(wildcard $E/low_bit/test_*.py) $P/test_gpu_bundle.py
 runner := $E/test_gpu_runner.py $(wildcard $E/test_timings_*.py)
 presets := $E/test_gemlite_experts_engine.py $E/test_gemlite_presets.py $E/test_quantize.py
-# Each of these starts a server for one optional route, so `make test-long` runs them.
-optional-routes := $P/test_cohere.py $P/test_speech.py
-GROUPS := serving presets ray low-bit-engines compiler kernels runner
-rest := $(filter-out $(foreach group,$(GROUPS) optional-routes,$($(group))),$(wildcard $E/test_*.py $P/test_*.py))
+GROUPS := serving low-bit-engines presets ray compiler kernels runner
+rest := $(filter-out $(foreach group,$(GROUPS),$($(group))),$(wildcard $E/test_*.py $P/test_*.py))
 
-ENGINE_JOBS := $(addprefix job-,$(GROUPS) rest)
-QUEUE := job-gate $(ENGINE_JOBS) job-toolkit job-wheel
-.PHONY: $(QUEUE) job-install job-types
+ENGINE_JOBS := $(GROUPS) rest
+QUEUE := gate $(ENGINE_JOBS) toolkit wheel
+TIMES := .venv/job-times
 
-# The jobs that need no torch run while this downloads.
-job-install:
-	$(FORK) gate --prepare
+# The jobs that need no torch run while the others wait for this one.
+command-install = $(FORK) gate --prepare
+$(addprefix job-,gate types $(ENGINE_JOBS)): job-install
+$(addprefix job-,$(ENGINE_JOBS)): $(PEERS)
 
-job-gate: job-install
-	$(FORK) gate --quick --no-own --jobs 1
-	$(BIN)/pytest -q tests/gate
+command-gate = $(FORK) gate --quick --short --no-own --jobs 1 && $(BIN)/pytest -q tests/gate
+command-toolkit = $(BIN)/pytest -q --durations 5 tests/toolkit
+command-wheel = $(BIN)/pytest -q --durations 5 tests/wheel
+command-types = $(MAKE) types
+$(foreach job,$(ENGINE_JOBS),$(eval command-$(job) = $$(ENGINE) pytest -q --durations 5 $($(job))))
 
-$(ENGINE_JOBS): job-%: job-install $(PEERS)
-	$(ENGINE) pytest -q --durations 5 $($*)
-
-job-toolkit job-wheel: job-%:
-	$(BIN)/pytest -q tests/$*
-
-job-types: job-install
-	$(MAKE) types
+job-%:
+	@start=$$(date +%s); result=passed; $(command-$*) || result=FAILED; \
+	printf '%6d s  %-16s %s\n' $$(($$(date +%s) - start)) $* $$result >> $(TIMES); \
+	test $$result = passed

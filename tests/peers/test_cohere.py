@@ -10,6 +10,8 @@ from peers import path_with
 from replies import FIELDS, streamed_and_not
 from server import SMOL, UNIPROC, serve
 
+pytestmark = pytest.mark.long  # A server for one optional route.
+
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):

@@ -12,6 +12,8 @@ from peers import path_with
 from replies import Reply, read
 from server import UNIPROC, serve
 
+pytestmark = pytest.mark.long  # A server for one optional route.
+
 RATE = 16000
 PROMPT_TOKENS = 4
 """Whisper's decoder starts from these: the start, the language, the task, and no timestamps."""

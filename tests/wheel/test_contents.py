@@ -83,6 +83,7 @@ def test_record_lists_every_member_with_its_hash(wheel):
             assert (recorded, int(size)) == (f"sha256={digest.decode()}", len(content))
 
 
+@pytest.mark.long
 def test_aarch64_on_request(wheel, toolkit, tmp_path):
     arm = Path(toolkit("build", "--arch", "aarch64", "--out", tmp_path))
     assert arm.name == wheel.name.replace("x86_64", "aarch64")

@@ -88,6 +88,7 @@ def test_a_compile_error_is_shown_and_the_log_is_kept(patched):
     assert not (root / "dist").exists()
 
 
+@pytest.mark.long
 def test_the_whole_wheel_through_upstreams_setuptools(patched, run, wheel, tmp_path):
     """For a TPU, upstream's build has every step but compiles only the plain extensions."""
     root, env = patched('"built whole"'), os.environ | {"CCACHE_DIR": str(tmp_path / "ccache")}

@@ -34,11 +34,12 @@ class Venv:
         return {p for p in self.folder.rglob("*") if p.name != ".lock"}
 
 
-@pytest.fixture(params=["pip", "uv"])
-def venv(request, tmp_path, run):
-    return Venv(tmp_path / "venv", request.param, run)
+@pytest.fixture
+def venv(installer, tmp_path, run):
+    return Venv(tmp_path / "venv", installer, run)
 
 
+@pytest.mark.parametrize("installer", ["pip", pytest.param("uv", marks=pytest.mark.long)])
 def test_install_and_uninstall(venv, wheel):
     empty = venv.listing()
     venv.pip("install", wheel)
@@ -62,6 +63,7 @@ def test_install_and_uninstall(venv, wheel):
     assert venv.listing() == empty
 
 
+@pytest.mark.parametrize("installer", ["uv", pytest.param("pip", marks=pytest.mark.long)])
 def test_over_stock_and_back(venv, wheel, official):
     empty = venv.listing()
     venv.pip("install", official)

@@ -33,7 +33,14 @@ def repository(fork, run, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize(("installer", "source"), [("uv", "wheel"), ("uv", "git"), ("pip", "git")])
+@pytest.mark.parametrize(
+    ("installer", "source"),
+    [
+        ("uv", "git"),
+        pytest.param("uv", "wheel", marks=pytest.mark.long),
+        pytest.param("pip", "git", marks=pytest.mark.long),
+    ],
+)
 def test_the_same_wheel_from_an_empty_folder(installer, source, repository, wheel, run, tmp_path):
     venv, empty, requirement = tmp_path / "venv", tmp_path / "empty", f"git+file://{repository}"
     # Were an installer to fetch the submodule, this would stop it before it left the machine.
