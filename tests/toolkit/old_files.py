@@ -1,4 +1,4 @@
-"""The examples of each stored format that stored/write_d80f3b6.py had that commit write."""
+"""The examples of each stored format, which the scripts in stored/ had two commits write."""
 
 import json
 import shutil
@@ -6,12 +6,13 @@ import tarfile
 from pathlib import Path
 
 STORED = Path(__file__).with_name("stored") / "d80f3b6"
+LATER = STORED.with_name("61de0a7")
 RELEASES = json.loads((STORED / "releases.json").read_text())
 VERDICT = json.loads((STORED / "verdict.json").read_text())
 
 
-def unpack(name, fork):
+def unpack(name, fork, folder=STORED):
     shutil.rmtree(fork.root)
-    with tarfile.open(STORED / f"{name}.tar.xz") as archive:
+    with tarfile.open(folder / f"{name}.tar.xz") as archive:
         archive.extraction_filter = getattr(tarfile, "data_filter", None)  # Since Python 3.11.4.
         archive.extractall(fork.folder)

@@ -49,10 +49,7 @@ _given_credentials: dict[str, str] = {}
 
 @dataclass(frozen=True)
 class Entry:
-    """What a tree holds at one path.
-
-    Its `repr()` is part of the key of a recorded resolution, so its name and fields must stay.
-    """
+    """What a tree holds at one path."""
 
     mode: str
     id: str

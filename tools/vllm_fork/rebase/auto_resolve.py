@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from vllm_fork.git import Entry, Repository
-from vllm_fork.rebase import git_merge
+from vllm_fork.rebase import git_merge, stored_formats
 from vllm_fork.rebase.finding import Finding
 from vllm_fork.rebase.git_merge import UnmergedPath
 from vllm_fork.rebase.moves import Move, MoveFollower
@@ -46,7 +46,7 @@ def resolve(index: Index, base: str, onto: str, ours: str, auto: bool) -> MergeR
         Conflict(c, sources.get(c.base, c.path) if c.base else c.path, []) for c in unmerged_paths
     ]
     result, files = (
-        MergeResult(tree, signature=[c.signature for c in unmerged_paths]),
+        MergeResult(tree, signature=list(map(stored_formats.signature, unmerged_paths))),
         dict[str, Entry | None](),
     )
     if auto:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from vllm_fork.patchset.patch import Patch
 from vllm_fork.pysource.modules import Modules
-from vllm_fork.rebase import auto_resolve, conflict_key, interdiff, upstreamed
+from vllm_fork.rebase import auto_resolve, interdiff, stored_formats, upstreamed
 from vllm_fork.rebase.auto_resolve import Conflict
 from vllm_fork.rebase.finding import Finding
 from vllm_fork.rebase.interdiff import Interdiff
@@ -119,7 +119,7 @@ class Carrier:
     def settle(self, step: Step) -> Step | None:
         """Return what a person made of a patch that git merged, now or for the same problems."""
         is_open = step.outcome.stops or step.patch.name in self.decisions
-        if step.is_settled or not (is_open or conflict_key.former_problems(step.warnings)):
+        if step.is_settled or not (is_open or stored_formats.warnings_in_key(step.warnings)):
             return None
         return self._by_hand(step, [])
 
@@ -161,8 +161,8 @@ class Carrier:
     def _by_hand(self, automatic: Step, signature: list[object]) -> Step | None:
         """The patch as a person has resolved it, now or earlier."""
         original, onto = automatic.original, automatic.parent
-        problems = conflict_key.former_problems(automatic.warnings) + automatic.problems
-        key = conflict_key.of(original.files, signature, problems)
+        problems = stored_formats.warnings_in_key(automatic.warnings) + automatic.problems
+        key = stored_formats.conflict_key(original.files, signature, problems)
         decision = self.decisions.get(original.patch.name)
         if decision and decision.parent == onto:
             tree = self.index.apply(onto, decision.diff)

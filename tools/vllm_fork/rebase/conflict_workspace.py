@@ -10,8 +10,8 @@ from vllm_fork.patchset.fork import Fork
 from vllm_fork.patchset.series import Series
 from vllm_fork.rebase import git_merge
 from vllm_fork.rebase.carry import Decision, Step
-from vllm_fork.rebase.job import Stop
 from vllm_fork.rebase.plan import Plan
+from vllm_fork.rebase.stored_formats import Stop
 from vllm_fork.series import patch_files, stack, workspace
 from vllm_fork.series.stack import Stack
 from vllm_fork.series.workspace import Workspace

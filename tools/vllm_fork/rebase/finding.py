@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 class Finding:
     """A resolution, a problem or a warning.
 
-    Rewording a problem's `detail` can orphan recorded resolutions: see conflict_key.py.
+    Rewording a problem's `detail` can orphan recorded resolutions: see stored_formats.py.
     """
 
     kind: str

@@ -1,6 +1,5 @@
 """Git's three-way merges, of trees and of texts, without a checkout."""
 
-import re
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -32,11 +31,6 @@ class UnmergedPath:
     @property
     def stages(self) -> tuple[Entry | None, Entry | None, Entry | None]:
         return self.base, self.upstream, self.ours
-
-    @property
-    def signature(self) -> object:
-        regions = re.findall(rb"(?ms)^<{7,} .*?^>{7,} ", self.marked or b"")
-        return regions or (self.path, self.upstream, self.ours is None)
 
 
 def commit_on(repository: Repository, tree: str, parent: str | None) -> str:

@@ -1,7 +1,6 @@
 """A rebase as it was asked for, and the record that lets a later command go on with it."""
 
 from dataclasses import asdict, dataclass, field
-from typing import Literal
 
 from vllm_fork import records, storage
 from vllm_fork.patchset import patch
@@ -10,16 +9,7 @@ from vllm_fork.patchset.fork import Fork
 from vllm_fork.patchset.patch import Patch
 from vllm_fork.patchset.variant import Variant
 from vllm_fork.rebase.carry import Decision
-
-
-@dataclass(frozen=True)
-class Stop:
-    """Where a rebase is waiting for a person."""
-
-    patch: str | None
-    """None if every patch is carried, and the overlay is what is wrong."""
-    head: str
-    """The commit that was checked out in the workspace."""
+from vllm_fork.rebase.stored_formats import Stop, StoredJob
 
 
 @dataclass
@@ -74,32 +64,9 @@ def origin(fork: Fork, series: str) -> str:
     return storage.key(asdict(fork.pin(series)), fork.series(series).fingerprint)
 
 
-@dataclass(frozen=True)
-class _StoredJob:
-    """`rebase.json`: a job, with each patch as its bytes and each decision as a pair."""
-
-    format: Literal[1, 2]
-    """2 only with a variant, since a toolkit that knows of none would land its job."""
-    command: str
-    source: Pin
-    target: Pin
-    origin: str
-    incoming: dict[str, bytes]
-    on_series: bool
-    auto: bool
-    verify: bool
-    fix_imports: bool
-    decisions: dict[str, tuple[str | None, bytes]]
-    owns_workspace: bool
-    stop: Stop | None
-    parked: dict[str, str] = field(default_factory=dict)
-    parks_stops: bool = False
-    variant: Variant | None = None
-
-
 def save(fork: Fork, job: RebaseJob) -> None:
-    stored = _StoredJob(
-        format=2 if job.variant else 1,
+    stored = StoredJob(
+        format=2,
         command=job.command,
         source=job.source,
         target=job.target,
@@ -125,7 +92,7 @@ def load(fork: Fork) -> RebaseJob | None:
         return None
     stored = records.read(
         fork.rebase_record,
-        _StoredJob,
+        StoredJob,
         "Upgrade vllm-fork, or delete that file to give up the rebase. The patchset is intact.",
     )
     return RebaseJob(

@@ -4,11 +4,8 @@ Each is a diff, since a fork does not commit upstream's files. It is replayed on
 that it was made for, and only if each hunk fits at exactly one place, in the same definition.
 """
 
-import hashlib
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Literal
 
 from vllm_fork import console, records
 from vllm_fork.errors import ForkError
@@ -17,21 +14,11 @@ from vllm_fork.patchset import diff
 from vllm_fork.process import CommandFailed
 from vllm_fork.pysource import walking
 from vllm_fork.pysource.nodes import name_of
+from vllm_fork.rebase.stored_formats import KeptResolution, kept_suffix
 from vllm_fork.series.stack import Index
 from vllm_fork.text import decode, encode
 
 FOLDER = "resolutions"
-
-
-@dataclass(frozen=True)
-class _Resolution:
-    format: Literal[1]
-    patch: str
-    made_on: str
-    places: list[str]
-    """For each hunk, the classes and functions around it."""
-    diff: list[str]
-    """The lines of the resolved patch."""
 
 
 def render(
@@ -47,16 +34,16 @@ def render(
     else:
         raise ForkError(f"The resolution of {patch} changes a submodule, and cannot be kept.")
     lines = decode(changes).split("\n")[:-1]
-    kept = _Resolution(1, patch, made_on, [place or "" for place in places], lines)
-    name = f"{PurePosixPath(patch).stem[:60]}-{_digest(conflict_key)}.json"
+    kept = KeptResolution(1, patch, made_on, [place or "" for place in places], lines)
+    name = f"{PurePosixPath(patch).stem[:60]}{kept_suffix(conflict_key)}"
     return name, records.encode(kept, indent=1) + b"\n"
 
 
 def replay(index: Index, folder: Path, conflict_key: object, onto: str) -> str | None:
     """Apply this conflict's resolution to a tree. Return None if none fits."""
-    for file in sorted(folder.glob(f"*-{_digest(conflict_key)}.json")):
+    for file in sorted(folder.glob(f"*{kept_suffix(conflict_key)}")):
         try:
-            kept = records.read(file, _Resolution, "It is not used.")
+            kept = records.read(file, KeptResolution, "It is not used.")
             changes = encode("".join(f"{line}\n" for line in kept.diff))
             if list(_places(index.repository, onto, changes)) == kept.places:
                 return index.apply(onto, changes)
@@ -67,10 +54,6 @@ def replay(index: Index, folder: Path, conflict_key: object, onto: str) -> str |
         except CommandFailed:
             continue  # A file that it adds, deletes or replaces whole is not as it was.
     return None
-
-
-def _digest(conflict_key: object) -> str:
-    return hashlib.sha256(records.encode(conflict_key)).hexdigest()[:16]
 
 
 def _places(repository: Repository, tree: str, changes: bytes) -> Iterator[str | None]:

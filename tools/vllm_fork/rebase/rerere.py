@@ -2,25 +2,13 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
-from vllm_fork import console, records, storage
+from vllm_fork import console, records
 from vllm_fork.filetree import is_inside_tree
 from vllm_fork.git import Entry
 from vllm_fork.rebase import auto_resolve, git_merge, kept
+from vllm_fork.rebase.stored_formats import RememberedResolution, StoredFile, remembered_name
 from vllm_fork.series.stack import Index
-
-_File = tuple[str, bytes]
-"""A file's mode and content."""
-
-
-@dataclass(frozen=True)
-class _Resolution:
-    """The files that a resolution changed. None stands for one that is absent."""
-
-    format: Literal[1]
-    before: dict[str, _File | None]
-    after: dict[str, _File | None]
 
 
 @dataclass(frozen=True)
@@ -38,7 +26,7 @@ class RecordedResolutions:
         Whole files are kept, so that the cache can be deleted and the replay is a merge.
         """
         changes = self.index.repository.changes(before, after)
-        recorded = _Resolution(
+        recorded = RememberedResolution(
             format=1,
             before={change.path: self._packed(change.old) for change in changes},
             after={change.path: self._packed(change.new) for change in changes},
@@ -53,7 +41,7 @@ class RecordedResolutions:
         if not file.exists():
             return None
         try:
-            recorded = records.read(file, _Resolution, "It is not used.")
+            recorded = records.read(file, RememberedResolution, "It is not used.")
         except records.UnreadableRecord as error:
             console.warn(f"{error.cause} {error.remedy}")
             return None
@@ -64,12 +52,12 @@ class RecordedResolutions:
         return None if result.conflicts else result.tree
 
     def _file(self, conflict_key: object) -> Path:
-        return self.folder / f"{storage.key(conflict_key)}.json"
+        return self.folder / remembered_name(conflict_key)
 
-    def _packed(self, entry: Entry | None) -> _File | None:
+    def _packed(self, entry: Entry | None) -> StoredFile | None:
         return (entry.mode, self.index.repository.content(entry)) if entry else None
 
-    def _unpacked(self, files: dict[str, _File | None]) -> dict[str, Entry | None]:
+    def _unpacked(self, files: dict[str, StoredFile | None]) -> dict[str, Entry | None]:
         store = self.index.repository.store
         return {
             path: Entry(file[0], store(file[1])) if file else None

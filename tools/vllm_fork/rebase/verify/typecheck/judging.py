@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from vllm_fork.pysource import walking
 from vllm_fork.pysource.nodes import name_of
 from vllm_fork.rebase.finding import Finding
+from vllm_fork.rebase.stored_formats import REQUIRED_FIELD, UNDEFINED
 from vllm_fork.rebase.verify.typecheck.faults import KINDS, OVERRIDES, Fault
 
 NEED_NOTES = ("incompatible-method-override", "lost-keyword-for-regular-parameter")
@@ -23,14 +24,13 @@ def finding(faults: list[Fault], text: bytes, note: str) -> Finding | None:
     around = walking.definitions_at(text, fault.lines[0])
     where = ".".join(str(name_of(node)) for node in around)
     lines = f"(line {', '.join(map(str, sorted({each.lines[0] for each in faults})))})"
-    # The first two are worded as they always were: see conflict_key.py.
     if kind == "undefined":
-        return Finding(kind, fault.path, "", f"`{fault.quoted[0]}` is undefined {lines}")
+        return Finding(kind, fault.path, "", f"{UNDEFINED.format(name=fault.quoted[0])} {lines}")
     if kind == "field" and "default value" in fault.message:
         fields = _positional_fields(around[-1], fault.lines[0]) if around else []
         if len(fields) > 1:
             first, second = map(name_of, fields[-2:])
-            detail = f"the required field `{second}` follows `{first}`, which has a default"
+            detail = REQUIRED_FIELD.format(first=first, second=second)
             return Finding(kind, fault.path, where, detail) if fields[-2].value else None
     message = ": ".join(filter(None, [fault.message.removesuffix("."), note]))
     return Finding(kind, fault.path, where, f"{message[0].lower()}{message[1:]} {lines}")

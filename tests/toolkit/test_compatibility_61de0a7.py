@@ -1,0 +1,55 @@
+"""What commit 61de0a7 stored, in the formats that d80f3b6 lacked, still opens whole."""
+
+import json
+import shutil
+
+import pytest
+
+from old_files import LATER, STORED, unpack
+from sandbox import snapshot, write
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def parked(old):
+    shutil.rmtree(old.patchset)
+    shutil.copytree(LATER / "parked", old.patchset)
+    old.save()
+    return old
+
+
+def test_kept_resolutions_of_text_of_a_binary_and_of_failed_checks_are_replayed(old):
+    shutil.copytree(LATER / "kept", old.patchset / "resolutions")
+    assert list(old.outcomes("rebase").values()) == ["remembered"] * 3
+    assert old.patched("vllm/logo.bin") == b"\0both"
+
+
+def test_a_variants_stopped_rebase_continues_and_does_not_land(old):
+    unpack("stopped-variant", old, LATER)
+    shutil.rmtree(old.root / ".git/vllm-fork/resolutions")  # Only rebase.json has it now.
+    write(old.work, {"vllm/logo.bin": b"\0both"})
+    old.git("add", "vllm/logo.bin")
+
+    outcomes = old.outcomes("rebase", "--continue", "--no-verify")
+
+    assert list(outcomes.values()) == ["manual", "manual", "clean"]
+    assert len(snapshot(old.patchset / "resolutions")) == 2
+    assert snapshot(old.patchset).items() > snapshot(STORED / "patchset").items()
+
+
+def test_a_parked_patch_comes_back_as_it_was(parked):
+    parked.run("unpark", "change-the-logo")
+    assert snapshot(parked.patchset / "vllm") == snapshot(STORED / "patchset/vllm")
+
+
+@pytest.mark.long
+def test_release_toml_gives_the_same_release_json(parked):
+    parked.gate()
+    stored = json.loads((LATER / "release.json").read_text())
+    records = parked.report("release", "--build"), stored
+    for record in records:
+        del record["commit"]
+        for wheel in record["wheels"]:
+            wheel["gates"] = [gate["verdict"] for gate in wheel["gates"]]
+    assert records[0] == records[1]
