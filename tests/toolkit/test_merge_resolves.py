@@ -12,6 +12,13 @@ BOTH_ADD = {
         *|
         *|def f(): ...
     """,
+    "an empty set beside upstream's attribute": """
+        *|def __init__(self, size):
+        *|    self.name = ""
+        U|    self.size = size
+        O|    self.seen: set[str] = set()
+        *|    self.start()
+    """,
     "an import beside upstream's logger": """
         *|from pkg.log import init
         O|from fork import hook

@@ -161,6 +161,9 @@ def _assignment(scope: Kind, target: ast.expr, value: ast.expr | None) -> SideEf
             parts = list(evaluated(value)) if value else []
         case _:
             return SideEffect.ANYTHING
+    match value:
+        case ast.Call(func=ast.Name(id="set" | "frozenset"), args=[], keywords=[]):
+            return SideEffect.READS  # An empty set has no literal.
     if any(isinstance(part, _ACTIVE) for part in parts):
         return SideEffect.CALLS if scope is Kind.MODULE else SideEffect.ANYTHING
     return (
