@@ -198,5 +198,5 @@ def test_only_a_maintainer_parks_a_patch(nights, gated):
 def test_no_outcome_is_left_from_an_earlier_night(nights, gated):
     assert "nightly rebase` first" in gated.fails("nightly", "test")
     assert gated.run("nightly", "try").stdout == "quiet\n"
-    assert gated.run("nightly", "rebase").stdout == ""
+    assert gated.run("nightly", "rebase").stdout == "quiet\n"
     assert "has no outcome.json" in gated.fails("nightly", "publish")

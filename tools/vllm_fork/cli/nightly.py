@@ -22,14 +22,18 @@ def nightly(start: Path, step: str, branch: str) -> None:
     one issue.
 
     `rebase` and `test` are the two halves of `try`. The first does the downloading, and only the
-    second runs upstream's code.
+    second runs upstream's code. Each prints its result.
     """
     from vllm_fork.nightly import attempt, outcome, publish
 
     fork = forks.find(start)
     folder = fork.dist / "nightly"
     if step in ("try", "rebase"):
-        outcome.save_attempt(folder, attempt.rebase_onto_newest(fork, branch))
+        rebased = attempt.rebase_onto_newest(fork, branch)
+        outcome.save_attempt(folder, rebased)
+        if step == "rebase":
+            print(rebased.state)
+            console.say(outcome.describe_attempt(folder, rebased))
     if step in ("try", "test"):
         found = attempt.check_and_gate(fork, outcome.load_attempt(folder))
         outcome.save(folder, found)

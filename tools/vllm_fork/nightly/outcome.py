@@ -6,16 +6,19 @@ from typing import Annotated, Final, Literal
 
 from msgspec import Meta
 
-from vllm_fork import records
+from vllm_fork import records, storage
 from vllm_fork.errors import ForkError
+from vllm_fork.text import encode
 
 QUIET: Final = "quiet"
 READY: Final = "ready"
 CONFLICT: Final = "conflict"
 FAILED: Final = "failed"
+BUILT: Final = "built"
 
 _FILE = "outcome.json"
 _ATTEMPT = "attempt.json"
+_REPORT = "rebase.md"
 
 
 @dataclass(frozen=True)
@@ -42,10 +45,34 @@ class Attempt:
     wheel: str | None
     """The file in `dist/` that is to be tested. Without one, the outcome is final."""
 
+    @property
+    def state(self) -> str:
+        return BUILT if self.wheel else self.outcome.state
+
 
 def save_attempt(folder: Path, attempt: Attempt) -> None:
     (folder / _FILE).unlink(missing_ok=True)  # An earlier night's must not pass for this one's.
     records.write(folder / _ATTEMPT, attempt, indent=2)
+    storage.write(
+        folder / _REPORT, encode(attempt.outcome.report + (attempt.outcome.warning or ""))
+    )
+
+
+def describe_attempt(folder: Path, attempt: Attempt) -> str:
+    """Return what `nightly rebase` came to, what it has not tried, and the next command."""
+    release, report = f"vLLM {attempt.outcome.release}", folder / _REPORT
+    sentences = {
+        QUIET: f"The fork is on the newest release, {release}, so nothing was built.",
+        CONFLICT: f"The series does not carry to {release}, and nothing was built: see {report}.",
+        FAILED: f"The series carries to {release}, but its wheel was not built and installed: "
+        f"see {report}.",
+        BUILT: f"The series is on {release}, and its wheel is built: see {report}. "
+        "Not tried yet: `type_check` and the gate.",
+    }
+    warning = ""
+    if attempt.outcome.warning:
+        warning = f" The series does not carry to upstream's branch: see {report}."
+    return f"{sentences[attempt.state]}{warning} Next: `vllm-fork nightly test`."
 
 
 def load_attempt(folder: Path) -> Attempt:
