@@ -101,8 +101,9 @@ def add(
         intake = Branch(*commits, fuzzy)
     else:
         intake = add.PatchFiles(arguments, fuzzy)
+    fork = forks.find(start)
     plan = add.add(
-        forks.find(start),
+        fork,
         series,
         intake,
         base,
@@ -111,4 +112,4 @@ def add(
         exclude=exclude,
         message=message,
     )
-    conclusion.conclude(plan, as_json, markdown)
+    conclusion.conclude(fork, plan, as_json, markdown)

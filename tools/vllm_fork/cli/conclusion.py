@@ -8,13 +8,16 @@ from vllm_fork import console
 from vllm_fork.errors import CheckFailed
 
 if TYPE_CHECKING:
+    from vllm_fork.patchset.fork import Fork
     from vllm_fork.rebase.plan import Plan
 
 
-def conclude(plan: "Plan", as_json: bool, markdown: str | None) -> None:
+def conclude(
+    fork: "Fork", plan: "Plan", as_json: bool, markdown: str | None, *, from_outside: bool = False
+) -> None:
     """Print the report, and say what to do next."""
     from vllm_fork.rebase import markdown as as_markdown
-    from vllm_fork.rebase import report, terminal
+    from vllm_fork.rebase import next_steps, report, terminal
 
     document, job = report.of(plan), plan.job
     if as_json:
@@ -29,17 +32,14 @@ def conclude(plan: "Plan", as_json: bool, markdown: str | None) -> None:
     if plan.is_complete:
         if job.command == "add" and not job.parked and all(s.outcome.drops for s in plan.steps):
             raise CheckFailed("Nothing was added.")
-        if job.variant:
-            console.say(f"The series carries for `vllm-fork build {job.variant.carry_options}`.")
-            if not job.verify:
-                console.say("If a problem is reported above, the build needs --no-verify too.")
-        elif job.command == "rebase" and job.source == job.target:
-            console.say(f"The series is on {job.target} already.")
-        elif not plan.is_trial:
-            console.say("Done. Review the changes to the fork, and commit them.")
+        if job.variant and not job.verify:
+            console.say("If a problem is reported above, the build needs --no-verify too.")
+        console.say(next_steps.after_complete(plan, fork, from_outside=from_outside))
     elif plan.is_trial:
         raise CheckFailed(
-            f"The series does not carry to {job.target} unaided. Nothing was changed."
+            f"The series does not carry to {job.target} unaided.",
+            f"Nothing was changed, built or tested. Next: `{next_steps.start_command(job)}`, "
+            "which stops where you are needed.",
         )
     elif step := plan.stopped_step:
         accept = "" if step.conflicts else " If it is right as it is, add --no-verify."

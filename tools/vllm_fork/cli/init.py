@@ -33,6 +33,7 @@ def init(
     there, run `git init DIR` first.
     """
     from vllm_fork.intake import init
+    from vllm_fork.patchset.fork import Fork
 
     if version and (remote or rev):
         raise click.UsageError("Give either --version, or --git and --rev.")
@@ -42,4 +43,6 @@ def init(
     )
     console.say(f"The new fork is in {folder}. Its files are not committed yet.")
     if plan:
-        conclusion.conclude(plan, as_json=False, markdown=None)
+        conclusion.conclude(
+            Fork.find(folder), plan, as_json=False, markdown=None, from_outside=True
+        )

@@ -41,5 +41,6 @@ def unpark(
     """Merge a parked patch back into its series."""
     from vllm_fork.intake import park
 
-    plan = park.unpark(forks.find(start), series, name, auto=not no_auto, verify=not no_verify)
-    conclusion.conclude(plan, as_json, markdown)
+    fork = forks.find(start)
+    plan = park.unpark(fork, series, name, auto=not no_auto, verify=not no_verify)
+    conclusion.conclude(fork, plan, as_json, markdown)

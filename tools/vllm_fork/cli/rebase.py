@@ -112,4 +112,4 @@ def rebase(
             )
     if keep:
         sequencer.keep_resolutions(fork, plan)
-    conclusion.conclude(plan, as_json, markdown)
+    conclusion.conclude(fork, plan, as_json, markdown)

@@ -47,7 +47,11 @@ def load(patchset: Path) -> GateSettings:
             f"patchset/{GATE} is missing, so the gate does not know what to run.",
             "Restore it, or copy it from a fork that `vllm-fork init` starts.",
         )
-    raw = (patchset / GATE).read_bytes()
+    return parse((patchset / GATE).read_bytes())
+
+
+def parse(raw: bytes) -> GateSettings:
+    """Read and check the bytes of a `gate.toml`."""
     with toml_schema.read(raw, f"patchset/{GATE}", FORMAT) as top:
         retries = top.number("retries", 2, least=0)
         return GateSettings(

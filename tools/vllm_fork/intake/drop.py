@@ -64,7 +64,7 @@ def take_out(fork: Fork, task: RebaseJob, name: str) -> list[str]:
     """Land a job that drops or parks one patch, or raise if the rest depends on that patch."""
     made = plan.make(fork, task, trial=False)
     document = report.of(made)
-    entries = [(p["name"], r) for p in document["patches"] for r in report.patch_lines(p)]
+    entries = [(p["name"], r) for p in document["patches"] for r in report.patch_lines(document, p)]
     entries += [("the overlay", entry) for entry in report.overlay_lines(document)]
     if not made.is_complete:
         reasons = [f"{n}: {r.text}" for n, r in entries if r.label in ("conflict", "problem")]

@@ -5,21 +5,17 @@ from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
-import tomlkit
-from tomlkit.exceptions import TOMLKitError
-
 from vllm_fork import bundled, console, process, storage
 from vllm_fork.errors import ForkError
 from vllm_fork.filetree import File
 from vllm_fork.git import Repository
-from vllm_fork.intake import workflows
+from vllm_fork.intake import first_gate, workflows
 from vllm_fork.patchset import config, edit_config, series
 from vllm_fork.patchset.config import VLLM, Pin
 from vllm_fork.patchset.fork import CONFIG, GATE, Fork
 from vllm_fork.rebase import sequencer
 from vllm_fork.rebase.plan import Plan
 from vllm_fork.sync import releases, remotes, store, submodule
-from vllm_fork.text import as_text
 
 _IGNORED = b"/.venv/\n/dist/\n/work/\n/patchset/.pending/\n__pycache__/\n"
 _ATTRIBUTES = b"# The wheel's digest covers these bytes, so keep them.\n/patchset/** -text\n"
@@ -58,10 +54,12 @@ def init(
         files = template.load().files
     files[CONFIG] = File(_without_credentials(files[CONFIG].content))
     if (template.patchset / GATE).is_file():
-        files[GATE] = File(_for_another_fork((template.patchset / GATE).read_bytes(), empty))
+        files[GATE] = File(first_gate.for_new_fork((template.patchset / GATE).read_bytes(), empty))
     if label is not None:
         files[CONFIG] = File(edit_config.with_release(files[CONFIG].content, "label", label))
     store.ensure(wanted if empty else current)
+    if empty and GATE in files and wanted != current:  # With patches, the rebase below does this.
+        files[GATE] = File(first_gate.on_release(files[GATE].content, current, wanted))
     fork = Fork(folder, folder / "patchset")
     github = workflows.files_for(fork, template)
     workflows.require_no_others(github, "Remove them, or name another folder.")
@@ -111,19 +109,6 @@ def _without_credentials(settings: bytes) -> bytes:
         if pin.git and (public := remotes.withhold_credentials(pin.git)) != pin.git:
             settings = edit_config.with_pin(settings, replace(pin, git=public))
     return settings
-
-
-def _for_another_fork(settings: bytes, empty: bool) -> bytes:
-    """Return gate.toml without what names this repository's tests, Makefile or patches."""
-    try:
-        document = tomlkit.parse(as_text(settings, f"patchset/{GATE}"))
-    except (TOMLKitError, ValueError, RecursionError) as error:
-        raise ForkError(f"patchset/{GATE} is not valid TOML: {error}.") from None
-    document.pop("own", None)
-    document.pop("type_check", None)
-    if empty:
-        document.pop("differences", None)
-    return tomlkit.dumps(document).encode()
 
 
 def _wanted(

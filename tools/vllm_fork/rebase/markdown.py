@@ -17,8 +17,11 @@ def render(document: Report) -> str:
         for patch in document["patches"]
     ]
     lines += markup.table(["Patch", "Subject", "Outcome", "Effect"], rows) if rows else []
-    sections = [(patch["name"], report.patch_lines(patch)) for patch in document["patches"]]
-    for name, entries in (*sections, ("The overlay", report.overlay_lines(document))):
+    sections = [
+        (patch["name"], report.patch_lines(document, patch)) for patch in document["patches"]
+    ]
+    sections.append(("The overlay", report.overlay_lines(document)))
+    for name, entries in (*sections, *report.test_sections(document).items()):
         if items := list(_items(entries)):
             lines += ["", f"### {markup.text(name)}", "", *items]
     return "\n".join(lines).strip() + "\n"

@@ -13,10 +13,20 @@ from vllm_fork.patchset.fork import Fork
 from vllm_fork.patchset.series import Series
 from vllm_fork.process import CommandFailed
 from vllm_fork.pysource.modules import Modules
-from vllm_fork.rebase import diagnosis, git_merge, kept, overlay_imports, upstream_changes
+from vllm_fork.rebase import (
+    class_changes,
+    diagnosis,
+    gate_update,
+    git_merge,
+    kept,
+    overlay_imports,
+    upstream_changes,
+)
 from vllm_fork.rebase.carry import Carrier, Decision, Step
+from vllm_fork.rebase.class_changes import ClassChange
 from vllm_fork.rebase.diagnosis import Diagnosis
 from vllm_fork.rebase.finding import Finding, Findings
+from vllm_fork.rebase.gate_update import GateUpdate
 from vllm_fork.rebase.job import RebaseJob
 from vllm_fork.rebase.meaning import checks as meaning
 from vllm_fork.rebase.rerere import RecordedResolutions
@@ -46,6 +56,9 @@ class Plan:
     """For each conflict, by patch and path."""
     diagnoses: dict[str, Diagnosis] = field(default_factory=dict)
     """For each patch that stopped."""
+    classes: dict[str, list[ClassChange]] = field(default_factory=dict)
+    """For each patch, what upstream did to the classes that it edits."""
+    gate: GateUpdate = field(default_factory=GateUpdate)
     overlay_problems: list[Finding] = field(default_factory=list)
     overlay_warnings: list[Finding] = field(default_factory=list)
     overlay_fixes: list[Finding] = field(default_factory=list)
@@ -64,6 +77,7 @@ def make(fork: Fork, job: RebaseJob, *, trial: bool) -> Plan:
     """Work out a job's plan. A trial goes on past a stop, to report on every patch."""
     store.ensure(job.source)
     plan = Plan(job, trial, store.ensure(job.target), fork.series(job.series), [job.target.commit])
+    plan.gate = gate_update.plan(fork, job, plan.repository)
     choice = FeatureChoice(fork.config().features, job.variant.features if job.variant else None)
     files = read_folder(fork.patchset / config.OVERLAY)
     overlay = {path: file.content for path, file in files.items() if choice.has_overlay_file(path)}
@@ -93,6 +107,9 @@ def make(fork: Fork, job: RebaseJob, *, trial: bool) -> Plan:
         plan.steps, in_overlay = carrier.carry()
         plan.waiting = [patch.name for patch in old.series.patches[len(plan.steps) :]]
         _explain_stops(plan, repository)
+        if job.source != job.target:
+            staying = [step for step in plan.steps if not step.outcome.drops]
+            plan.classes = {step.patch.name: class_changes.of(repository, step) for step in staying}
         if trial or not plan.stopped_step:
             before = plan.start[-1] if job.incoming else old.tip
             after = plan.steps[-1].tree if plan.steps else plan.start[-1]

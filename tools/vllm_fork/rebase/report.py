@@ -3,13 +3,16 @@
 import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from vllm_fork import console
+from vllm_fork.gate import listed_tests
+from vllm_fork.gate.listed_tests import EntryChange
 from vllm_fork.patchset.config import VLLM
-from vllm_fork.rebase import diagnosis
+from vllm_fork.rebase import class_changes, diagnosis, next_steps
 from vllm_fork.rebase.carry import Step
+from vllm_fork.rebase.class_changes import ClassChange
 from vllm_fork.rebase.diagnosis import Cause, Diagnosis, Fate
 from vllm_fork.rebase.plan import Plan
 
@@ -44,7 +47,7 @@ def of(plan: Plan) -> Report:
     """Return a plan's report, in the form of its JSON."""
     job = plan.job
     waiting: Report = {"outcome": "waiting", "effect": None, "stop": None} | {
-        key: [] for key in ("resolutions", "conflicts", "problems", "warnings")
+        key: [] for key in ("resolutions", "conflicts", "problems", "warnings", "classes")
     }
     subjects = {p.name: p.description.subject for p in job.incoming or plan.current.patches}
     document = {
@@ -62,6 +65,7 @@ def of(plan: Plan) -> Report:
             "warnings": [asdict(finding) for finding in plan.overlay_warnings],
             "fixed": [asdict(finding) for finding in plan.overlay_fixes],
         },
+        "tests": [asdict(change) for change in plan.gate.changes],
     }
     return document | {"variant": job.variant.carry_options} if job.variant else document
 
@@ -98,6 +102,7 @@ def _patch(plan: Plan, step: Step) -> dict[str, object]:
         "conflicts": conflicts,
         "problems": [asdict(finding) for finding in step.problems],
         "warnings": [asdict(finding) for finding in step.warnings],
+        "classes": [asdict(change) for change in plan.classes.get(step.patch.name, [])],
     }
 
 
@@ -106,18 +111,12 @@ def _stop(plan: Plan, step: Step, found: Diagnosis) -> dict[str, str]:
     series = "" if job.series == VLLM else f" --series {job.series}"
     fix = f"fix it in work/{job.series}, `git add` it, and run `vllm-fork rebase --continue`"
     drop = "`vllm-fork rebase --skip`"
+    if plan.is_trial:
+        start = next_steps.start_command(replace(job, parks_stops=False))
+        fix = f"run `{start}`, and fix it at the stop"
     if job.variant:
         drop = "`--without` its feature"
-        if plan.is_trial:
-            options = job.variant.carry_options
-            fix = f"run `vllm-fork rebase{series} {options}`, and fix it at the stop"
     elif plan.is_trial:
-        target = job.target.rev or job.target.version or job.target.commit
-        remote = f" --git {job.target.git}" if job.target.git not in (None, job.source.git) else ""
-        archive = " --archive" if job.source.git and not job.target.git else ""
-        fix = (
-            f"run `vllm-fork rebase{series}{remote}{archive} --to {target}`, and fix it at the stop"
-        )
         drop = f"`vllm-fork drop{series} {shlex.quote(step.patch.name)}`"
     elif job.parks_stops:
         unpark = f"vllm-fork unpark{series} {shlex.quote(step.patch.name)}"
@@ -165,10 +164,20 @@ def summary(report: Report) -> str:
     text = console.count(tally.total(), "patch") + (f": {', '.join(parts)}." if parts else ".")
     if problems := report["overlay"]["problems"]:
         text += f" The overlay has {console.count(len(problems), 'problem')}."
+    for file in dict.fromkeys(change["file"] for change in report["tests"]):
+        text += _tests_summary(file, report)
     return text
 
 
-def patch_lines(patch: dict[str, Any]) -> Iterator[ReportLine]:
+def _tests_summary(file: str, report: Report) -> str:
+    changes = [change for change in report["tests"] if change["file"] == file]
+    gone = sum(not change["now"] for change in changes)
+    moved = sum(list(change["now"]) != [change["entry"]] for change in changes) - gone
+    parts = [f"{number} {word}" for number, word in ((moved, "moved"), (gone, "gone")) if number]
+    return f" Tests listed in {file}: {', '.join(parts)}." if parts else ""
+
+
+def patch_lines(report: Report, patch: dict[str, Any]) -> Iterator[ReportLine]:
     if stop := patch["stop"]:
         yield ReportLine("why", f"{stop['detail']} Next: {stop['next']}.")
     for conflict in patch["conflicts"]:
@@ -194,10 +203,27 @@ def patch_lines(patch: dict[str, Any]) -> Iterator[ReportLine]:
                 yield ReportLine(
                     "effect", f"it {words} these changes:", "\n".join(changed[key]) + "\n"
                 )
-        if changed["changed_around"]:
-            yield ReportLine(
-                "review", f"upstream also changed {', '.join(changed['changed_around'])}"
-            )
+    yield from _review_lines(report, patch)
+
+
+def _review_lines(report: Report, patch: dict[str, Any]) -> Iterator[ReportLine]:
+    earlier = report["patches"][: report["patches"].index(patch)]
+    lines = class_changes.describe(
+        [ClassChange(**values) for values in patch["classes"]],
+        around=patch["effect"]["changed_around"] if patch["effect"] else [],
+        told=[ClassChange(**values) for other in earlier for values in other["classes"]],
+    )
+    return (ReportLine("review", line) for line in lines)
+
+
+def test_sections(report: Report) -> dict[str, list[ReportLine]]:
+    """Return the lines on listed tests by the file that lists them, those that are gone first."""
+    sections: dict[str, list[ReportLine]] = defaultdict(list)
+    changes = [EntryChange(**values) for values in report["tests"]]
+    for change in sorted(changes, key=lambda change: bool(change.now)):
+        lines = listed_tests.describe(change)
+        sections[f"patchset/{change.file}"] += [ReportLine(*line) for line in lines]
+    return sections
 
 
 def _fates(fates: list[Fate]) -> str:

@@ -181,10 +181,12 @@ def land(fork: Fork, current: RebaseJob, changes: FileUpdates) -> None:
 def changes_for(fork: Fork, finished: Plan) -> FileUpdates:
     """Return the files of the patchset that a finished plan changes."""
     changes, target = series_changes(finished) | finished.overlay_changes, finished.job.target
+    changes |= finished.gate.files
     if target != fork.pin(target.name):
         from vllm_fork.patchset import edit_config  # Slow to import.
 
-        changes[CONFIG] = edit_config.with_pin((fork.patchset / CONFIG).read_bytes(), target)
+        raw = changes.get(CONFIG) or (fork.patchset / CONFIG).read_bytes()
+        changes[CONFIG] = edit_config.with_pin(raw, target)
     return membership.with_features(fork, target.name, changes)
 
 

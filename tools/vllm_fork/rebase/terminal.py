@@ -14,10 +14,12 @@ def render(document: Report, limit: int | None = 40) -> str:
         result = ", ".join(filter(None, (report.outcome(document, patch), report.effect(patch))))
         lines += [
             f"{patch['name']:{width}}  {result}",
-            *_indented(report.patch_lines(patch), limit),
+            *_indented(report.patch_lines(document, patch), limit),
         ]
     if overlay := list(_indented(report.overlay_lines(document), limit)):
         lines += ["the overlay", *overlay]
+    for file, entries in report.test_sections(document).items():
+        lines += [file, *_indented(entries, limit)]
     if len(lines) > 2:
         lines.append("")
     lines.append(report.summary(document))
