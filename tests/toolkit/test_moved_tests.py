@@ -166,6 +166,7 @@ def test_a_file_that_joined_another_excludes_no_more_than_it_did(follow):
     old = {"tests/test_a.py": functions("x"), "tests/test_b.py": functions("y")}
     new = {"tests/test_b.py": functions("x", "y")}
     assert follow("excluded", "tests/test_a.py", old, new) == ["tests/test_b.py::test_x"]
+    assert follow("long", "tests/test_a.py::test_x", old, new) == ["tests/test_b.py::test_x"]
     assert follow("standing", "tests/test_a.py", old, new) == ["tests/test_b.py"]
 
 

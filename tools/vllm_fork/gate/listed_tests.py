@@ -42,9 +42,9 @@ def in_gate(moves: MovedTests, settings: GateSettings, ours: Collection[str]) ->
     changes = []
     for key, entries in ("standing", settings.standing), ("gpu", settings.gpu):
         changes += _in_file_list(moves, key, entries, settings)
-    for entry in settings.excluded:
-        now = _follow(moves, entry, _covered, ours)
-        changes.append(EntryChange(GATE, ("excluded",), entry, now))
+    for key, table in ("excluded", settings.excluded), ("long", settings.long):
+        for entry in table:
+            changes.append(EntryChange(GATE, (key,), entry, _follow(moves, entry, _covered, ours)))
     for entry in settings.differences:
         now = _follow(moves, entry, _covered, ())
         if not _covered(entry.partition("::")[0], moves.old_files | moves.new_files):
@@ -64,6 +64,12 @@ def in_features(
             if now != (entry,):
                 changes.append(EntryChange(CONFIG, ("features", name, "tests"), entry, now))
     return changes
+
+
+def no_longer_run(changes: Iterable[EntryChange]) -> list[str]:
+    """Return the entries of `gate.toml` that are gone, of those that make the gate run a test."""
+    keys = ("standing",), ("gpu",), ("differences",)
+    return [change.entry for change in changes if change.key in keys and not change.now]
 
 
 def replacements(changes: Iterable[EntryChange], file: str, key: Key) -> Replacements:
@@ -137,5 +143,5 @@ def _follow(
 
 
 def _covered(entry: str, paths: Collection[str]) -> list[str]:
-    """In `[excluded]` and `[differences]`, a star is no pattern."""
+    """In the keys of a table, a star is no pattern."""
     return [path for path in paths if covers(entry, path)]

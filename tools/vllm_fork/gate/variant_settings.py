@@ -62,9 +62,9 @@ def _on_release(
     pin = fork.pin(VLLM)
     moves = MovedTests(store.ensure(pin), pin.commit, applied.pin.commit)
     ours = listed_tests.fork_tests(fork, settings, applied.series)
-    in_gate = listed_tests.in_gate(moves, settings, ours)
-    changes = in_gate + listed_tests.in_features(moves, features, ours)
-    missing = [change.entry for change in in_gate if not change.now and change.key != ("excluded",)]
+    changes = listed_tests.in_gate(moves, settings, ours)
+    changes += listed_tests.in_features(moves, features, ours)
+    missing = listed_tests.no_longer_run(changes)
     if missing:
         console.warn(f"{applied.pin} lacks these tests of gate.toml:{itemize(missing)}")
 
@@ -83,6 +83,7 @@ def _on_release(
         gpu=listed(settings.gpu, GATE, "gpu"),
         excluded=with_reasons(settings.excluded, "excluded")
         | dict.fromkeys(missing, f"{applied.pin} has no such test."),
+        long=with_reasons(settings.long, "long"),
         differences=with_reasons(settings.differences, "differences"),
     )
     return followed, {

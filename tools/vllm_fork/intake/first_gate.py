@@ -36,7 +36,7 @@ def on_release(raw: bytes, written_for: Pin, wanted: Pin) -> bytes:
         except ForkError as error:
             console.warn(f"tests that have moved since {written_for} are left out. {error.cause}")
     changes = listed_tests.in_gate(moves, rules, ours=())
-    if gone := [change.entry for change in changes if not change.now]:
+    if gone := listed_tests.no_longer_run(changes):
         console.warn(
             f"{wanted} lacks these tests, so patchset/{GATE} does not list them, and its `minimum` "
             f"may be too high:{itemize(gone)}"
