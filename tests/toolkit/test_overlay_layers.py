@@ -23,10 +23,9 @@ GEMLITE = ["formats", "gemm", "layers", "linear", "quantization", "backend", "qu
 BESIDE = ["timings", "sampling", "host"]
 WITHOUT_VLLM = ["formats", "gemm"]
 TOP = {
-    "__init__": {"_renamed"},
+    "__init__": set(),
     "__main__": {"_commands"},
     "_commands": {"bench", "quantize"},
-    "_renamed": set(),
     "_vendor": set(),
 }
 
@@ -58,8 +57,6 @@ def package_of(module):
 def may_import(package):
     if package in GEMLITE:
         return set(GEMLITE[: GEMLITE.index(package) + 1])
-    if package == "_legacy":
-        return {*GEMLITE, *BESIDE, package}
     if package == "host":
         return {"sampling", package}
     return {package} if package in BESIDE else TOP[package]
@@ -79,12 +76,11 @@ def test_no_modules_import_each_other_in_a_circle():
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES) > 50
 
 
-def test_the_patches_import_todays_names():
+def test_the_patches_import_modules_that_exist():
     patches = [path.read_text() for path in PATCHSET.glob("vllm/*.patch")]
     imported = {name for text in patches for name in ADDED_IMPORT.findall(text)}
     assert imported
     assert imported <= MODULES.keys()
-    assert "_legacy" not in map(package_of, imported)
 
 
 def silent_lookups(tree):
@@ -105,11 +101,7 @@ def test_nothing_is_looked_up_with_a_silent_default_or_set_behind_the_type_check
         "getattr(a, 'b', 0)",
         "hasattr(a, 'c')",
     ]
-    found = {
-        name: calls
-        for name, tree in MODULES.items()
-        if package_of(name) != "_legacy" and (calls := list(silent_lookups(tree)))
-    }
+    found = {name: calls for name, tree in MODULES.items() if (calls := list(silent_lookups(tree)))}
     assert not found
 
 

@@ -17,7 +17,7 @@ def test_timings_alone_has_no_gemlite(toolkit, official, run, tmp_path):
     assert b"vllm_gemlite.timings" in text
     assert b"gemlite" not in text.replace(b"vllm_gemlite.timings", b"").lower()
     folders = {name.split("/")[1] for name in new if name.count("/") > 1 and name not in patched}
-    assert folders == {"timings", "_legacy", "licenses"}
+    assert folders == {"timings", "licenses"}
 
     env = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     assert "\nFeatures: timings\n" in run(sys.executable, "-m", "vllm_gemlite", env=env)

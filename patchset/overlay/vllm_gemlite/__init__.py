@@ -2,7 +2,3 @@
 
 `python -m vllm_gemlite` shows what the installed wheel holds.
 """
-
-from vllm_gemlite import _renamed
-
-_renamed.install()

@@ -14,7 +14,7 @@ from vllm.model_executor.model_loader.utils import get_model_cls
 from vllm_gemlite.formats.catalog import FORMATS
 from vllm_gemlite.layers import direct_reads, state, weight_checks
 from vllm_gemlite.layers.state import Declined
-from vllm_gemlite.quantization import integer_experts, load_time
+from vllm_gemlite.quantization import integer_experts
 from vllm_gemlite.quantization.names import Setting
 
 _VLLMS_METHODS: dict[str, tuple[type[OnlineMoEMethodBase], dict[str, object]]] = {
@@ -52,10 +52,6 @@ def load_time_method(layer: RoutedExperts, asked: Setting) -> FusedMoEMethodBase
 
 def _check_replaceable(layer: RoutedExperts) -> None:
     """Raise `Declined` if the model runs its experts in a way of its own."""
-    if not load_time.is_undecided():  # An earlier release's patches.
-        if layer.moe_config.has_bias:
-            raise Declined("experts with biases need this release's patches")
-        return
     package = get_model_cls(get_current_vllm_config().model_config).__module__
     if type(layer)._get_quant_method is not RoutedExperts._get_quant_method or any(
         direct_reads.within(package, reader) for reader in direct_reads.EXPERT_READERS

@@ -22,7 +22,7 @@ from vllm_gemlite.gemm.gemlite import problem
 from vllm_gemlite.layers import shape, state
 from vllm_gemlite.layers.state import Declined
 from vllm_gemlite.linear.base import ANY_SHAPE, unsupported_reason
-from vllm_gemlite.quantization import experts, load_time, names, plugin_env
+from vllm_gemlite.quantization import experts, names, plugin_env
 from vllm_gemlite.quantization.load_time import GemLiteLoadTimeLinearMethod
 from vllm_gemlite.quantization.names import Setting
 
@@ -92,7 +92,7 @@ class PresetConfig(names.NeedsGemLite, OnlineQuantizationConfig):
             if target is None:
                 return None
             _check_head()
-        elif self._skipped_names() & set(prefix.split(".")) or should_ignore_layer(
+        elif set(self.skipped or ()) & set(prefix.split(".")) or should_ignore_layer(
             prefix, self.ignored_layers, self.packed_modules_mapping, use_fnmatch=True
         ):
             raise Declined("skipped")
@@ -130,12 +130,6 @@ class PresetConfig(names.NeedsGemLite, OnlineQuantizationConfig):
                 f"`targets` has {', '.join(unused)}, which chose no layer. A pattern must match "
                 "a whole name, as *.down_proj does, and the first one that matches counts."
             )
-
-    def _skipped_names(self) -> set[str]:
-        """An earlier release's patches do not review the model, so there names must do."""
-        if self.skipped is None:
-            return set() if load_time.is_undecided() else _TOWER_NAMES
-        return set(self.skipped)
 
     def _target(self, layer: torch.nn.Module, prefix: str) -> str | None:
         """The first pattern that matches. A broad one does not mean the head."""
