@@ -32,10 +32,10 @@ def create_weights_for(layer: Layer) -> Callable[..., None]:
     own = state.find(layer)
     if own is None:
         return layer.quant_method.create_weights
-    return functools.partial(create_checked_weights, layer.quant_method.create_weights, layer, own)
+    return functools.partial(_create_checked_weights, layer.quant_method.create_weights, layer, own)
 
 
-def create_checked_weights(
+def _create_checked_weights(
     create: Callable[..., None],
     layer: Layer,
     own: LayerState,

@@ -42,13 +42,14 @@ def reviewing_layers(
             model = initialize(vllm_config, *args, **kwargs)
         with set_current_vllm_config(vllm_config):
             _review(model, vllm_config)
+        _seal(model)
         record_metadata_for_reloading(model)
         return model
 
     return build
 
 
-def reasons_to_leave(model: Module, leave_towers: bool) -> dict[Module, str]:
+def _reasons_to_leave(model: Module, leave_towers: bool) -> dict[Module, str]:
     """The modules that a preset must leave in 16 bits, each with the reason."""
     from vllm_gemlite.layers import direct_reads, roles
 
@@ -78,7 +79,9 @@ def _review(model: Module, config: VllmConfig) -> None:
     from vllm_gemlite.quantization.online import PresetConfig
 
     preset = config.quant_config
-    reasons = reasons_to_leave(model, not isinstance(preset, PresetConfig) or preset.leaves_towers)
+    reasons = dict.fromkeys(_fill_aliases(model), _READ_DIRECTLY)
+    leave_towers = not isinstance(preset, PresetConfig) or preset.leaves_towers
+    reasons |= _reasons_to_leave(model, leave_towers)
     read = set(model.modules() if config.kernel_config.monokernel else direct_reads.layers(model))
     for layer in model.modules():
         own, kernel = state.find(layer), kernel_of(layer)
@@ -98,6 +101,49 @@ def _review(model: Module, config: VllmConfig) -> None:
                 hand_back.choose_again(layer, config)
     if isinstance(preset, PresetConfig):
         _note_unoffered(model, reasons)
+
+
+def _fill_aliases(model: Module) -> set[Module]:
+    """Give real weights to the preset's layers that the model has aliases of, and return them."""
+    from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
+    from vllm.model_executor.model_loader.reload.meta import materialize_layer
+
+    from vllm_gemlite.layers import aliases
+    from vllm_gemlite.linear.base import kernel_of
+    from vllm_gemlite.quantization.load_time import GemLiteLoadTimeLinearMethod
+
+    offered = {
+        layer
+        for layer in model.modules()
+        if isinstance(kernel_of(layer), GemLiteLoadTimeLinearMethod)
+    }
+    shared = list(aliases.find(model, offered))
+    for layer in {alias.layer for alias in shared}:
+        materialize_layer(layer, get_layerwise_info(layer))
+    for alias in shared:
+        alias.follow()
+    return offered & {module for alias in shared for module in (alias.layer, alias.holder)}
+
+
+def _seal(model: Module) -> None:
+    """Seal what our own methods load. A layer of vLLM's methods is sealed once we convert it."""
+    from vllm.model_executor.layers.fused_moe import RoutedExperts
+
+    from vllm_gemlite.layers import sealing
+    from vllm_gemlite.linear.base import kernel_of
+    from vllm_gemlite.linear.repacking import RepackingBase
+
+    for layer in model.modules():
+        own, kernel = state.find(layer), kernel_of(layer)
+        if own is None:
+            continue
+        if isinstance(kernel, RepackingBase):
+            kernel.seal(layer, own.name)
+        elif own.experts and isinstance(layer, RoutedExperts):
+            way_out = sealing.OTHER_CHECKPOINT
+            if layer.quant_method.uses_meta_device:
+                way_out = sealing.ignoring(own.name)
+            sealing.seal(layer, own.name, way_out)
 
 
 def _note_unoffered(model: Module, reasons: dict[Module, str]) -> None:

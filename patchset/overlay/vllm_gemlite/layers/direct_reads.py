@@ -1,6 +1,7 @@
-"""The layers whose `weight` vLLM's models read themselves, where it must not be in our layout.
+"""The layers whose `weight` vLLM's models are known to read themselves. These stay vLLM's.
 
-`tests/engine/test_direct_reads.py` holds this table to vLLM's source.
+A read that is missing here is refused by `sealing.py`. A row turns that refusal into a layer in
+16 bits, and one that names nothing does no harm.
 """
 
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ READERS = {
     # MLA folds it into the query and the output, and casts its input to the weight's type.
     "vllm": "kv_b_proj",
     f"{_MODELS}.alice_ai": "attn_res_proj mlp_res_proj res_proj",
+    f"{_MODELS}.cohere_dspark": "qkv_proj",
     f"{_MODELS}.diffusion_gemma": "lm_head",
     f"{_MODELS}.gemma3n": "modality_router",
     f"{_MODELS}.k2_horizon": "v_experts",
@@ -45,14 +47,27 @@ READERS = {
         "block_inject_weight input_mix_weight_down input_mix_weight_down_block_inject "
         "input_mix_weight_up"
     ),
+    f"{_FAMILIES}.zaya": "o_proj proj",
 }
 """For a module or package of vLLM: the names, beneath its classes, of the layers that they read."""
 
-EXPERT_READERS = tuple(f"{_FAMILIES}.{name}" for name in ("flint", "inkling", "inkling2"))
-"""The packages whose models fill or read their experts' weights themselves."""
+EXPERT_READERS = {
+    f"{_FAMILIES}.flint": None,
+    f"{_FAMILIES}.inkling": None,
+    f"{_FAMILIES}.inkling2": None,
+    f"{_FAMILIES}.zaya": "fp8_block.fp8_block",
+}
+"""The packages whose models fill or read their experts' weights: in one format, or in any."""
 
 
-def within(module: str, package: str) -> bool:
+def reads_experts(model_class: type, format: str) -> bool:
+    return any(
+        _within(model_class.__module__, package) and only in (None, format)
+        for package, only in EXPERT_READERS.items()
+    )
+
+
+def _within(module: str, package: str) -> bool:
     return f"{module}.".startswith(f"{package}.")
 
 
@@ -74,10 +89,10 @@ def layers(model: Module) -> Iterator[Module]:
 def _names_read_by(kind: type) -> set[str]:
     # That kernel copies the shared experts' weights beside the others.
     mega = get_current_vllm_config().kernel_config.moe_backend in NATIVE_MEGA_MOE_BACKENDS
-    found = {
+    listed = {
         name
         for package, names in READERS.items()
-        if any(within(base.__module__, package) for base in kind.__mro__)
+        if any(_within(base.__module__, package) for base in kind.__mro__)
         for name in names.split()
     }
-    return found | {"shared_experts"} if mega else found
+    return listed | {"shared_experts"} if mega else listed

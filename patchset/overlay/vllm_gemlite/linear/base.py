@@ -13,7 +13,7 @@ from vllm_gemlite.formats.catalog import Format, Operands
 from vllm_gemlite.formats.int4 import Int4Weights
 from vllm_gemlite.gemm import device
 from vllm_gemlite.gemm.gemlite import op, problem
-from vllm_gemlite.layers import shape, state, weight_checks
+from vllm_gemlite.layers import sealing, shape, state, weight_checks
 from vllm_gemlite.layers.state import LayerState
 
 ANY_SHAPE = (128, 128)
@@ -55,6 +55,14 @@ class GemLiteLinearBase(ABC):
             )
         return own
 
+    def seal(self, layer: torch.nn.Module, layer_name: str) -> None:
+        """From now on, refuse the model's own reads of the layer's weight."""
+        sealing.seal(layer, layer_name, self.way_to_read(layer, layer_name))
+
+    def way_to_read(self, layer: torch.nn.Module, layer_name: str) -> str:
+        """What the user can do about a model that reads the layer's weight."""
+        return sealing.OTHER_CHECKPOINT
+
     def apply_weights(
         self,
         layer: torch.nn.Module,
@@ -91,12 +99,16 @@ class FormatKernel(GemLiteLinearBase, Generic[_Config]):
         """Why this kernel does not take such a layer, or None."""
         return unsupported_reason(cls._format(config))
 
+    def way_to_read(self, layer: torch.nn.Module, layer_name: str) -> str:
+        return "Serve it without the gemlite backend: that code may know vLLM's own kernels."
+
     @abstractmethod
     def convert(self, layer: torch.nn.Module) -> None:
         """Change the layer's parameters from the checkpoint's layout to gemlite's."""
 
     def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
         own = self.claim(layer)
+        self.seal(layer, own.name)
         self.convert(layer)
         check_operands(self.operands(layer), own)
 

@@ -32,6 +32,7 @@ class RepackingBase(GemLiteLinearBase):
     def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
         own, operands = self.claim(layer), self.read(layer)
         check_operands(operands, own)
+        self.seal(layer, own.name)
         if self._stored:
             wants_int4 = self._int4 is not None
         else:

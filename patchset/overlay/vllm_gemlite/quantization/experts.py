@@ -31,7 +31,7 @@ _VLLMS_METHODS: dict[str, tuple[type[OnlineMoEMethodBase], dict[str, object]]] =
 
 def load_time_method(layer: RoutedExperts, asked: Setting) -> FusedMoEMethodBase:
     """Raises `Declined` if vLLM has no such method, or no kernel for it on this GPU."""
-    _check_replaceable(layer)
+    _check_replaceable(layer, asked)
     moe = layer.moe_config
     setting = integer_experts.setting_for(moe, asked) or asked
     try:
@@ -50,12 +50,11 @@ def load_time_method(layer: RoutedExperts, asked: Setting) -> FusedMoEMethodBase
     return method
 
 
-def _check_replaceable(layer: RoutedExperts) -> None:
+def _check_replaceable(layer: RoutedExperts, asked: Setting) -> None:
     """Raise `Declined` if the model runs its experts in a way of its own."""
-    package = get_model_cls(get_current_vllm_config().model_config).__module__
-    if type(layer)._get_quant_method is not RoutedExperts._get_quant_method or any(
-        direct_reads.within(package, reader) for reader in direct_reads.EXPERT_READERS
-    ):
+    model_class = get_model_cls(get_current_vllm_config().model_config)
+    chooses_method = type(layer)._get_quant_method is not RoutedExperts._get_quant_method
+    if chooses_method or direct_reads.reads_experts(model_class, asked.format):
         raise Declined("the model has kernels of its own for its experts")
 
 

@@ -18,7 +18,7 @@ from vllm.model_executor.parameter import BasevLLMParameter
 
 from vllm_gemlite.formats import quantizers
 from vllm_gemlite.formats.catalog import Format, Operands
-from vllm_gemlite.layers import shape, weight_checks
+from vllm_gemlite.layers import sealing, shape, weight_checks
 from vllm_gemlite.layers.shape import Layer
 from vllm_gemlite.linear.base import tensor
 from vllm_gemlite.quantization.method import GemLiteLinearMethod
@@ -66,6 +66,11 @@ class GemLiteLoadTimeLinearMethod(GemLiteLinearMethod, OnlineLinearBase):
         """Share the weight. The head is then left in 16 bits."""
         layer.weight = embed_tokens.weight
         return layer
+
+    def way_to_read(self, layer: torch.nn.Module, layer_name: str) -> str:
+        if isinstance(layer, LinearBase):
+            return sealing.ignoring(layer_name)
+        return "Take it out of `targets` in --quantization-config."
 
     def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
         # vLLM calls again once the whole model is in. A reload brings a new 16-bit weight.
