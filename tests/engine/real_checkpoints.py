@@ -35,7 +35,7 @@ def copy_with(name, folder, damage=lambda tensors: None):
     return folder
 
 
-def _run_layers(model, expected):
+def run_layers(model, expected):
     """For each of our layers, its format and its output for the input that was recorded."""
     from loading import FUSED, gemlite_layers
     from low_bit import DEVICE
@@ -58,8 +58,7 @@ def _serve(name):
     import offline
     from vllm_gemlite.backend import summary
 
-    expected = recorded(name)
-    tokens = expected["tokens"].tolist()
+    tokens = recorded(name)["tokens"].tolist()
     options = {"linear_backend": "gemlite", "gemlite_autotune": "off", "enforce_eager": True}
     options |= {"skip_tokenizer_init": True, "kv_cache_memory_bytes": 2**22}
     llm = LLM(str(folder_of(name)), **offline.SMALL, **options)
@@ -75,7 +74,6 @@ def _serve(name):
         places = zip(reply.prompt_logprobs[1:], tokens[1:], strict=True)
         return {
             "logprobs": torch.tensor([place[token].logprob for place, token in places]),
-            "layers": llm.apply_model(lambda model: _run_layers(model, expected))[0],
             "line": llm.apply_model(lambda model: summary.line(list(model.modules())))[0],
             "refusal": refusal,
             "saved": saved,

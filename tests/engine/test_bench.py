@@ -12,6 +12,7 @@ import transformers
 
 import layers
 from low_bit import DEVICE
+from matrix import long
 from schemes import SCHEMES
 from vllm_gemlite.bench import backends, command, race, report, shapes
 from vllm_gemlite.bench.race import Checked, Timing
@@ -28,7 +29,7 @@ def saved(folder, config, **more):
     return str(folder)
 
 
-@pytest.mark.parametrize("arguments", [["bench"], ["bench", "no/such-model", "--json"]])
+@pytest.mark.parametrize("arguments", [long(["bench"]), ["bench", "no/such-model", "--json"]])
 def test_with_no_gpu_it_says_so_and_exits_with_2(arguments):
     env = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run(
@@ -80,7 +81,7 @@ def test_a_model_that_cannot_be_read_is_named_and_exits_with_2(tmp_path, capsys,
     assert f"Cannot work out the layers of {tmp_path}" in err
 
 
-@pytest.mark.parametrize("as_json", [True, False])
+@pytest.mark.parametrize("as_json", [True, long(False)])
 def test_the_whole_command_on_vllms_real_layers(tmp_path, capsys, as_json):
     stated = SCHEMES["awq" if as_json else "ct-4"].config
     model = saved(tmp_path, transformers.LlamaConfig(**TINY), quantization_config=stated)

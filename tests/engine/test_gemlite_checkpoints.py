@@ -10,8 +10,10 @@ import torch
 
 import layers
 import real_checkpoints
+import tiny_models
 from loading import configure, gemlite_layers, loaded
 from low_bit import can_run, require
+from matrix import sample, selected
 from real_checkpoints import copy_with, folder_of, recorded
 from vllm_gemlite.backend import summary
 from vllm_gemlite.quantization.auto_round import GemLiteAutoRoundConfig
@@ -39,6 +41,12 @@ FORMATS = {
     "llmcompressor-w4a16-asym-lm-head": [*INT4, "uint4.a16"],
     "llmcompressor-w4a16-moe": ["uint4.a16"] * 2,
 }
+ONE_OF_A_KIND = [
+    *("auto-round-w2-mixed-lm-head", "autoawq-w4", "gptqmodel-w2-asym", "gptqmodel-w8-asym-v2"),
+    *("llmcompressor-fp8-block", "llmcompressor-int8", "llmcompressor-mxfp4"),
+    *("llmcompressor-mxfp8", "llmcompressor-nvfp4", "llmcompressor-w4a16-asym-lm-head"),
+]
+ON_AN_ENGINE = ["gptqmodel-w4-lm-head", "llmcompressor-fp8-lm-head", "llmcompressor-w4a16-moe"]
 LAYER_TOLERANCE = 0.006
 """Of an output's norm. Some of the runtimes compute in bfloat16, which costs them 0.005."""
 # These scale activations by another rule: INT8 to 127.5, and MX to a power of two that may clip.
@@ -46,9 +54,10 @@ OTHER_SCALES = {"llmcompressor-int8": 0.015, "auto-round-mxfp8": 0.04, "llmcompr
 
 
 @pytest.fixture(scope="module")
-def served(tmp_path_factory):
+def served(request, tmp_path_factory):
+    """What an engine gives for each checkpoint that a selected test names."""
     folder = tmp_path_factory.mktemp("served")
-    names = [name for name in real_checkpoints.NAMES if can_run(FORMATS[name][0])]
+    names = [name for name in sorted(selected(request, "name")) if can_run(FORMATS[name][0])]
     env = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_CACHE_ROOT": str(folder / "cache")}
     command = [sys.executable, real_checkpoints.__file__, folder, *names]
     done = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
@@ -56,16 +65,24 @@ def served(tmp_path_factory):
 
     def result(name):
         require(FORMATS[name][0])
-        found = torch.load(folder / name)
-        assert isinstance(found, dict), found
-        return found
+        outcome = torch.load(folder / name)
+        assert isinstance(outcome, dict), outcome
+        return outcome
 
     return result
 
 
-@pytest.mark.parametrize("name", FORMATS)
-def test_each_layer_computes_what_the_quantizers_own_does(served, name):
-    formats, actual, expected = zip(*served(name)["layers"].values(), strict=True)
+def test_every_checkpoint_has_its_formats_here():
+    assert list(FORMATS) == real_checkpoints.NAMES
+
+
+@pytest.mark.parametrize("name", sample(FORMATS, *ONE_OF_A_KIND))
+def test_each_layer_computes_what_the_quantizers_own_does(name):
+    require(FORMATS[name][0])
+    tiny_models.register({"Qwen3ForCausalLM", "Qwen3MoeForCausalLM"})
+    with loaded(folder_of(name), linear_backend="gemlite") as model:
+        results = real_checkpoints.run_layers(model, recorded(name))
+    formats, actual, expected = zip(*results.values(), strict=True)
     assert list(formats) == FORMATS[name]
     for ours, theirs in zip(actual, expected, strict=True):
         *tokens, signs = (ours - theirs).norm(dim=1) / theirs.norm(dim=1)
@@ -73,7 +90,7 @@ def test_each_layer_computes_what_the_quantizers_own_does(served, name):
         assert max(tokens) < OTHER_SCALES.get(name, LAYER_TOLERANCE)
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", sample(FORMATS, *ON_AN_ENGINE))
 def test_the_logprobs_are_the_quantizers_own(served, name):
     """With quantized activations, the last bit of one layer's output flips the next's codes."""
     activations = FORMATS[name][0].partition(".")[2]
@@ -83,12 +100,13 @@ def test_the_logprobs_are_the_quantizers_own(served, name):
     torch.testing.assert_close(served(name)["logprobs"], expected, atol=tolerance, rtol=0)
 
 
-def test_a_checkpoints_experts_stay_with_vllm(served):
-    left = served("llmcompressor-w4a16-moe")["line"].partition("Left to vLLM: ")[2]
+@pytest.mark.parametrize("name", ["llmcompressor-w4a16-moe"])
+def test_a_checkpoints_experts_stay_with_vllm(served, name):
+    left = served(name)["line"].partition("Left to vLLM: ")[2]
     assert "model.layers.0.mlp.experts: " in left
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", sample(FORMATS, *ON_AN_ENGINE))
 def test_a_sharded_state_is_refused_before_anything_is_written(served, name):
     """The engine gave its logprobs afterwards."""
     refusal = served(name)["refusal"]

@@ -5,6 +5,7 @@ import torch
 
 import layers
 from low_bit import DEVICE, reference, require
+from matrix import sample
 from schemes import SCHEMES
 
 INT4 = [f"gptq-v{version}-4-{zeros}" for version in (1, 2) for zeros in ("sym", "asym")]
@@ -23,13 +24,19 @@ def check(layer, weight, scheme, dtype, shapes, bias=None):
         assert reference.error(actual, x, weight, kind, scale) < reference.TOLERANCE
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
-@pytest.mark.parametrize(
-    ("name", "kernels"), [(name, "auto") for name in SCHEMES] + [(name, "gemlite") for name in INT4]
-)
+ROUTES = [(name, "auto") for name in SCHEMES] + [(name, "gemlite") for name in INT4]
+MATRIX = [(*route, dtype) for route in ROUTES for dtype in ("float16", "bfloat16")]
+IN_FLOAT16 = ["gptq-v1-4-asym", "gptq-v2-2-sym", "awq", "ct-4-row-asym", "ct-8-asym"]
+IN_FLOAT16 += ["ct-int8-tensor", "ct-fp8-tensor-a16", "fp8-static", "fp8-block", "ct-mxfp8"]
+IN_FLOAT16 += ["ct-mxfp4-a16", "ct-nvfp4-a16"]
+USUAL = [(name, "auto", "float16") for name in IN_FLOAT16]
+USUAL += [("ct-4", "auto", "bfloat16"), ("gptq-v2-4-sym", "gemlite", "bfloat16")]
+
+
+@pytest.mark.parametrize(("name", "kernels", "dtype"), sample(MATRIX, *USUAL))
 def test_a_layer_equals_dequantize_then_multiply(name, kernels, dtype):
     torch.manual_seed(0)
-    scheme = SCHEMES[name]
+    scheme, dtype = SCHEMES[name], getattr(torch, dtype)
     require(scheme.format, dtype)
     head = 128 if "block" in name else 16
     matrices = {
@@ -71,10 +78,7 @@ def test_float16_scales_that_the_int4_kernel_would_overflow_go_to_gemlites():
 
 @pytest.mark.parametrize(
     "name",
-    [
-        *("gptq-v2-4-sym", "awq", "ct-4", "ct-int8-channel", "fp8-static", "fp8-block"),
-        *("ct-mxfp4", "ct-nvfp4", "a16w4_int4_hqq", "nvfp4_dynamic"),
-    ],
+    sample([*SCHEMES, "a16w4_int4_hqq", "nvfp4_dynamic"], "fp8-static", "a16w4_int4_hqq"),
 )
 def test_torch_compile_traces_a_layer_with_no_graph_break(name, monkeypatch):
     monkeypatch.delenv("TORCHDYNAMO_DISABLE", raising=False)

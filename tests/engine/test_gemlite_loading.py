@@ -14,6 +14,7 @@ from vllm.model_executor.model_loader import get_model_loader
 from checkpoints import projections, write_llama
 from loading import configure, fused, gemlite_layers, loaded, multiplies_right, weight_of
 from low_bit import require
+from matrix import long
 from real_checkpoints import copy_with, folder_of
 from vllm_gemlite.backend import registry, summary
 from vllm_gemlite.formats import quantizers
@@ -35,7 +36,7 @@ def plain(tmp_path_factory):
     return folder, {name: module.weight for name, module in projections(model).items()}
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("dtype", [long("float16"), "bfloat16"])
 @pytest.mark.parametrize("preset", names.PRESETS)
 def test_a_preset_quantizes_each_layer_and_never_holds_two_in_16_bits(
     plain, preset, dtype, monkeypatch
@@ -52,7 +53,8 @@ def test_a_preset_quantizes_each_layer_and_never_holds_two_in_16_bits(
 
     def watched(weight, *args):
         assert not any(storage() for storage in storages), "An earlier layer is still in 16 bits."
-        others = [each.weight for each in built if each.weight.dtype == weight.dtype]
+        held = [layer.get_parameter("weight") for layer in built]
+        others = [other for other in held if other.dtype == weight.dtype]
         assert sum(not each.is_meta for each in others) == 1
         storages.append(weakref.ref(weight.untyped_storage()))
         return quantize(weight, *args)
@@ -261,8 +263,9 @@ def test_vllms_own_switch_turns_the_check_for_missing_tensors_off(tmp_path):
 @pytest.mark.parametrize(
     "name",
     [
-        *(AWQ, "gptqmodel-w4-lm-head", "auto-round-w2-mixed-lm-head"),
-        *("llmcompressor-w4a16-asym-lm-head", "llmcompressor-int8", "llmcompressor-mxfp4", None),
+        *("gptqmodel-w4-lm-head", "llmcompressor-mxfp4", None),
+        *map(long, [AWQ, "auto-round-w2-mixed-lm-head", "llmcompressor-int8"]),
+        long("llmcompressor-w4a16-asym-lm-head"),
     ],
 )
 def test_reloading_weights_fills_the_tensors_that_graphs_have_captured(plain, name):

@@ -18,6 +18,7 @@ import architectures
 import tiny_models
 from loading import configure, gemlite_layers, loaded, multiplies_right, weight_of
 from low_bit import DEVICE, require
+from matrix import long, sample
 from vllm_gemlite.backend import memory, startup, summary
 from vllm_gemlite.formats import integer_zeros, packing, quantizers, slicing
 from vllm_gemlite.formats.catalog import FORMATS
@@ -65,7 +66,9 @@ def test_int4_experts_take_under_30_percent_of_their_bytes(tmp_path, width, shar
     assert sizes.after / sizes.before == pytest.approx(share, abs=0.001)
 
 
-@pytest.mark.parametrize("preset", names.PRESETS)
+@pytest.mark.parametrize(
+    "preset", sample(names.PRESETS, "a16w8_int8", "a8w8_int8_dynamic", "a16w8_fp8")
+)
 def test_each_preset_quantizes_the_experts_or_says_why_not(models, preset):
     format = names.PRESETS[preset][0]
     require(format)
@@ -165,8 +168,10 @@ def test_routers_are_left_and_shared_experts_are_not(models):
         assert formats(model).keys() == {"qkv_proj", "o_proj", "gate_up_proj", "down_proj"}
 
 
-@pytest.mark.parametrize("preset", ["A16W8_INT8", "A8W8_INT8_DYNAMIC", "A8W8_FP8_DYNAMIC"])
-@pytest.mark.parametrize("fp8_prefill", [False, True])
+@pytest.mark.parametrize(
+    "preset", ["A16W8_INT8", long("A8W8_INT8_DYNAMIC"), long("A8W8_FP8_DYNAMIC")]
+)
+@pytest.mark.parametrize("fp8_prefill", [False, long(True)])
 def test_mla_projects_its_cached_context_rightly(models, preset, fp8_prefill):
     """The CPU platform has no prefix cache for MLA, so these are the lines that run on a hit."""
     require(names.PRESETS[preset.lower()][0])
@@ -199,7 +204,7 @@ def test_a_checkpoints_layer_whose_weight_is_read_directly_gets_vllms_kernel(mod
     assert attention.kv_b_proj.weight.dtype == torch.int8
 
 
-@pytest.mark.parametrize("kind", ["gemma3", "llava"])
+@pytest.mark.parametrize("kind", [long("gemma3"), "llava"])
 def test_a_tower_keeps_its_own_weights(tmp_path, monkeypatch, kind):
     text = tiny_models.BASE | tiny_models.HEADS
     config = transformers.AutoConfig.for_model(
@@ -294,8 +299,17 @@ def test_layers_with_loaders_of_the_models_own_get_their_weights(testbed, tmp_pa
     assert architecture_weights.check("falcon_h1", tmp_path) == "right"
 
 
+def test_every_layer_of_a_model_is_taken_or_left_with_a_reason(models):
+    model = architectures.build(configure(models / "deepseek_v3"), INT4.lower())
+    outcomes, faults = architectures.account(model, multimodal=False)
+    assert not faults
+    assert outcomes["lm_head"] == outcomes[f"{FIRST}.self_attn.o_proj"] == "taken"
+    assert "reads its weight directly" in outcomes[f"{FIRST}.self_attn.kv_b_proj"]
+
+
+@pytest.mark.long
 def test_every_layer_of_some_architectures_is_accounted_for():
-    """`make test-long` does this for the whole registry."""
+    """`python -m architectures` does this for the whole registry."""
     done = subprocess.run(
         [sys.executable, "-m", "architectures", *SLICE],
         env=os.environ | {"HF_HUB_OFFLINE": "1"},
@@ -312,7 +326,10 @@ def test_every_layer_of_some_architectures_is_accounted_for():
     assert layers[f"{FIRST}.attn.wo_b"] == "taken"
 
 
-@pytest.mark.parametrize("preset", names.PRESETS)
+@pytest.mark.parametrize(
+    "preset",
+    sample(names.PRESETS, INT4.lower(), "a16w8_int8", "a8w8_fp8_dynamic_block", "nvfp4_dynamic"),
+)
 def test_quantizing_needs_no_more_memory_than_the_layer_and_slices_change_nothing(
     preset, monkeypatch
 ):

@@ -9,6 +9,7 @@ from vllm.v1.worker.gpu_worker import Worker
 import layers
 from checkpoints import write_llama
 from loading import loaded
+from matrix import long
 from real_checkpoints import folder_of
 from schemes import SCHEMES, hqq
 from vllm_gemlite.backend import summary
@@ -45,7 +46,7 @@ def test_a_16_bit_model_round_trips_with_the_flag_and_a_preset_refuses_its_state
         pass
 
 
-@pytest.mark.parametrize("name", ["autoawq-w4", "auto-round-w4-g16", "llmcompressor-int8"])
+@pytest.mark.parametrize("name", ["autoawq-w4", long("auto-round-w4-g16"), "llmcompressor-int8"])
 def test_gemlite_refuses_to_load_a_sharded_state(name):
     with (
         pytest.raises(ValueError, match=f"Cannot load {LAYER}: a sharded state"),

@@ -9,10 +9,12 @@ import torch
 from vllm.config import ParallelConfig, get_current_vllm_config
 from vllm.model_executor.model_loader import get_model_loader
 
+import tiny_models
 from checkpoints import projections, write_llama
 from layers import runs_int4
 from loading import fused, gemlite_layers, loaded, multiplies_right, weight_of
 from low_bit import DEVICE
+from matrix import sample
 from real_checkpoints import folder_of
 from schemes import SCHEMES, gptq
 from vllm_gemlite.backend import startup, time_limit, warm_up
@@ -49,9 +51,9 @@ def start(model):
 def checking_down_proj_only():
     """The real check, for the one shape with a fault. The interpreter takes seconds for each."""
 
-    def check(sample, *args, **kwargs):
-        if sample.weights.k == 384:
-            CHECK(sample, *args, **kwargs)
+    def check(checked, *args, **kwargs):
+        if checked.weights.k == 384:
+            CHECK(checked, *args, **kwargs)
 
     return mock.patch.object(self_check.Sample, "check", check)
 
@@ -77,11 +79,23 @@ def test_the_line_counts_each_kernel_and_the_option_gives_gemlite_every_layer(tm
     assert len(keys) == 2
 
 
+def test_the_line_gives_the_bytes_and_a_warning_follows_if_most_are_left(tmp_path):
+    tiny_models.register([type(tiny_models.write(tmp_path, "mixtral", torch.float16)).__name__])
+    options = {"quantization": "A16W4_INT4_HQQ", "gemlite_autotune": "off"}
+    with loaded(tmp_path, **options) as model:
+        logged, _ = start(model)
+    assert logged["INFO"][0].endswith("Weights: 0.60 MiB in 16 bits, 0.25 MiB now.")
+    assert not logged["WARNING"]
+    with loaded(tmp_path, quantization_config={"ignore": ["*.experts"]}, **options) as model:
+        logged, _ = start(model)
+    assert logged["WARNING"][0].startswith("Most of the model is not quantized: ")
+
+
 def widen_the_scales_of_down_proj(tensors):
     tensors[f"{DOWN}.scales"][0, 0] = 200
 
 
-@pytest.mark.parametrize("name", ["gptq-v2-4-sym", "ct-4-row-asym", None])
+@pytest.mark.parametrize("name", sample(["gptq-v2-4-sym", "ct-4-row-asym", None], "gptq-v2-4-sym"))
 def test_a_shape_that_fails_its_check_goes_to_gemlites_kernels_with_one_warning(tmp_path, name):
     twin = write_llama(tmp_path / "model", SCHEMES.get(name), torch.float16)
     options = {"linear_backend": "gemlite", "quantization": None if name else "A16W4_INT4_HQQ"}

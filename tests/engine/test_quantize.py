@@ -17,6 +17,7 @@ import tiny_models
 from checkpoints import write_parrot
 from loading import configure, fused, gemlite_layers, loaded, weight_of
 from low_bit import require
+from matrix import long, sample
 from vllm_gemlite.layers import state
 from vllm_gemlite.linear.base import kernel_of
 from vllm_gemlite.quantization import names
@@ -76,7 +77,9 @@ def assert_same(ours, theirs):
             torch.testing.assert_close(values, others, rtol=tolerance, atol=0, msg=name)
 
 
-@pytest.mark.parametrize("preset", names.PRESETS)
+@pytest.mark.parametrize(
+    "preset", sample(names.PRESETS, INT4, "a16w8_int8", "a8w8_fp8_dynamic_block", "nvfp4_dynamic")
+)
 def test_it_serves_with_no_flag_just_what_the_preset_makes(models, tmp_path, preset):
     require(names.PRESETS[preset][0])
     out = tmp_path / "out"
@@ -103,11 +106,11 @@ def test_it_serves_with_no_flag_just_what_the_preset_makes(models, tmp_path, pre
     ("kind", "preset", "options", "method", "said"),
     [
         ("phi3", INT4, {}, "hqq", "4 layers quantized"),
-        ("phi3", "nvfp4_weightonly", {}, "compressed-tensors", "4 layers quantized"),
+        long("phi3", "nvfp4_weightonly", {}, "compressed-tensors", "4 layers quantized"),
         ("qwen3", INT4, MIXED, "gemlite_saved", "5 layers quantized"),
         ("qwen3", INT4, {"ignore": ["*.down_proj"]}, "hqq", f"Not quantized: {DOWN}: skipped"),
         ("mixtral", INT4, {}, "hqq", "3 layers quantized"),
-        ("qwen3_moe", "a16w8_int8", {}, "compressed-tensors", "3 layers quantized"),
+        long("qwen3_moe", "a16w8_int8", {}, "compressed-tensors", "3 layers quantized"),
         ("gpt_oss", INT4, {}, "hqq", "Left for load time: model.layers.0.mlp.experts"),
     ],
 )

@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 import tiny_models
 from checkpoints import projections, write_llama
 from loading import configure, fused, gemlite_layers, loaded, multiplies_right, weight_of
+from matrix import long, sample
 from peers import with_hqq
 from vllm_gemlite.quantize import pipeline
 from vllm_gemlite.quantize.options import Options
@@ -27,7 +28,10 @@ def written(tmp_path_factory):
 @pytest.mark.parametrize(
     "name",
     [
-        *(f"{layout}-{bits}" for layout in LAYOUTS for bits in (1, 2, 4, 8)),
+        *sample(
+            (f"{layout}-{bits}" for layout in LAYOUTS for bits in (1, 2, 4, 8)),
+            *("transformers-4", "pickle-1", "safetensors-2"),
+        ),
         *("transformers-mixed", "transformers-skipping", "pickle-rows", "pickle-floats"),
     ],
 )
@@ -45,7 +49,7 @@ def test_a_checkpoint_loads_with_no_flag_and_has_hqqs_own_weights(written, name)
         assert torch.equal(model.lm_head.weight.cpu().float(), original.lm_head.weight)
 
 
-@pytest.mark.parametrize(("bits", "group"), [(4, 64), (2, 32)])
+@pytest.mark.parametrize(("bits", "group"), [(4, 64), long(2, 32)])
 def test_quantizing_at_load_time_gives_the_hqq_packages_weights(written, tmp_path, bits, group):
     folder, _ = written
     with_hqq("weights", folder / "16-bit", tmp_path / "hqq.pt", bits, group)
