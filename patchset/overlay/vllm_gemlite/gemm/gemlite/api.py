@@ -19,6 +19,8 @@ FOLDER = Path(__file__).parents[2] / "_vendor" / "gemlite"
 
 _LAUNCH_REVISION = 1
 """Raise this when a change to how we launch the kernels makes saved tuning results misleading."""
+_EARLIER_DIGESTS = {"f1290a6508": "2b61376ffc"}
+"""What released wheels called kernels that take the same tiles. Users have results under it."""
 
 
 @functools.cache
@@ -33,7 +35,7 @@ def version() -> str:
     sources = [*sorted(FOLDER.glob("triton_kernels/*.py")), FOLDER / "quant_utils.py"]
     content = b"".join(source.read_bytes() for source in sources)
     digest = hashlib.sha256(content + b"%d" % _LAUNCH_REVISION).hexdigest()[:10]
-    return f"{load().__version__}-{digest}"
+    return f"{load().__version__}-{_EARLIER_DIGESTS.get(digest, digest)}"
 
 
 @contextmanager
