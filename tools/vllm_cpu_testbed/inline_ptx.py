@@ -13,7 +13,7 @@ _FMA_TYPES = {
     "fma.rn.bf16x2 $0, $1, $2, $3;": tl.bfloat16,
     "fma.rn.f16x2 $0, $1, $2, $3;": tl.float16,
 }
-_HINTS = ("griddepcontrol.", "prefetch.global.")
+_HINTS = ("griddepcontrol.", "prefetch.global.", "wgmma.wait_group.")
 """They change when things happen, and no result."""
 
 

@@ -105,6 +105,10 @@ def int4_matmul(
         else:
             factors = _spread(scales * tl.full([1, 1], 1 / UNIT, T), BN, BK)
             total = _dot(_fma(weights, factors, tl.zeros([1, 1], T)), x, total, WARPS, WGMMA)
+        if WGMMA:
+            # Triton leaves the product running into the next step, and ptxas before 13.3 then
+            # overwrites the weights that it has yet to read.
+            _execute("wgmma.wait_group.sync.aligned 0; // $0")
         word_ptrs += padded_n * (BK // 8)
         x_ptrs += BK
 
