@@ -9,13 +9,14 @@ from typing import NamedTuple
 
 import triton
 
-_INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?([\w.]+)\s*(.*?)\s*;")
+_INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(@!?U?P\w+\s+)?([\w.]+)\s*(.*?)\s*;")
 
 
 class Instruction(NamedTuple):
     address: int
     opcode: str
     operands: str
+    is_predicated: bool
 
 
 @dataclass
@@ -32,12 +33,7 @@ class MachineCode:
             listing = _run(triton.knobs.nvidia.nvdisasm.path, "-c", "-ndf", file.name)
             usage = _run(triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name)
         resources = dict(re.findall(r"(\w+):(\d+)", usage))
-        found = [
-            Instruction(int(address, 16), opcode, operands)
-            for address, opcode, operands in _INSTRUCTION.findall(_with_addresses(listing))
-            if opcode != "NOP"
-        ]
-        return cls(found, int(resources["REG"]), int(resources["STACK"]))
+        return cls(parse(listing), int(resources["REG"]), int(resources["STACK"]))
 
     def main_loop(self) -> list[Instruction]:
         """The loop with the most matrix instructions, from a backward branch to its target."""
@@ -58,6 +54,15 @@ class MachineCode:
             "loop_blocking_loads": len(matching(loop, r"LDG(\.|$)")),
             "float_atomics": len(matching(self.instructions, float_atomic)),
         }
+
+
+def parse(listing: str) -> list[Instruction]:
+    """The instructions in nvdisasm's listing, without those that only pad it."""
+    return [
+        Instruction(int(address, 16), opcode, operands, bool(guard))
+        for address, guard, opcode, operands in _INSTRUCTION.findall(_with_addresses(listing))
+        if opcode != "NOP"
+    ]
 
 
 def matching(instructions: list[Instruction], pattern: str) -> list[Instruction]:

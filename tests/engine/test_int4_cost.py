@@ -21,13 +21,20 @@ def kernel_cost(*options):
     return subprocess.run(command, env=env, capture_output=True, text=True)
 
 
-@pytest.fixture(scope="module")
-def costs(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("cubins")
-    done = kernel_cost("--json", "--cubins", folder, "--group", 128, "--arch", *ARCHITECTURES)
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param(([90], ["bfloat16"]), id="h100"),
+        pytest.param((ARCHITECTURES, ["bfloat16", "float16"]), id="all", marks=pytest.mark.long),
+    ],
+)
+def costs(request, tmp_path_factory):
+    (architectures, dtypes), folder = request.param, tmp_path_factory.mktemp("cubins")
+    options = "--group", 128, "--arch", *architectures, "--dtype", *dtypes
+    done = kernel_cost("--json", "--cubins", folder, *options)
     assert done.returncode == 0, done.stderr[-4000:]
     rows = json.loads(done.stdout)
-    assert len(rows) == len(ARCHITECTURES) * 2 * 3 * len(LLAMA_8B) * 3
+    assert len(rows) == len(architectures) * len(dtypes) * 3 * len(LLAMA_8B) * 3
     assert {(row["k"], row["n"]) for row in rows} == LLAMA_8B
     assert {Path(row["cubin"]).parent for row in rows} == {folder}
     return rows
@@ -93,6 +100,7 @@ print(json.dumps(MachineCode.read(kernel.asm["cubin"]).faults()))
 """
 
 
+@pytest.mark.long
 def test_the_table_and_a_bad_option(tmp_path):
     done = kernel_cost(
         "--arch", 120, "--dtype", "float16", "--zeros", "float", "--rows", 1, "--cubins", tmp_path

@@ -28,6 +28,14 @@ def can_run(format, dtype=torch.float16):
     return FORMATS[format].min_capability(dtype) <= device.current().capability
 
 
+def long(*cases):
+    """Cases of a parametrized test that only `make test-long` runs. A tuple is several values."""
+    return [
+        pytest.param(*(case if isinstance(case, tuple) else [case]), marks=pytest.mark.long)
+        for case in cases
+    ]
+
+
 def require(format, dtype=torch.float16):
     if not can_run(format, dtype):
         pytest.skip(f"this GPU or this Triton is too old for {format}")

@@ -1,15 +1,11 @@
 """Real compilations for GPUs that are not there. Triton checks each kernel, and launches none.
 
-`python -m low_bit.dry_run JOB ARGUMENT...` prints a job's result as JSON. It takes a process of
-its own, since the interpreter must be off.
+These are jobs for `compiler_process`, since the interpreter must be off.
 """
 
 import itertools
-import json
-import os
 import re
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -55,15 +51,6 @@ BRIEF |= {"mxfp4.a16": (256,), "mxfp4.mxfp4": (16,), "mxfp8.mxfp8": (16,), "nvfp
 compiled, launched = [], []
 
 
-def ask(*job):
-    env = {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
-    env["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])
-    command = [sys.executable, "-m", "low_bit.dry_run", *map(str, job)]
-    done = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-6000:]
-    return json.loads(done.stdout.splitlines()[-1])
-
-
 def plug_in(gpu):
     class Recording(pretend_gpu.Gpu):
         def launcher_cls(self, _source, metadata):
@@ -87,20 +74,15 @@ def llama_layer(inputs, outputs, format="uint4.a16", group=128):
     return Operands(weight, *torch.empty(2, inputs // group, outputs, dtype=torch.float16))
 
 
-def every_kernel(extent, *cards_wanted):
-    """The kernels that each architecture compiles, on a shape that needs every mask."""
-    found = {}
-    for gpu in cards_wanted:
-        capability = plug_in(gpu).capability
-        compiled.clear()
-        for name, batches in BRIEF.items() if extent == "brief" else THOROUGH.items():
-            format = FORMATS[name]
-            dtypes = [torch.float16, torch.bfloat16][:: 1 if len(found) % 2 else -1]
-            dtypes = [each for each in dtypes if format.min_capability(each) <= capability]
-            for dtype in dtypes[:1] if extent == "brief" else dtypes:
-                _launch_each(format, dtype, batches)
-        found[capability] = sorted({kernel.name for kernel in compiled if kernel.asm["cubin"]})
-    return found
+def every_kernel(gpu, extent):
+    """The kernels that a card compiles, on a shape that needs every mask."""
+    capability = plug_in(gpu).capability
+    for name, batches in BRIEF.items() if extent == "brief" else THOROUGH.items():
+        format = FORMATS[name]
+        dtypes = [dtype for dtype in DTYPES if format.min_capability(dtype) <= capability]
+        for dtype in dtypes[:1] if extent == "brief" else dtypes:
+            _launch_each(format, dtype, batches)
+    return sorted({kernel.name for kernel in compiled if kernel.asm["cubin"]})
 
 
 def every_bucket(gpu, extent, *formats):
@@ -161,11 +143,11 @@ class Forbidding(TorchDispatchMode):
         return function(*args, **kwargs or {})
 
 
-def start(gpu, cache, mode="fast", format="uint4.a16", layers="4", group="128"):
+def start(gpu, cache, mode="fast", format="uint4.a16", layers=4):
     """Prepare Llama-8B's layers as a worker does, then serve batches of many sizes."""
     gpu = plug_in(gpu)
     tuner = tuning.Tuner(device.current(), mode, TuningCache(Path(cache), device.current()))
-    model = [llama_layer(*shape, format, int(group)) for shape in LLAMA_8B[: int(layers)]]
+    model = [llama_layer(*shape, format) for shape in LLAMA_8B[:layers]]
     for operands in model:
         op.prepare(Problem.of(FORMATS[format], torch.float16, operands), operands, tuner)
     at_start = len(compiled)
@@ -186,12 +168,12 @@ def start(gpu, cache, mode="fast", format="uint4.a16", layers="4", group="128"):
     }
 
 
-def start_int4(gpu, zeros="symmetric", group="128", pdl=""):
+def start_int4(gpu, zeros="symmetric", group=128, pdl=False):
     """The same for the int4 kernel. The usual kind of layer gets one of odd width as well."""
     driver = plug_in(gpu)
-    tuner = Int4Tuner(device.current(), "fast", pdl=bool(pdl))
+    tuner = Int4Tuner(device.current(), "fast", pdl=pdl)
     shapes = [*LLAMA_8B, (640, 1001)] if zeros == "symmetric" else LLAMA_8B
-    problems = [Int4Problem(torch.bfloat16, n, k, int(group), zeros) for k, n in shapes]
+    problems = [Int4Problem(torch.bfloat16, n, k, group, zeros) for k, n in shapes]
 
     def launch_unchecked(sample, multiply, rows):
         multiply(torch.empty(rows, sample.weights.k, dtype=torch.bfloat16), None)
@@ -217,7 +199,7 @@ def start_int4(gpu, zeros="symmetric", group="128", pdl=""):
     }
 
 
-def start_alone(gpu):
+def start_alone(gpu, layers):
     """What released gemlite does for the same layers, at one batch size for each of its buckets."""
     plug_in(gpu)
     gemlite, benchmarks = gemlite_alone.released(), []
@@ -230,7 +212,7 @@ def start_alone(gpu):
 
     buckets = sorted({gemlite.triton_kernels.utils.get_closest_m(m) for m in range(1, 4097)})
     with mock.patch.object(triton.runtime.Autotuner, "_bench", counted), _compiling_each_once():
-        for k, n in LLAMA_8B:
+        for k, n in LLAMA_8B[:layers]:
             operands = llama_layer(k, n)
             for rows in buckets:
                 kernel = gemlite.core.get_matmul_type(rows, 4, False)
@@ -288,12 +270,12 @@ def serve(gpu, *formats):
     return late
 
 
-def cost_of_fixes(gpu, layers="4"):
+def cost_of_fixes(gpu, layers):
     """For each Llama-8B layer and batch size: our instructions and released gemlite's."""
     plug_in(gpu)
     format, counts = FORMATS["uint4.a16"], {}
     both = api.load(), gemlite_alone.released()
-    for inputs, outputs in LLAMA_8B[: int(layers)]:
+    for inputs, outputs in LLAMA_8B[:layers]:
         operands = llama_layer(inputs, outputs)
         problem = Problem.of(format, torch.float16, operands)
         for rows in 1, 4, 16, 64, 256:
@@ -322,7 +304,7 @@ def _disassemble(cubin):
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
-def _count_compilations():
+def record_compilations():
     compile = triton.runtime.JITFunction._do_compile
 
     def counted(*args, **kwargs):
@@ -330,8 +312,3 @@ def _count_compilations():
         return compiled[-1]
 
     triton.runtime.JITFunction._do_compile = counted
-
-
-if __name__ == "__main__":
-    _count_compilations()
-    print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))
