@@ -18,7 +18,8 @@ from pathlib import Path
 from jobs import Jobs
 
 OURS, STOCK = "this wheel", ("marlin", "machete", "humming")
-_PYTEST = ["-m", "pytest", "-q", "-p", "no:cacheprovider"]
+_PYTEST = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "-o", "markers=long", "-m", ""]
+"""The tests that are marked as long run too: a GPU makes them short."""
 _ENGINE = {
     "attention_backend": "TRITON_ATTN",
     # Four engines share the GPU, so none may size its cache by the memory that is free.

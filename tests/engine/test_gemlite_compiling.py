@@ -109,10 +109,9 @@ def test_quantizing_activations_compiles_nothing_while_serving_either(format):
     assert ask("dry_run.serve", "4090", format) == {format: 0}
 
 
-@pytest.mark.parametrize(
-    ("gpu", "layers"), [("h100", 1), *long(("h100", 4), ("a100", 4), ("4090", 4))]
-)
-def test_the_fixes_leave_the_machine_code_for_llama_8b_as_it_was(gpu, layers):
-    launches = ask("dry_run.cost_of_fixes", gpu, layers)
+@pytest.mark.long
+@pytest.mark.parametrize("gpu", ["h100", "a100", "4090"])
+def test_the_fixes_leave_the_machine_code_for_llama_8b_as_it_was(gpu):
+    launches = ask("dry_run.cost_of_fixes", gpu)
     print(gpu, launches)
     assert all(same and length > 100 for length, _, same in launches.values()), launches

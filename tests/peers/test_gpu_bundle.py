@@ -41,6 +41,7 @@ def images(library, kind):
     return re.findall(r"\.sm_(\w+)\.", subprocess.check_output(command, text=True))
 
 
+@pytest.mark.long
 def test_the_bundle_keeps_all_of_vllms_code_for_an_h100(bundle):
     whole, cut = metadata.distribution("vllm").locate_file(LIBRARY), bundle / "packages" / LIBRARY
     before, after = images(whole, "elf"), images(cut, "elf")
@@ -52,6 +53,7 @@ def test_the_bundle_keeps_all_of_vllms_code_for_an_h100(bundle):
     assert list((bundle / "packages" / "msgspec").glob("*.cpython-312-*.so"))
 
 
+@pytest.mark.long
 def test_its_steps_run_from_its_own_files_and_a_failed_one_stops_no_other(bundle, tmp_path):
     # The other packages are for Python 3.12, and the stock kernels cannot run here.
     for each in (bundle / "packages").iterdir():
@@ -73,6 +75,7 @@ def test_its_steps_run_from_its_own_files_and_a_failed_one_stops_no_other(bundle
         assert f"128x64 {kernel}: right" in done.stdout
 
 
+@pytest.mark.long
 def test_gemlites_kernels_race_as_patched_and_as_released():
     racers = ["gemlite's kernels", "released", "released, our tiles"]
     command = [sys.executable, BENCHMARKS / "layer_speed.py", "--check", "--autotune", "off"]

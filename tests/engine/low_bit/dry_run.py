@@ -270,12 +270,12 @@ def serve(gpu, *formats):
     return late
 
 
-def cost_of_fixes(gpu, layers):
+def cost_of_fixes(gpu):
     """For each Llama-8B layer and batch size: our instructions and released gemlite's."""
     plug_in(gpu)
     format, counts = FORMATS["uint4.a16"], {}
     both = api.load(), gemlite_alone.released()
-    for inputs, outputs in LLAMA_8B[:layers]:
+    for inputs, outputs in LLAMA_8B:
         operands = llama_layer(inputs, outputs)
         problem = Problem.of(format, torch.float16, operands)
         for rows in 1, 4, 16, 64, 256:

@@ -6,7 +6,7 @@ import pytest
 import torch
 from triton.runtime.errors import OutOfResources
 
-from low_bit import DEVICE, int4_sweep, reference
+from low_bit import DEVICE, int4_sweep, long, reference
 from low_bit.int4_sweep import is_right, random_layer
 from vllm_gemlite.formats import int4
 from vllm_gemlite.gemm import device
@@ -15,6 +15,8 @@ from vllm_gemlite.gemm.int4.configs import Int4Problem
 
 SMALL = Int4Problem(torch.bfloat16, 40, 320, 64, "integer")
 LARGE = Int4Problem(torch.bfloat16, 4096, 4096, 128, "symmetric")
+SEEDS = range(54)
+MORE_SEEDS = range(len(SEEDS), 4 * len(int4_sweep.KINDS))
 
 on_a_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
 
@@ -23,7 +25,7 @@ def random(*shape):
     return torch.randn(shape, device=DEVICE).bfloat16()
 
 
-@pytest.mark.parametrize("seed", range(4 * len(int4_sweep.KINDS)))
+@pytest.mark.parametrize("seed", [*SEEDS, *long(*MORE_SEEDS)])
 def test_the_kernel_is_within_epsilon_of_float64_and_repeats_bit_for_bit(seed):
     try:
         case, (whole, worst), repeats = int4_sweep.run(seed)
@@ -35,7 +37,7 @@ def test_the_kernel_is_within_epsilon_of_float64_and_repeats_bit_for_bit(seed):
 
 
 def test_those_seeds_reach_every_tile_and_shapes_that_no_tile_divides():
-    cases = [int4_sweep.draw(seed) for seed in range(4 * len(int4_sweep.KINDS))]
+    cases = [int4_sweep.draw(seed) for seed in SEEDS]
     grids = [configs.grid(c.config, c.rows, *c.problem[1:3], device.current()) for c in cases]
     assert {case.config.m for case in cases} == {8, 16, 32, 64, 128}
     assert {case.config.n for case in cases} == {64, 128, 256}

@@ -27,6 +27,12 @@ def no_plans():
         yield
 
 
+@pytest.fixture
+def one_round(monkeypatch):
+    """For the tests in which a kernel does the same in every run."""
+    monkeypatch.setattr(self_check, "ROUNDS", 1)
+
+
 def choose(fault=REAL, rows=16, gpu=None, **options):
     tuner = Int4Tuner(gpu or device.current(), **options)
     with mock.patch.object(launch, "multiply", fault):
@@ -125,6 +131,7 @@ def test_running_out_of_memory_is_not_taken_for_a_fault():
         choose(mock.Mock(side_effect=torch.OutOfMemoryError))
 
 
+@pytest.mark.usefixtures("one_round")
 def test_the_check_leaves_the_global_generator_alone():
     torch.manual_seed(1)
     expected = torch.rand(3, device=DEVICE)
@@ -133,6 +140,7 @@ def test_the_check_leaves_the_global_generator_alone():
     assert torch.equal(torch.rand(3, device=DEVICE), expected)
 
 
+@pytest.mark.usefixtures("one_round")
 def test_outside_an_engine_torch_stands_in_for_a_faulty_kernel_with_one_warning():
     weights, weight = random_layer(PROBLEM)
     x, bias = torch.randn(3, 256, device=DEVICE).half(), torch.randn(24, device=DEVICE).half()
@@ -145,6 +153,7 @@ def test_outside_an_engine_torch_stands_in_for_a_faulty_kernel_with_one_warning(
     assert warning.call_count == 1
 
 
+@pytest.mark.usefixtures("one_round")
 def test_pdl_is_used_only_when_asked_for_from_sm_90_and_if_it_passes():
     if device.current().capability < 90:
         pytest.skip("needs sm_90")
@@ -155,6 +164,7 @@ def test_pdl_is_used_only_when_asked_for_from_sm_90_and_if_it_passes():
     assert (config.pdl, len(tuner.faults)) == (False, 1)
 
 
+@pytest.mark.usefixtures("one_round")
 def test_max_saves_the_quickest_variant_and_fast_uses_it_while_it_passes(tmp_path):
     def clock(layer, _copies):
         return 1 if layer.keywords["config"].warps == 8 else 2

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from low_bit import DEVICE, reference, require
+from low_bit import DEVICE, long, reference, require
 from vllm_gemlite.formats.catalog import FORMATS
 from vllm_gemlite.gemm.gemlite import configs, launch, op
 from vllm_gemlite.gemm.gemlite.problem import Problem
@@ -81,7 +81,7 @@ def test_rubbish_in_the_rows_that_pad_a_batch_spoils_no_other(name):
     assert is_right(op.linear(x, operands, name)[:2], x[:2])
 
 
-@pytest.mark.parametrize("name", SOME)
+@pytest.mark.parametrize("name", [SOME[0], *long(*SOME[1:])])
 def test_torch_compile_traces_one_graph_for_every_batch_size(name, monkeypatch):
     monkeypatch.delenv("TORCHDYNAMO_DISABLE", raising=False)
     operands, is_right = layer(name)

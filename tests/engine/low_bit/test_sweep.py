@@ -3,11 +3,14 @@
 import pytest
 import torch
 
-from low_bit import DEVICE, reference, sweep
+from low_bit import DEVICE, long, reference, sweep
 from vllm_gemlite.formats.catalog import FORMATS
 
+_ROUND = 24
+"""So many seeds take each format in turn."""
 
-@pytest.mark.parametrize("seed", range(96))
+
+@pytest.mark.parametrize("seed", [*range(_ROUND), *long(*range(_ROUND, 4 * _ROUND))])
 def test_a_kernel_equals_dequantize_then_multiply(seed):
     case, error = sweep.run(seed)
     if error is None:
