@@ -16,6 +16,7 @@ from schemes import hqq
 
 # vLLM runs `LlamaForCausalLM` through Transformers, for which it has no ahead-of-time cache.
 OPTIONS = {"hf_overrides": {"architectures": ["MistralForCausalLM"]}, "gemlite_autotune": "off"}
+OPTIONS["worker_extension_cls"] = "short_self_check.Extension"
 
 
 def start(folder, bits, generates_code=True):

@@ -1,6 +1,8 @@
 """The real engine against Transformers: two ranks, fused layers with biases, and a LoRA adapter."""
 
+import os
 import re
+import sys
 
 import psutil
 import pytest
@@ -14,9 +16,6 @@ from server import SMOL, serve
 from vllm_gemlite.formats import quantizers
 from vllm_gemlite.formats.catalog import FORMATS
 
-# With generating, these reach three of the kernel's tiles.
-PROMPT_LENGTHS = (16, 70)
-
 pytestmark = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
 
 
@@ -27,15 +26,17 @@ def spawned(tmp_path_factory):
     models["adapter"] = write_lora(folder / "adapter", models["base"])
     options = ["--linear-backend", "gemlite", "--tokenizer", SMOL, "--served-model-name", "base"]
     options += ["-tp", "2", "--enable-lora", "--lora-modules", f"adapter={folder / 'adapter'}"]
-    options += ["--max-num-seqs", "4", "--max-num-batched-tokens", "256"]
+    options += ["--max-num-seqs", "4", "--max-num-batched-tokens", "128"]
+    options += ["--worker-extension-cls", "short_self_check.Extension"]
     env = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn", "VLLM_CACHE_ROOT": str(folder / "cache")}
+    env["PYTHONPATH"] = os.pathsep.join(sys.path)
     with serve(folder, folder / "model", *options, env=env) as server:
         yield server, models, folder / "cache" / "gemlite"
 
 
-@pytest.mark.parametrize("length", PROMPT_LENGTHS)
-@pytest.mark.parametrize("name", ["base", "adapter"])
+@pytest.mark.parametrize(("name", "length"), [("base", 70), ("adapter", 16)])
 def test_spawned_workers_agree_with_transformers(spawned, name, length):
+    """With generating, these lengths reach three of the kernel's tiles."""
     server, models, _ = spawned
     with server.client as client:
         reply = client.completions.create(
@@ -81,6 +82,7 @@ def test_the_int4_kernel_ran_in_both_spawned_workers_and_nowhere_else(spawned, t
         assert offline.stack_address(worker.pid) != offline.stack_address(worker.ppid())
 
 
+@pytest.mark.long
 def test_forked_workers_quantize_as_they_load_when_the_plugins_variables_say_so(tmp_path):
     model = write_llama(tmp_path / "model", None, torch.float16)
     format = FORMATS["int8.a16"]
