@@ -4,6 +4,7 @@ import json
 import math
 import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import openai
 import pytest
@@ -11,8 +12,10 @@ import requests
 from vllm import SamplingParams
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import StructuredOutputsParams
+from vllm.v1.engine.llm_engine import LLMEngine
 
 from replies import ask, streamed_and_not
+from sweeps import long
 from vllm_gemlite.sampling.admission import admit
 
 VOCABULARY, LIMIT = 49152, 2**19
@@ -85,7 +88,8 @@ NO_FIRST_TOKEN = [
 
 @pytest.mark.parametrize("options", NO_FIRST_TOKEN, ids=names)
 @pytest.mark.parametrize(
-    ("path", "stream"), [(COMPLETIONS, False), (CHAT, True), (BATCH, False), (TOKENS, True)]
+    ("path", "stream"),
+    [(COMPLETIONS, False), (CHAT, True), long(BATCH, False), long(TOKENS, True)],
 )
 def test_no_first_token_is_a_400_that_names_the_parameters(server, path, stream, options):
     message = refusal(post(server, path, stream, **options))
@@ -156,7 +160,7 @@ def test_a_responses_stream_ends_in_an_error_that_the_client_raises(server):
     ],
     ids=lambda value: value if isinstance(value, str) else names(value),
 )
-@streamed_and_not
+@pytest.mark.parametrize("stream", [long(False), True], ids=["whole", "streamed"])
 def test_constraints_that_leave_a_token_are_kept(server, stream, options, text):
     reply = post(server, COMPLETIONS, stream, **options)
     parts = events(reply) if stream else [reply.json()]
@@ -194,12 +198,19 @@ def test_a_bias_that_is_no_number_is_refused(server, path, size, bias):
     assert "logit_bias must not be NaN" in refusal(reply)
 
 
-@pytest.mark.parametrize("encode", [json.dumps, lambda body: json.dumps(body).encode("utf-16")])
+@pytest.mark.parametrize(
+    "encode", [json.dumps, long(lambda body: json.dumps(body).encode("utf-16"))]
+)
 def test_a_mask_past_the_limit_is_refused(server, encode):
     at_limit = post(server, COMPLETIONS, False, encode, allowed_token_ids=[A] * LIMIT, max_tokens=1)
     assert at_limit.json()["choices"][0]["text"] == "a"
     reply = post(server, COMPLETIONS, False, encode, allowed_token_ids=[A] * (LIMIT + 1), n=16)
     assert "allowed_token_ids can have at most 524,288 entries" in refusal(reply)
+
+
+def test_a_nested_key_with_a_masks_name_has_no_limit(server):
+    reply = post(server, COMPLETIONS, notes={"logit_bias": [0] * (LIMIT + 1)}, max_tokens=1)
+    assert reply.status_code == 200, reply.text
 
 
 def test_a_large_mask_holds_for_every_prompt_and_sequence(server):
@@ -210,7 +221,7 @@ def test_a_large_mask_holds_for_every_prompt_and_sequence(server):
     assert [choice["message"]["content"] for choice in batch["choices"]] == ["a"] * 2
 
 
-@pytest.mark.parametrize("path", [COMPLETIONS, CHAT, RESPONSES, "/invocations"])
+@pytest.mark.parametrize("path", [COMPLETIONS, long(CHAT), RESPONSES, long("/invocations")])
 def test_large_biases_that_arrive_together_each_reach_their_own_request(server, path):
     def first_letter(token, encoding, stream):
         bias = dict.fromkeys(range(100, 2000), -1) | {token: 1000}
@@ -240,22 +251,20 @@ def test_a_rendered_request_keeps_its_large_mask(server):
 HALF = "a\ud800"
 BAD_TEXT = [
     (COMPLETIONS, {"prompt": HALF}, "prompt"),
-    (COMPLETIONS, {"stop": ["x", "\udc00\ud800"]}, "stop.1"),
-    (COMPLETIONS, {"stop": "\\ud83d\ude00"}, "stop"),
-    (COMPLETIONS, {"bad_words": [HALF]}, "bad_words.0"),
-    (COMPLETIONS, {"request_id": HALF}, "request_id"),
-    (COMPLETIONS, {"vllm_xargs": {HALF: 1}}, "vllm_xargs.a\\ud800"),
-    (COMPLETIONS, {HALF: None}, "a\\ud800"),
-    (CHAT, {"messages": [{"role": "user", "content": HALF}]}, "messages.0.content"),
+    (COMPLETIONS, {"stop": ["x", "\udc00\ud800"]}, "stop"),
+    (COMPLETIONS, {"bad_words": [HALF]}, "bad_words"),
+    (COMPLETIONS, {"structured_outputs": {"regex": HALF}}, "structured_outputs"),
+    (COMPLETIONS, {"structured_outputs": {"choice": [HALF]}}, "structured_outputs"),
+    (COMPLETIONS, {"stop": HALF, "n": 2}, "stop"),
+    (COMPLETIONS, {"vllm_xargs": {HALF: 1}}, "extra_args"),
+    (CHAT, {"messages": [{"role": "user", "content": HALF}]}, "prompt"),
     (CHAT, {"session_id": HALF}, "session_id"),
-    (CHAT, {"kv_transfer_params": {"a": {"b": [HALF]}}}, "kv_transfer_params.a.b.0"),
+    (CHAT, {"kv_transfer_params": {"a": {"b": [HALF]}}}, "extra_args"),
     (BATCH, {"stop": HALF}, "stop"),
-    (RESPONSES, {"instructions": HALF}, "instructions"),
-    (RESPONSES, {"metadata": {"a": HALF}}, "metadata.a"),
-    (ANTHROPIC, {"stop_sequences": [HALF]}, "stop_sequences.0"),
-    (COUNT, {"system": HALF}, "system"),
-    (TOKENS, {"stop": HALF}, "sampling_params.stop"),
-    ("/invocations", {"stop": HALF}, "stop"),
+    (RESPONSES, {"stop": HALF}, "stop"),
+    (ANTHROPIC, {"stop_sequences": [HALF]}, "stop"),
+    (COUNT, {"system": HALF}, "prompt"),
+    ("/invocations", {"stop": "\\ud83d\ude00"}, "stop"),
     ("/tokenize", {"prompt": HALF}, "prompt"),
 ]
 ENCODINGS = {
@@ -266,20 +275,59 @@ ENCODINGS = {
 }
 
 
-@pytest.mark.parametrize(("path", "options", "field"), BAD_TEXT, ids=lambda each: ascii(each)[:30])
-def test_a_lone_surrogate_is_a_400_that_names_its_field(server, path, options, field):
-    for encode in ENCODINGS.values():
-        for stream in False, True:
-            reply = post(server, path, stream, encode, **options)
-            assert refusal(reply).startswith(f"{field} cannot be encoded as UTF-8")
-            if path in (ANTHROPIC, COUNT):
-                assert reply.json()["type"] == "error"
-                assert reply.json()["error"]["type"] == "invalid_request_error"
-            else:
-                assert reply.json()["error"]["param"] == field
+@pytest.mark.parametrize(("path", "options", "field"), BAD_TEXT, ids=lambda part: ascii(part)[:30])
+def test_a_lone_surrogate_that_must_be_encoded_is_a_400(server, path, options, field):
+    replies = [post(server, path, False, encode, **options) for encode in ENCODINGS.values()]
+    replies.append(post(server, path, path != BATCH, **options))
+    for reply in replies:
+        assert refusal(reply).startswith(f"{field} cannot be encoded as UTF-8")
+        if path in (ANTHROPIC, COUNT):
+            assert reply.json()["type"] == "error"
+            assert reply.json()["error"]["type"] == "invalid_request_error"
+        else:
+            assert reply.json()["error"]["param"] == field
 
 
-@pytest.mark.parametrize("encoding", ENCODINGS)
+@pytest.mark.parametrize(
+    ("path", "options"),
+    [
+        (RESPONSES, {"metadata": {"title": HALF}, "max_output_tokens": 1}),
+        (COMPLETIONS, {"request_id": HALF}),
+        (COMPLETIONS, {"model": HALF}),
+        (TOKENS, {"stop": HALF}),
+    ],
+    ids=lambda part: ascii(part)[:30],
+)
+@streamed_and_not
+def test_a_lone_surrogate_that_a_route_encodes_or_echoes_is_a_400(server, stream, path, options):
+    assert "surrogate" in refusal(post(server, path, stream, **options))
+
+
+@streamed_and_not
+def test_a_lone_surrogate_that_is_never_encoded_is_served(server, stream):
+    unused = {"user": HALF, "metadata": {"title": HALF}, "chat_title": HALF}
+    unused["messages"] = [MESSAGES[0] | {"name": HALF}]  # The template leaves names out.
+    reply = post(server, CHAT, stream, max_tokens=1, **unused)
+    assert reply.status_code == 200, reply.text
+    assert re.search('"finish_reason": ?"length"', reply.text)
+
+
+def test_a_long_key_over_many_items_takes_little_memory(server):
+    """A path for each item would take 800 MB."""
+    process = Path("/proc", str(server.process.pid))
+
+    def peak_megabytes():
+        return int(re.search(r"VmHWM:\s+(\d+)", (process / "status").read_text())[1]) / 1024
+
+    (process / "clear_refs").write_text("5")  # This resets the peak.
+    before = peak_megabytes()
+    for last, status in ("a", 200), (HALF, 400):
+        extra = {"k" * 40_000: ["a"] * 20_000 + [last]}
+        assert post(server, COMPLETIONS, vllm_xargs=extra, max_tokens=1).status_code == status
+    assert peak_megabytes() - before < 100
+
+
+@pytest.mark.parametrize("encoding", ["escaped", long("raw"), long("bom"), long("utf-16")])
 def test_pairs_and_text_about_surrogates_pass(server, encoding):
     text = "\U0001f600 한 \\ud800 \\\U0001f600"
     reply = post(server, COMPLETIONS, False, ENCODINGS[encoding], prompt=text, echo=True, stop=text)
@@ -329,6 +377,16 @@ def test_llm_refuses_a_lone_surrogate_in_a_chat(llm):
         llm.chat([{"role": "user", "content": HALF}], use_tqdm=False)
 
 
+@pytest.mark.parametrize("n", [1, 2])
+def test_an_engine_forgets_a_request_that_it_could_not_send(llm, n):
+    engine = llm.llm_engine
+    with pytest.raises(ValueError, match="stop cannot be encoded"):
+        # vLLM's own method, since that of `LLM`'s engine clears up after any error.
+        LLMEngine.add_request(engine, "unsent", PROMPT, SamplingParams(n=n, stop=HALF))
+    processor = engine.output_processor
+    assert (processor.request_states, processor.parent_requests) == ({}, {})
+
+
 def test_bad_words_that_no_tokenizer_has_read_are_refused():
     with pytest.raises(ValueError, match="bad_words needs a tokenizer"):
         admit(SamplingParams(bad_words=["a"]), priority=0)
@@ -346,17 +404,17 @@ def test_llm_sees_a_change_to_a_large_mask_and_leaves_the_callers_alone(llm):
     [
         (HALF, {}, "prompt cannot be encoded"),
         ({"prompt": PROMPT, "cache_salt": HALF}, {}, "cache_salt"),
-        (PROMPT, {"stop": HALF}, "stop.0 cannot be encoded"),
-        (PROMPT, {"bad_words": [HALF]}, "bad_words.0 cannot be encoded"),
-        (PROMPT, {"extra_args": {"a": {HALF: 1}}}, "extra_args.a.a.ud800 cannot be encoded"),
-        (PROMPT, {"structured_outputs": StructuredOutputsParams(regex=HALF)}, "outputs.regex"),
+        (PROMPT, {"stop": HALF}, "stop cannot be encoded"),
+        (PROMPT, {"bad_words": [HALF]}, "bad_words cannot be encoded"),
+        (PROMPT, {"extra_args": {"a": {HALF: 1}}}, r"extra_args cannot .* in .a.ud800"),
+        (PROMPT, {"structured_outputs": StructuredOutputsParams(regex=HALF)}, "outputs cannot"),
         (PROMPT, {"allowed_token_ids": [A] * (LIMIT + 1)}, "at most 524,288 entries"),
         (PROMPT, {"allowed_token_ids": [1.5]}, "allowed_token_ids has .* wrong type"),
-        (PROMPT, {"logit_bias": {2**40: 1}}, "logit_bias has an out-of-vocab"),
+        (PROMPT, {"logit_bias": {2**40: 1}}, "logit_bias contain out-of-vocab"),
     ],
     ids=lambda each: ascii(each)[:30],
 )
-def test_llm_refuses_before_anything_is_registered(llm, prompt, options, cause):
+def test_llm_refuses_and_leaves_nothing_registered(llm, prompt, options, cause):
     with pytest.raises(VLLMValidationError, match=cause):
         generate(llm, prompt, SamplingParams(**options))
     with pytest.raises(VLLMValidationError, match=cause):

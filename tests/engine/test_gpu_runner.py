@@ -3,6 +3,7 @@
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import requests
@@ -11,6 +12,7 @@ from vllm.usage.usage_lib import is_usage_stats_enabled
 from checkpoints import write_parrot
 from replies import DRAFT_FIELDS, ask, every_endpoint, metric, streamed_and_not
 from server import serve
+from sweeps import long
 
 VOCABULARY, END, THINK_END = 2048, 0, 3
 PROMPT = "w5 w6 w9 w9 w9 w9 w9 w9"
@@ -25,7 +27,9 @@ def server(tmp_path_factory):
     options += ["--reasoning-parser", "deepseek_r1", "--logprobs-mode", "processed_logprobs"]
     options += ["--max-num-seqs", "4", "--dtype", "float32"]
     options += ["--enable-per-request-metrics", "--enable-timings"]
+    options += ["--logits-processors", "mask_reader:MaskReader"]
     env = {"CUDA_VISIBLE_DEVICES": ""} if "CPU_TESTBED_KERNELS" in os.environ else {}
+    env["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parent), os.environ["PYTHONPATH"]])
     with serve(folder, write_parrot(folder / "model", VOCABULARY), *options, env=env) as running:
         yield running
 
@@ -50,7 +54,7 @@ def drafts_so_far(server):
 
 
 @every_endpoint
-@streamed_and_not
+@pytest.mark.parametrize("stream", [long(False), True], ids=["whole", "streamed"])
 def test_draft_counts_are_the_engines_own(server, endpoint, stream):
     before = drafts_so_far(server)
     reply = ask(server, endpoint, PROMPT, stream, tokens=9)
@@ -90,7 +94,7 @@ def distribution(server, **options):
     return {int(name.partition(":")[2]): value for name, value in top.items() if value > -50}
 
 
-@pytest.mark.parametrize("size", [1024, 1025, VOCABULARY])
+@pytest.mark.parametrize("size", [1024, 1025, long(VOCABULARY)])
 def test_a_bias_of_any_size_does_what_a_small_one_does(server, size):
     best = max(plain := distribution(server), key=plain.get)
     small = {best: -3.0, 1000: 9.0}
@@ -101,7 +105,7 @@ def test_a_bias_of_any_size_does_what_a_small_one_does(server, size):
     assert distribution(server, logit_bias=large) == pytest.approx(expected, abs=1e-3)
 
 
-@pytest.mark.parametrize("size", [1025, VOCABULARY - 1])
+@pytest.mark.parametrize("size", [1025, long(VOCABULARY - 1)])
 def test_a_large_allowed_list_combines_with_a_bias_and_spares_the_next_request(server, size):
     best, second, third, *_ = sorted(plain := distribution(server), key=plain.get, reverse=True)
     allowed = [second, third, *(set(range(VOCABULARY)) - {best, second, third})][:size]
@@ -111,6 +115,20 @@ def test_a_large_allowed_list_combines_with_a_bias_and_spares_the_next_request(s
         plain[third] - plain[second] + 1, abs=1e-3
     )
     assert distribution(server) == pytest.approx(plain, abs=1e-3)
+
+
+@pytest.mark.parametrize(("allowed", "biased"), [(1024, 1), (1025, 1), (2, 1025)])
+def test_a_custom_logits_processor_sees_the_masks(server, tmp_path, allowed, biased):
+    masks = {
+        "allowed_token_ids": list(range(100, 100 + allowed)),
+        "logit_bias": dict.fromkeys(map(str, range(biased)), 0.1),
+    }
+    (token,) = tokens_of(
+        generate(server, max_tokens=1, vllm_xargs={"report_to": str(tmp_path)}, **masks)
+    )
+    assert token in masks["allowed_token_ids"]
+    for report in "frontend.json", "worker.json":
+        assert json.loads((tmp_path / report).read_text()) == masks
 
 
 def test_requests_in_one_batch_keep_their_own_masks_through_drafts(server):
@@ -145,7 +163,7 @@ def tokens_of(events):
     return [token for event in events for token in event["choices"][0]["token_ids"]]
 
 
-@pytest.mark.parametrize("copies", [1, 1025])
+@pytest.mark.parametrize("copies", [long(1), 1025])
 @pytest.mark.parametrize(  # Triton's interpreter cannot run vLLM's kernel for top_p and top_k.
     "sampling", [{}, {"temperature": 1, "min_p": 0.5}], ids=["greedy", "random"]
 )

@@ -25,7 +25,7 @@ from vllm_gemlite.sampling.fallback import FallbackToken
 from vllm_gemlite.sampling.masks import SharedMasks
 from vllm_gemlite.sampling.packing import parsed_bias, with_packed_mask
 
-MODEL = SimpleNamespace(is_diffusion=False, get_vocab_size=lambda: 50_000)
+MODEL = SimpleNamespace(get_vocab_size=lambda: 50_000)
 MASKS = {
     "logit_bias": dict.fromkeys(map(str, range(20_000)), -1),
     "allowed_token_ids": list(range(20_000)),
@@ -108,11 +108,11 @@ def test_a_mask_is_sent_once_and_kept_once(clock, size):
     bias = dict.fromkeys(range(size), -1.5)
     params = packed(logit_bias=bias)
     first, *others = (client.send(params, receiver) for _ in range(3))
-    assert 8 * size < client.sizes[0] < 8 * size + 300
+    assert 12 * size < client.sizes[0] < 12 * size + 300
     assert max(client.sizes[1:]) < 300
     assert first.logit_bias == (bias if size == 1024 else None)
-    assert all(each._mask is first._mask for each in others)
-    assert all(each.logit_bias is first.logit_bias for each in others)
+    assert all(other._mask is first._mask for other in others)
+    assert all(other.logit_bias is first.logit_bias for other in others)
 
 
 def test_an_engine_that_replaces_another_gets_the_mask(clock):

@@ -22,7 +22,7 @@ class Mask(msgspec.Struct, frozen=True, eq=False, omit_defaults=True, dict=True,
     biased: bytes = b""
     """32-bit token ids."""
     biases: bytes = b""
-    """A 32-bit float for each of those."""
+    """A 64-bit float for each of those, as the request gave it."""
 
     def __deepcopy__(self, memo: object) -> Mask:
         return self
@@ -35,20 +35,20 @@ class Mask(msgspec.Struct, frozen=True, eq=False, omit_defaults=True, dict=True,
         """Return what the mask adds to a row of logits."""
         row = np.full(self.vocab_size, -np.inf if self.allowed else 0.0, np.float32)
         row[_ids(self.allowed)] = 0.0
-        row[_ids(self.biased)] += np.frombuffer(self.biases, np.float32)
+        row[_ids(self.biased)] += np.frombuffer(self.biases, np.float64)
         return row
 
     @cached_property
     def unpacked(self) -> tuple[list[int] | None, dict[int, float] | None]:
         """`allowed_token_ids` and `logit_bias` again."""
-        biases = np.frombuffer(self.biases, np.float32).tolist()
+        biases = np.frombuffer(self.biases, np.float64).tolist()
         logit_bias = dict(zip(_ids(self.biased).tolist(), biases, strict=True))
         return _ids(self.allowed).tolist() or None, logit_bias or None
 
     @cached_property
     def bias_bans(self) -> bool:
         """Whether any bias is minus infinity."""
-        return bool(np.isneginf(np.frombuffer(self.biases, np.float32)).any())
+        return bool(np.isneginf(np.frombuffer(self.biases, np.float64)).any())
 
     @property
     def bans(self) -> bool:

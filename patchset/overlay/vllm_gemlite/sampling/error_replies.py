@@ -2,7 +2,7 @@
 
 import json
 
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from vllm.entrypoints.anthropic.api_router import translate_error_response
 from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
@@ -10,7 +10,7 @@ from vllm.exceptions import VLLMValidationError
 
 _ANTHROPIC_ROUTES = ("/v1/messages", "/v1/messages/count_tokens")
 _BEFORE_THE_ENGINE = (b"event: response.created\n", b"event: response.in_progress\n")
-_ERROR_EVENT = b'data: {"error":'
+_ERROR_EVENTS = (b'data: {"error":', b"event: error\n")
 
 
 def error_response(scope: Scope, error: VLLMValidationError) -> JSONResponse:
@@ -49,7 +49,7 @@ class _HeldStream:
         self._send = send
         self.held: list[Message] = []
         self.events = 0
-        self.refusal: JSONResponse | None = None
+        self.refusal: Response | None = None
 
     async def send(self, message: Message) -> None:
         if self.refusal is not None:
@@ -59,10 +59,11 @@ class _HeldStream:
         if _starts_stream(message) or (self.held and chunk.startswith(_BEFORE_THE_ENGINE)):
             self.held.append(message)
             return
-        if self.held and chunk.startswith(_ERROR_EVENT):
-            reply = json.loads(chunk.removeprefix(b"data:"))
-            if reply["error"]["code"] == 400:
-                self.refusal = JSONResponse(reply, 400)
+        if self.held and chunk.startswith(_ERROR_EVENTS):
+            reply = chunk.partition(b"data:")[2].strip()
+            error = json.loads(reply).get("error", {})
+            if error.get("code") == 400 or error.get("type") == "invalid_request_error":
+                self.refusal = Response(reply, 400, media_type="application/json")
                 return
         while self.held:
             await self._send(self.held.pop(0))

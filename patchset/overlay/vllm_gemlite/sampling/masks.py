@@ -48,7 +48,10 @@ class AnySizeMasks(LogitsProcessor):
         row = np.full(self._vocab_size, -np.inf if allowed else 0.0, np.float32)
         row[allowed] = 0.0
         row[list(bias)] += np.fromiter(bias.values(), np.float32, len(bias))
-        self._rows[req_idx] = _pinned(row)
+        return self._add_large(req_idx, sampling_params, _pinned(row))
+
+    def _add_large(self, req_idx: int, sampling_params: SamplingParams, row: torch.Tensor) -> bool:
+        self._rows[req_idx] = row
         rest = copy.copy(sampling_params)
         rest.allowed_token_ids = rest.logit_bias = None
         self._small.add_request(req_idx, rest)
@@ -96,9 +99,7 @@ class SharedMasks(AnySizeMasks):
         row = self._rows_by_key.get(mask.key)
         if row is None:
             row = self._rows_by_key[mask.key] = _pinned(mask.row())
-        self._rows[req_idx] = row
-        self._small.add_request(req_idx, sampling_params)
-        return True
+        return self._add_large(req_idx, sampling_params, row)
 
 
 def _pinned(array: np.ndarray) -> torch.Tensor:

@@ -4,6 +4,7 @@ import asyncio
 import re
 import time
 
+import msgspec
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -11,15 +12,23 @@ from vllm_gemlite.sampling.bias_parsing import ROUTES, take_out_bias
 from vllm_gemlite.sampling.compact import MAX_SMALL
 from vllm_gemlite.sampling.error_replies import error_response, refusing_before_streaming
 from vllm_gemlite.sampling.errors import InvalidRequestError
-from vllm_gemlite.sampling.packing import SharedBias, check_size, parsed_bias
-from vllm_gemlite.sampling.text import check_json_text
+from vllm_gemlite.sampling.packing import MAX_ENTRIES, SharedBias, check_size, parsed_bias
 
 _UPLOADS = ("multipart/", "application/octet-stream")
-_CONSTRAINT = re.compile(rb'"(allowed_token_ids|logit_bias|bad_words)"\s*:\s*([\[{])\s*[^\s\]}]')
+_CONSTRAINT = re.compile(rb'"(?:allowed_token_ids|logit_bias|bad_words)"\s*:\s*([\[{])\s*[^\s\]}]')
+_LONE_SURROGATE = re.compile(
+    rb"\\u[dD](?:[89abAB]..(?!\\u[dD][c-fC-F])|[c-fC-F](?<![^\\]\\u[dD][89abAB]..\\u[dD].))"
+)
+"""Such a body is not refused. Its stream only waits, in case the text has to be encoded."""
+
+
+class _Masks(msgspec.Struct):
+    allowed_token_ids: msgspec.Raw = msgspec.Raw()
+    logit_bias: msgspec.Raw = msgspec.Raw()
 
 
 class AdmissionMiddleware:
-    """Refuses oversized masks and text that cannot be encoded, and paces large masks."""
+    """Refuses oversized masks, paces large ones, and lets a doubtful stream end in a 400."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -32,13 +41,14 @@ class AdmissionMiddleware:
         if body is None:
             return None
 
-        try:
-            entries = _count_constraints(body)
-            check_json_text(body)
-        except InvalidRequestError as error:
-            return await error_response(scope, error)(scope, receive, send)
-        if not entries:
+        entries = _count_constraints(body)
+        if not entries and not _LONE_SURROGATE.search(body):
             return await self._app(scope, _replaying(body, receive), send)
+        if entries > MAX_ENTRIES and scope["path"].endswith(ROUTES):
+            try:
+                _check_sizes(body)
+            except InvalidRequestError as error:
+                return await error_response(scope, error)(scope, receive, send)
 
         bias = None
         if entries > MAX_SMALL:
@@ -94,13 +104,21 @@ def _replaying(body: bytes, receive: Receive) -> Receive:
 
 
 def _count_constraints(body: bytes) -> int:
-    """Count the entries of masks and bad words by their commas, and refuse too many unparsed."""
+    """Count by their commas the entries of whatever looks like a mask or a list of bad words."""
     total = end = 0
-    while found := _CONSTRAINT.search(body, end):
-        end = body.find(b"]" if found[2] == b"[" else b"}", found.end())
+    while match := _CONSTRAINT.search(body, end):
+        end = body.find(b"]" if match[1] == b"[" else b"}", match.end())
         if end < 0:
             break
-        entries = body.count(b",", found.end(), end) + 1
-        check_size(found[1].decode(), entries)
-        total += entries
+        total += body.count(b",", match.end(), end) + 1
     return total
+
+
+def _check_sizes(body: bytes) -> None:
+    """Refuse an oversized mask without parsing it. A nested key of the same name is no mask."""
+    try:
+        masks = msgspec.json.decode(body, type=_Masks)
+    except (msgspec.DecodeError, ValueError, RecursionError):  # The route will judge it.
+        return
+    for name, text in msgspec.structs.asdict(masks).items():
+        check_size(name, bytes(text).count(b",") + 1)

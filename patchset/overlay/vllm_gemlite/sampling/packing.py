@@ -39,9 +39,8 @@ def _pack(name: str, ids: Collection[int], biases: Iterable[float] = ()) -> _Pac
         message = f"{name} has an out-of-vocab token id, or an entry of the wrong type: {error}."
         raise InvalidRequestError(message, parameter=name) from None
     check_biases(values)
-    with np.errstate(over="ignore"):  # What is too far below zero becomes minus infinity.
-        narrow = values.astype(np.float32)
-    return _Packed(tokens.tobytes(), int(tokens.min()), int(tokens.max()), narrow.tobytes())
+    values[values < np.finfo(np.float32).min] = -np.inf  # As it would become in the logits.
+    return _Packed(tokens.tobytes(), int(tokens.min()), int(tokens.max()), values.tobytes())
 
 
 def check_size(name: str, entries: int) -> None:
@@ -140,15 +139,19 @@ def _clamped_items(logit_bias: Mapping[Any, float]) -> Iterable[tuple[int, float
     return zip(map(int, logit_bias), biases.tolist(), strict=True)
 
 
+def ids_to_check(mask: Iterable[int]) -> Iterable[int]:
+    """Return the token ids to compare with the vocabulary: of a shared mask, only its extremes."""
+    if isinstance(mask, SharedIds | SharedBias):
+        return {mask.packed.lowest, mask.packed.highest}
+    return mask
+
+
 def has_mask(params: SamplingParams) -> bool:
     return bool(params.allowed_token_ids or params.logit_bias)
 
 
 def with_packed_mask(params: SamplingParams, model_config: ModelConfig) -> SamplingParams:
-    """Return a copy of `params` with a `Mask`. A large one replaces the dict and the list."""
-    if model_config.is_diffusion:  # vLLM refuses those a mask.
-        return params
-
+    """Return a copy of verified `params` with a `Mask`. A large one replaces the dict and list."""
     allowed, bias = params.allowed_token_ids, params.logit_bias
     ids = biases = _Packed()
     if allowed:
@@ -160,19 +163,16 @@ def with_packed_mask(params: SamplingParams, model_config: ModelConfig) -> Sampl
 
     params = copy.copy(params)
     params._mask = mask
-    if mask.is_large:  # vLLM goes on to check a small one.
-        _check_range("allowed_token_ids", ids, vocab_size)
-        _check_range("logit_bias", biases, vocab_size)
-        params.logit_bias = None
-        if allowed:  # vLLM refuses an empty list.
-            params.allowed_token_ids = None
+    if mask.is_large:
+        params.allowed_token_ids = params.logit_bias = None
     return params
 
 
-def _check_range(name: str, packed: _Packed, vocab_size: int) -> None:
-    for token in packed.lowest, packed.highest:
-        if not 0 <= token < vocab_size:
-            raise InvalidRequestError(
-                f"{name} has the out-of-vocab token id {token}. Vocabulary size: {vocab_size}.",
-                parameter=name,
-            )
+def with_unpacked_mask(params: SamplingParams) -> SamplingParams:
+    """Return `params` with the dict and the list that a large `Mask` has replaced."""
+    mask = params._mask
+    if mask is None or not mask.is_large:
+        return params
+    params = copy.copy(params)
+    params.allowed_token_ids, params.logit_bias = mask.unpacked
+    return params
