@@ -58,6 +58,16 @@ def on_two_workers(folder, model, adapter, cache_root):
     return offline.run(folder, options, adapter, env)
 
 
+def sleep_and_wake():
+    """Return which replicas are asleep: before, between and after."""
+    replicas = serve.get_deployment_handle(DEPLOYMENT, "llm")
+    asleep = []
+    for action in "check_health", "sleep", "wakeup":
+        replicas.broadcast(action).results()
+        asleep.append(replicas.broadcast("is_sleeping").results())
+    return asleep
+
+
 def main(folder, command):
     plan = json.loads((folder / "plan.json").read_text())
     seen = {}
@@ -68,19 +78,16 @@ def main(folder, command):
     subprocess.run(
         [sys.executable, "-m", "ray.serve.scripts", *command, "--non-blocking"], check=True
     )
-    actor = Generator.remote()
-    seen["actor"] = ray.get(actor.generate.remote(*plan["actor"]))
-    ray.kill(actor)
+    if "actor" in plan:
+        actor = Generator.remote()
+        seen["actor"] = ray.get(actor.generate.remote(*plan["actor"]))
+        ray.kill(actor)
     seen["replicas"] = wait_until_running().replica_states["RUNNING"]
     seen["health"] = requests.get(f"{URL}/-/healthz").status_code
     seen["chats"] = {name: chat(body) for name, body in plan["chats"].items()}
-
-    replicas = serve.get_deployment_handle(DEPLOYMENT, "llm")
-    seen["asleep"] = []
-    for action in "check_health", "sleep", "wakeup":
-        replicas.broadcast(action).results()
-        seen["asleep"].append(replicas.broadcast("is_sleeping").results())
-    seen["woken"] = [chat(plan["chats"]["system"]) for _ in range(8)]
+    if "chats after sleep" in plan:
+        seen["asleep"] = sleep_and_wake()
+        seen["woken"] = [chat(plan["chats"]["system"]) for _ in range(plan["chats after sleep"])]
     (folder / "seen.json").write_text(json.dumps(seen))
 
 

@@ -1,4 +1,4 @@
-"""One real Ray cluster: two workers of one engine, an actor, and two `ray.serve.llm` replicas."""
+"""Real Ray clusters: one with a tiny `ray.serve.llm` replica, and a long one with all the rest."""
 
 import base64
 import io
@@ -20,6 +20,7 @@ from PIL import Image
 from vllm import envs
 
 import isolated
+import offline
 from checkpoints import assert_logprobs, write_llama, write_lora, write_parrot
 from pages import ROOT, code_block
 from peers import HERE, path_with, with_hqq
@@ -103,31 +104,18 @@ def hqq(tmp_path_factory):
     )
 
 
-@pytest.fixture(scope="module")
-def visit(model, hqq, tmp_path_factory):
-    """The page's command and the shipped configuration, on a loopback of their own."""
-    folder = tmp_path_factory.mktemp("ray")
+def visit_ray(folder, model, options, replicas, plan):
+    """Run the page's command and the shipped configuration, on a loopback of their own."""
     _, command, path = code_block("ray.md", "serve run").split()
     config = yaml.safe_load((ROOT / path).read_text())
     (llm,) = config["applications"][0]["args"]["llm_configs"]
     llm["model_loading_config"]["model_source"] = model
-    llm["engine_kwargs"] |= OPTIONS
+    llm["deployment_config"]["num_replicas"] = replicas
+    llm["engine_kwargs"] |= options
     if "CPU_TESTBED_KERNELS" in os.environ:
         llm["accelerator_config"] = {"kind": "cpu"}
         del llm["engine_kwargs"]["enable_sleep_mode"]  # It is about GPU memory.
     (folder / "serve.yaml").write_text(yaml.safe_dump(config))
-
-    chats = conversations()
-    chats["streamed"] = chats["system"] | {
-        "stream": True,
-        "stream_options": {"include_usage": True},
-    }
-    chats["wrong name"] = chats["system"] | {"model": "smoll"}
-    chats["wrong token"] = chats["system"] | {"logit_bias": {"999999": 1}}
-    gemlite = {"quantization": "A16W8_INT8", "gemlite_autotune": "off"}
-    plan = {"chats": chats, "actor": [str(write_parrot(folder / "parrot")), gemlite]}
-    if not HAS_ONE_GPU:
-        plan["two workers"] = [str(hqq.checkpoint), str(hqq.adapter), envs.VLLM_CACHE_ROOT]
     (folder / "plan.json").write_text(json.dumps(plan))
 
     program = [sys.executable, HERE / "ray_visit.py", folder, command, folder / "serve.yaml"]
@@ -140,6 +128,32 @@ def visit(model, hqq, tmp_path_factory):
     log = (folder / "log").read_text(errors="replace")
     assert status == 0, log[-8000:]
     return json.loads((folder / "seen.json").read_text()) | {"log": log}
+
+
+@pytest.fixture(scope="module")
+def short_visit(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ray-short")
+    chat = conversations()["system"] | {"messages": [{"role": "user", "content": "w5 w9"}]}
+    chats = {
+        "system": chat,
+        "streamed": chat | {"stream": True, "stream_options": {"include_usage": True}},
+        "wrong name": chat | {"model": "smoll"},
+        "wrong token": chat | {"logit_bias": {"999999": 1}},
+    }
+    options = offline.SMALL | {"gemlite_autotune": "off"}
+    return visit_ray(folder, str(write_parrot(folder / "parrot")), options, 1, {"chats": chats})
+
+
+@pytest.fixture(scope="module")
+def visit(model, hqq, tmp_path_factory):
+    """Two workers of one engine, an actor, and two replicas that sleep and wake."""
+    folder = tmp_path_factory.mktemp("ray")
+    gemlite = {"quantization": "A16W8_INT8", "gemlite_autotune": "off"}
+    plan = {"chats": conversations(), "actor": [str(write_parrot(folder / "parrot")), gemlite]}
+    plan["chats after sleep"] = 8
+    if not HAS_ONE_GPU:
+        plan["two workers"] = [str(hqq.checkpoint), str(hqq.adapter), envs.VLLM_CACHE_ROOT]
+    return visit_ray(folder, model, OPTIONS, 2, plan)
 
 
 @pytest.fixture(scope="module")
@@ -162,6 +176,13 @@ def direct(model, tmp_path_factory):
         return replies
 
 
+def test_a_replica_answers_through_gemlites_kernels(short_visit):
+    (reply,) = short_visit["chats"]["system"]["parts"]
+    assert reply["choices"][0]["token_ids"] == [9, 9]
+    assert re.search(r"gemlite took 4 of 4 layers \(4 uint4", short_visit["log"])
+
+
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "mark"),
     [
@@ -182,38 +203,43 @@ def test_the_prompt_and_the_answer_are_those_of_vllm_serve(model, direct, visit,
 
 
 @pytest.mark.parametrize("name", ["system", "streamed"])
-def test_timings_arrive(visit, name):
-    assert Reply(visit["chats"][name]["parts"]).check()["predicted_n"] == 2
+def test_timings_arrive(short_visit, name):
+    assert Reply(short_visit["chats"][name]["parts"]).check()["predicted_n"] == 2
 
 
+@pytest.mark.long
 def test_no_enable_timings_leaves_them_out(direct):
     replies = direct["without timings"]
     assert [(reply.usage[1], '"timings"' in reply.text) for reply in replies] == [(2, False)] * 8
 
 
+@pytest.mark.long
 def test_two_healthy_replicas_run_gemlites_kernels(visit):
     assert (visit["replicas"], visit["health"]) == (2, 200)
     assert len(re.findall(r"gemlite took \d+ of \d+ layers \(\d+ uint4", visit["log"])) == 2
 
 
+@pytest.mark.long
 def test_both_sleep_and_wake_and_answer_as_before(visit):
     assert visit["asleep"] == [[False, False], [True, True], [False, False]]
     before = visit["chats"]["system"]["parts"][0]["choices"]
     assert [reply["parts"][0]["choices"] for reply in visit["woken"]] == [before] * 8
 
 
-def test_mistakes_are_named(visit):
+def test_mistakes_are_named(short_visit):
     for name, status, cause in ("wrong name", 404, "smoll"), ("wrong token", 400, "999999"):
-        assert visit["chats"][name]["status"] == status
-        assert cause in json.dumps(visit["chats"][name]["parts"])
+        assert short_visit["chats"][name]["status"] == status
+        assert cause in json.dumps(short_visit["chats"][name]["parts"])
 
 
+@pytest.mark.long
 def test_llm_with_gemlite_streams_in_an_actor(visit):
     assert visit["actor"] == [[9], [9]]
     assert re.search(r"Generator.*gemlite took 4 of 4 layers \(4 int8", visit["log"])
 
 
 @pytest.mark.skipif(HAS_ONE_GPU, reason="needs two GPUs, or none")
+@pytest.mark.long
 def test_two_workers_serve_an_hqq_checkpoint_with_lora(visit, hqq):
     log, result = visit["two workers"]
     for expected, answer in zip(hqq.twins, result["answers"], strict=True):
@@ -223,6 +249,7 @@ def test_two_workers_serve_an_hqq_checkpoint_with_lora(visit, hqq):
 
 
 @pytest.mark.skipif(HAS_ONE_GPU, reason="needs two GPUs, or none")
+@pytest.mark.long
 def test_workers_find_gemlites_own_plugin_and_do_not_load_it(visit):
     log, _ = visit["two workers"]
     assert re.search(r"RayWorker.*- gemlite -> gemlite\.vllm\.backend:register", log)
