@@ -1,6 +1,7 @@
 """A host that does to its `LLM` what applications do: threads, Ctrl-C and calls that fail.
 
 It runs every check with the engine in its own process, and then with the engine in the host's.
+Its arguments are a model's folder, and at how many points to interrupt a call.
 """
 
 import contextlib
@@ -176,7 +177,7 @@ def interrupt_all_over(llm, expected, interrupt, error):
     for call in calls:
         with at_point(-1, interrupt) as points:
             call()
-        length, tries, caught = next(points), int(os.environ["INTERRUPTS"]), []
+        length, tries, caught = next(points), int(sys.argv[2]), []
         for point in range(1, length, max(1, length // tries)):
             try:
                 with at_point(point, interrupt):

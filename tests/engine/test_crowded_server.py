@@ -9,8 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import requests
 
-from replies import ask, metric, streamed_and_not
+from replies import ask, metric
 from server import PLACES
+from sweeps import long
 
 VOCABULARY = 49152
 PROMPT = "The capital of France is"
@@ -63,7 +64,7 @@ def test_times_agree_with_the_clients_clock_and_leave_out_the_queue(server):
     assert 0 < chunk.timings["prompt_ms"] < first / 2
 
 
-@streamed_and_not
+@pytest.mark.parametrize("stream", [long(False), True], ids=["whole", "streamed"])
 def test_times_span_choices_that_ran_one_after_another(server, stream):
     started, choices = time.monotonic(), 3 * PLACES
     reply = ask(server, "completions", "Hi", stream, tokens=8, n=choices, temperature=1)
@@ -73,7 +74,7 @@ def test_times_span_choices_that_ran_one_after_another(server, stream):
 
 
 @pytest.mark.parametrize("endpoint", TOOLS)
-@streamed_and_not
+@pytest.mark.parametrize("stream", [long(False), True], ids=["whole", "streamed"])
 def test_a_tool_call_has_them(server, endpoint, stream):
     options = TOOLS[endpoint] | {"ignore_eos": False, "min_tokens": 0}
     reply = ask(server, endpoint, "Is it cold in Oslo?", stream, tokens=60, **options)
@@ -108,7 +109,7 @@ EXTREMES = [
 
 
 @pytest.mark.parametrize(("options", "cause"), EXTREMES, ids=lambda value: str(value)[:40])
-@pytest.mark.parametrize("path", ["/v1/completions", "/inference/v1/generate"])
+@pytest.mark.parametrize("path", [long("/v1/completions"), "/inference/v1/generate"])
 def test_an_extreme_request_is_served_or_refused_and_the_server_lives(server, path, options, cause):
     options = {"max_tokens": 2, "temperature": 1} | options
     if path == "/v1/completions":

@@ -9,17 +9,18 @@ import pytest
 
 import stressed_host
 from checkpoints import llama
+from sweeps import long
 
 
-@pytest.fixture(scope="module")
-def log(tmp_path_factory):
+@pytest.fixture(scope="module", params=[20, long(1000)], ids="{}-interrupts".format)
+def log(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("stressed-host")
     model = llama()
     model.config.max_position_embeddings = 4096
     model.save_pretrained(folder)
-    env = {"VLLM_WORKER_MULTIPROC_METHOD": "fork", "INTERRUPTS": os.environ.get("INTERRUPTS", "20")}
+    env = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
     with (folder / "log").open("w") as file:
-        command = [sys.executable, stressed_host.__file__, folder]
+        command = [sys.executable, stressed_host.__file__, folder, str(request.param)]
         subprocess.run(command, env=os.environ | env, stdout=file, stderr=file, timeout=3000)
     return (folder / "log").read_text(errors="replace")
 

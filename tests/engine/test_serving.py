@@ -17,6 +17,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from pages import llama_swap_models
 from replies import ENDPOINTS, FIELDS, ask, every_endpoint, metric, streamed_and_not
+from sweeps import long
 
 
 @pytest.fixture
@@ -51,8 +52,19 @@ def test_no_process_of_the_wheel_listens_beyond_the_host_that_it_is_given(server
     assert {ip for ip, _ in listening} == {"127.0.0.1"}
 
 
-@every_endpoint
-@streamed_and_not
+@pytest.mark.parametrize(
+    ("endpoint", "stream"),
+    [
+        ("chat", False),
+        ("completions", True),
+        ("responses", False),
+        ("messages", True),
+        long("chat", True),
+        long("completions", False),
+        long("responses", True),
+        long("messages", False),
+    ],
+)
 def test_counts_agree_with_usage_on_a_cache_miss_and_on_a_hit(server, endpoint, stream):
     prompt = f"{uuid.uuid4()} {'one two three four five ' * 28}"
     for expect_a_hit in (False, True):
@@ -110,7 +122,7 @@ def test_a_single_token_has_no_generation_rate(server, endpoint, stream):
     assert [timings[field] for field in FIELDS[5:]] == [1, 0.001, 0.0, 0.0]
 
 
-@streamed_and_not
+@pytest.mark.parametrize("stream", [long(False), True], ids=["whole", "streamed"])
 @pytest.mark.parametrize(
     ("endpoint", "prompt", "sequences"), [("chat", "Hi", 2), ("completions", ["Hi", "One two"], 4)]
 )
@@ -127,7 +139,8 @@ def test_a_stop_string_and_an_echo_without_generation(server):
     assert echo.timings["predicted_n"] == echo.usage[1]
 
 
-def test_64_requests_32_at_a_time_get_their_own_counts_while_some_leave(server):
+@pytest.mark.parametrize("count", [12, long(64)])
+def test_a_crowd_of_requests_get_their_own_counts_while_some_leave(server, count):
     def request(number):
         if number % 10 == 9:
             return leave_midway(server)
@@ -137,7 +150,7 @@ def test_64_requests_32_at_a_time_get_their_own_counts_while_some_leave(server):
         return reply.usage[0] - number % 7
 
     with ThreadPoolExecutor(32) as pool:
-        overheads = list(pool.map(request, range(64)))
+        overheads = list(pool.map(request, range(count)))
     # What is left of a prompt's length is the same for all: one token, or that and the template.
     assert len(set(overheads) - {None}) == 2
     server.wait_until_idle()

@@ -8,6 +8,7 @@ import pytest
 import requests
 
 from replies import FIELDS, Reply, ask, metric, read, streamed_and_not
+from sweeps import long
 
 HELLO = [{"role": "user", "content": "Say hi."}]
 TOKEN_IDS = [504, 3575, 282, 4649, 314]
@@ -57,7 +58,7 @@ def test_generative_scoring_has_the_prompts_rate(server):
     assert reply.check(sequences=3)["predicted_n"] == 3
 
 
-@streamed_and_not
+@pytest.mark.parametrize("stream", [False, long(True)], ids=["whole", "streamed"])
 def test_the_prompts_rate_is_over_what_all_choices_computed(server, stream):
     def computed():
         server.wait_until_idle()

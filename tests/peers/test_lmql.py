@@ -1,5 +1,6 @@
 """The real lmql package on both backends, against a plain Transformers reference."""
 
+import functools
 import os
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ import transformers
 
 from pages import code_block
 from server import SMOL, free_port
+from sweeps import long
 
 sys.path.insert(0, str(Path(os.environ["PEERS"], "lmql")))
 import lmql
@@ -74,7 +76,7 @@ def reference():
 
 @pytest.fixture(scope="module")
 def expected(reference):
-    return {name: answers(query, reference) for name, query in QUERIES.items()}
+    return functools.cache(lambda name: answers(QUERIES[name], reference))
 
 
 @pytest.fixture(scope="module", params=["server", "in-process"])
@@ -100,14 +102,16 @@ def answers(query, model):
     return [result.variables for result in (results if isinstance(results, list) else [results])]
 
 
-@pytest.mark.parametrize("name", QUERIES)
+@pytest.mark.parametrize(
+    "name", [name if name in ("set", "distribution") else long(name) for name in QUERIES]
+)
 def test_a_query_gives_the_references_results(model, expected, name):
     results = answers(QUERIES[name], model)
-    assert [result["A"] for result in results] == [result["A"] for result in expected[name]]
+    assert [result["A"] for result in results] == [result["A"] for result in expected(name)]
     assert len(results) == (3 if name == "beam" else 1)
     assert results[0]["A"] != ""
     if name == "distribution":
-        probabilities = dict(expected[name][0]["P(A)"])
+        probabilities = dict(expected(name)[0]["P(A)"])
         assert dict(results[0]["P(A)"]) == pytest.approx(probabilities, abs=1e-3)
 
 
