@@ -73,7 +73,7 @@ def test_times_span_choices_that_ran_one_after_another(server, stream):
     assert 0.6 < share < 1  # The last batch alone is a third.
 
 
-@pytest.mark.parametrize("endpoint", TOOLS)
+@pytest.mark.parametrize("endpoint", ["chat", long("responses"), long("messages")])
 @pytest.mark.parametrize("stream", [long(False), True], ids=["whole", "streamed"])
 def test_a_tool_call_has_them(server, endpoint, stream):
     options = TOOLS[endpoint] | {"ignore_eos": False, "min_tokens": 0}

@@ -11,6 +11,8 @@ from vllm import SamplingParams
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import BeamSearchParams
 
+from sweeps import long
+
 PROMPTS = ["The capital of France is", "1, 2, 3, 4,", "def add(a, b):", "Once upon a time"]
 
 
@@ -63,9 +65,9 @@ def test_streams_in_one_thread_keep_apart_from_each_other_and_from_generate(llm,
     (enqueued,) = llm.wait_for_completion(use_tqdm=False)
     assert expected[2].startswith(enqueued.outputs[0].text)
 
-    with llm.stream(PROMPTS[1], greedy(4000)) as long:
+    with llm.stream(PROMPTS[1], greedy(4000)) as endless:
         assert text_of(llm.generate(PROMPTS[3], greedy(), use_tqdm=False)) == expected[3]
-        assert text_of(next(long) for _ in range(8)) == expected[1]
+        assert text_of(next(endless) for _ in range(8)) == expected[1]
     assert text_of([firsts[0], *streams[0]]) == expected[0]
 
 
@@ -75,14 +77,15 @@ def test_the_first_stream_waits_for_the_step_of_a_generate_in_another_thread(app
     assert (text_of(seen.generated), text_of(seen.streamed)) == (" 5", " Paris.")
 
 
-def test_streams_in_many_threads_keep_apart_from_each_other_and_from_generate(llm, expected):
+@pytest.mark.parametrize("rounds", [1, long(4)])
+def test_streams_in_many_threads_keep_apart_beside_generate(llm, expected, rounds):
     def generate_one_by_one():
         return [text_of(llm.generate(prompt, greedy(), use_tqdm=False)) for prompt in PROMPTS]
 
     with ThreadPoolExecutor(7) as pool:
         generated = pool.submit(generate_one_by_one)
-        streamed = pool.map(lambda prompt: text_of(llm.stream(prompt, greedy())), PROMPTS * 4)
-        assert list(streamed) == expected * 4
+        streamed = pool.map(lambda prompt: text_of(llm.stream(prompt, greedy())), PROMPTS * rounds)
+        assert list(streamed) == expected * rounds
         assert generated.result() == expected
 
 
