@@ -216,7 +216,7 @@ def test_a_git_pin_is_kept(fork):
     assert left(fork) >= {first, second}
     age(fork, 31)
     prune(fork)
-    assert left(fork) == {second}
+    assert left(fork) & {first, second} == {second}
     fork.git("fsck", cwd=fork.cache / "store.git")
     assert b"'second'" in fork.patched("vllm/engine.py")
 

@@ -71,7 +71,9 @@ def test_a_pass_is_bound_to_the_wheel_and_the_official_results_are_kept(gated):
     assert "3 upstream tests passed on both wheels" in gated.gate(status=1)["objections"][0]
 
 
-@pytest.mark.parametrize("flags", [(), ("--quick",)], ids=["whole", "quick"])
+@pytest.mark.parametrize(
+    "flags", [(), pytest.param(("--quick",), marks=pytest.mark.long)], ids=["whole", "quick"]
+)
 def test_every_way_of_not_passing_is_compared(gated, flags):
     body = """
     @pytest.fixture

@@ -15,7 +15,11 @@ def glitch(gated, name, times):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("flags", "times"), [((), 2), (("--quick",), 1)], ids=["whole", "quick"])
+@pytest.mark.parametrize(
+    ("flags", "times"),
+    [((), 2), pytest.param(("--quick",), 1, marks=pytest.mark.long)],
+    ids=["whole", "quick"],
+)
 def test_a_glitch_excuses_nothing(gated, flags, times):
     body = f"""
     def test_fails_alike(): assert not ({glitch(gated, "a", times)} or ours), "the server died"

@@ -22,6 +22,8 @@ LINES = [
 PATHS = ["a.py", "pkg/b.py", "pkg/a b.txt", 'pkg/"q".txt', "pkg/é\\.md", "b/c", "pkg/t\tx", "-x"]
 SUBJECTS = ["[Bugfix] Fix", "[PATCH] Twice", "Re: é", "A " * 60 + "long one", "--- x", "a=b"]
 
+SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.long) for seed in (1, 2, 3))]
+
 
 def any_content(rng):
     ending = rng.choice(["\n", "\n", "\r\n"])
@@ -46,7 +48,7 @@ def any_change(rng, repository, files):
     return changed
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_export_and_import_round_trip(bench, tmp_path, effort, seed):
     rng, files, tree = random.Random(seed), {}, EMPTY_TREE
     for _ in range(25 * effort):
@@ -130,7 +132,7 @@ def members_of(text):
     return found
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_a_merge_holds_exactly_both_sides_changes(bench, effort, seed):
     rng, outcomes = random.Random(seed), Counter()
     for _ in range(30 * effort):

@@ -77,7 +77,12 @@ def state(fork):
     )
 
 
-@pytest.mark.parametrize("prepare", [landing, stopping, continuing, aborting, adding, dropping])
+OTHERS = (stopping, continuing, aborting, adding, dropping)
+
+
+@pytest.mark.parametrize(
+    "prepare", [landing, *(pytest.param(other, marks=pytest.mark.long) for other in OTHERS)]
+)
 def test_killed_at_any_step_it_is_old_or_new_and_the_next_command_recovers(fork, effort, prepare):
     fork.add_patch("ours", engine_with(line_2="ours"))
     fork.add_patch("other", {"vllm/other.py": "other = 1\n"})

@@ -130,9 +130,8 @@ def test_the_workflows_for_enterprise_server_name_nothing_that_it_lacks(fork):
     assert not re.search("(?i)attest|id-token|pages|pattern:|merge-multiple", text)
 
 
-def test_a_private_toolkit_is_installed_with_the_secrets(cold, effort):
-    if effort == 1:
-        pytest.skip("only with --long")
+@pytest.mark.long
+def test_a_private_toolkit_is_installed_with_the_secrets(cold):
     services, source = PrivateServices(cold), cold.folder / "toolkit"
     ((name, wheel),) = dependency(os.devnull).items()
     cold.index.files[name] = wheel
@@ -204,10 +203,10 @@ def private(gated):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", [[], ["--enterprise-server"]], ids=["cloud", "server"])
-def test_a_private_repositorys_sub_folder_releases_several_wheels(private, gated, effort, options):
-    if options and effort == 1:
-        pytest.skip("only with --long")
+@pytest.mark.parametrize(
+    "options", [[], pytest.param(["--enterprise-server"], marks=pytest.mark.long)], ids=str
+)
+def test_a_private_repositorys_sub_folder_releases_several_wheels(private, gated, options):
     gated.upstream("1.2.0")
     wheels = '[wheels.arm]\narch = "aarch64"\ngate = false\n[wheels.new]\nfor = "1.2.0"\n'
     write(gated.patchset, {"release.toml": f"format = 1\n{wheels}"})
