@@ -159,6 +159,38 @@ def test_a_moved_import_in_the_overlay_is_reported_with_its_fix(fork):
     assert pins(fork)["vllm"]["version"] == "1.1.0"
 
 
+def test_the_overlay_follows_a_rename_on_which_upstreams_callers_agree(fork):
+    def upstream(config, first_kernel, second_kernel):
+        names = sorted({config, first_kernel, second_kernel})
+        uses = f"a = {config}()\n\nb = [{first_kernel}, 1]\n\nc = [{second_kernel}, 2]\n"
+        return {
+            "vllm/base.py": "".join(f"class {name}: ...\n" for name in names),
+            "vllm/user.py": f"from vllm.base import {', '.join(names)}\n\n{uses}",
+        }
+
+    fork.release("1.1.0", upstream("Config", "Kernel", "Kernel"))
+    fork.run("rebase")
+    fork.release("1.2.0", upstream("Settings", "Fp8Kernel", "Int8Kernel"))
+    files = {
+        "renamed.py": "from vllm.base import Config\n\ndefault = Config()\n",
+        "split.py": "from vllm.base import Kernel\n",
+        "taken.py": "from vllm.base import Config\n\nSettings = [Config]\n",
+    }
+    overlay = fork.patchset / "overlay/ours"
+    write(overlay, files)
+
+    report = fork.report("rebase", "--fix-imports", status=1)["overlay"]
+
+    assert [(Path(problem["path"]).name, problem["kind"]) for problem in report["problems"]] == [
+        ("split.py", "import"),
+        ("taken.py", "import-renamed"),
+    ]
+    write(overlay, {"split.py": None, "taken.py": None})
+    fork.run("rebase", "--continue")
+    renamed = "from vllm.base import Settings\n\ndefault = Settings()\n"
+    assert (overlay / "renamed.py").read_text() == renamed
+
+
 def test_the_markdown_report_tells_the_effect_and_keeps_text_as_text(fork):
     subject = "Ping @team | <img src=x> [a](http://b.invalid) #1 \x1b[2J"
     fork.add_patch("both", engine_with(line_2="ours", line_30="same"), message=subject)

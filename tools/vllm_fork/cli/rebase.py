@@ -16,7 +16,9 @@ from vllm_fork.cli import conclusion, forks, parameters
 @parameters.series_option
 @click.option("--check", is_flag=True, help="Change nothing, and report on every patch.")
 @parameters.merge_options
-@click.option("--fix-imports", is_flag=True, help="Rewrite overlay imports that only moved.")
+@click.option(
+    "--fix-imports", is_flag=True, help="Rewrite overlay imports that moved or were renamed."
+)
 @click.option(
     "--keep-resolutions",
     "keep",
