@@ -5,10 +5,8 @@ from typing import TypeVar
 import torch
 from vllm.config import get_current_vllm_config_or_none
 from vllm.model_executor.kernels.linear.base import MMLinearKernel, MMLinearLayerConfig, Params
-from vllm.model_executor.kernels.linear.scaled_mm.ScaledMMLinearKernel import (
-    FP8ScaledMMLinearLayerConfig,
-    Int8ScaledMMLinearLayerConfig,
-)
+from vllm.model_executor.kernels.linear.fp8.base import Fp8LinearLayerConfig
+from vllm.model_executor.kernels.linear.int8.base import Int8LinearLayerConfig
 from vllm.model_executor.layers.quantization.utils.quant_utils import QuantKey
 from vllm.model_executor.utils import replace_parameter
 
@@ -25,11 +23,11 @@ class _Kernel(FormatKernel[_Config], MMLinearKernel[_Config, Params]):
         return Params.from_layer(layer)
 
 
-class GemLiteInt8LinearKernel(_Kernel[Int8ScaledMMLinearLayerConfig]):
+class GemLiteInt8LinearKernel(_Kernel[Int8LinearLayerConfig]):
     format = FORMATS["int8.int8"]
 
     @classmethod
-    def refusal(cls, config: Int8ScaledMMLinearLayerConfig) -> str | None:
+    def refusal(cls, config: Int8LinearLayerConfig) -> str | None:
         if config.is_static_input_scheme or not config.input_symmetric:
             return "gemlite's INT8 activations are dynamic and symmetric"
         return super().refusal(config)
@@ -41,13 +39,13 @@ class GemLiteInt8LinearKernel(_Kernel[Int8ScaledMMLinearLayerConfig]):
         return Operands(tensor(layer, "weight").t(), tensor(layer, _SCALES))
 
 
-class GemLiteFp8LinearKernel(_Kernel[FP8ScaledMMLinearLayerConfig]):
+class GemLiteFp8LinearKernel(_Kernel[Fp8LinearLayerConfig]):
     @classmethod
-    def _format(cls, config: FP8ScaledMMLinearLayerConfig) -> Format:
+    def _format(cls, config: Fp8LinearLayerConfig) -> Format:
         return FORMATS["fp8.fp8_static" if config.activation_quant_key.scale.static else "fp8.fp8"]
 
     @classmethod
-    def refusal(cls, config: FP8ScaledMMLinearLayerConfig) -> str | None:
+    def refusal(cls, config: Fp8LinearLayerConfig) -> str | None:
         if min(config.weight_quant_key.scale.group_shape) > 1:
             return "gemlite takes FP8 blocks only with FP8 activations"
         return _fp8_unsupported_reason(cls._format(config), config)
@@ -63,7 +61,7 @@ class GemLiteFp8LinearKernel(_Kernel[FP8ScaledMMLinearLayerConfig]):
 
 class GemLiteFp8WeightOnlyLinearKernel(GemLiteFp8LinearKernel):
     @classmethod
-    def _format(cls, config: FP8ScaledMMLinearLayerConfig) -> Format:
+    def _format(cls, config: Fp8LinearLayerConfig) -> Format:
         return FORMATS["fp8.a16"]
 
     @classmethod
@@ -78,7 +76,7 @@ class GemLiteFp8As16BitLinearKernel(GemLiteFp8WeightOnlyLinearKernel):
     """With only A16W8_FP8 enabled, gemlite's plugin leaves dynamic FP8 activations in 16 bits."""
 
     @classmethod
-    def refusal(cls, config: FP8ScaledMMLinearLayerConfig) -> str | None:
+    def refusal(cls, config: Fp8LinearLayerConfig) -> str | None:
         engine = get_current_vllm_config_or_none()
         unlisted = engine is None or engine.kernel_config.gemlite_formats is None
         if unlisted or config.activation_quant_key.scale.static:
@@ -86,11 +84,11 @@ class GemLiteFp8As16BitLinearKernel(GemLiteFp8WeightOnlyLinearKernel):
         return super().refusal(config)
 
 
-class GemLiteFp8BlockLinearKernel(_Kernel[FP8ScaledMMLinearLayerConfig]):
+class GemLiteFp8BlockLinearKernel(_Kernel[Fp8LinearLayerConfig]):
     format = FORMATS["fp8_block.fp8_block"]
 
     @classmethod
-    def refusal(cls, config: FP8ScaledMMLinearLayerConfig) -> str | None:
+    def refusal(cls, config: Fp8LinearLayerConfig) -> str | None:
         weights, inputs = config.weight_quant_key.scale, config.activation_quant_key.scale
         shapes = tuple(weights.group_shape), tuple(inputs.group_shape)
         if shapes != ((BLOCK, BLOCK), (1, BLOCK)) or inputs.static:
@@ -119,7 +117,7 @@ def misaligned_blocks_reason(widths: list[int]) -> str | None:
     return None
 
 
-def _fp8_unsupported_reason(format: Format, config: FP8ScaledMMLinearLayerConfig) -> str | None:
+def _fp8_unsupported_reason(format: Format, config: Fp8LinearLayerConfig) -> str | None:
     if config.weight_quant_key.dtype != torch.float8_e4m3fn:
         return f"gemlite needs FP8 as E4M3, not {config.weight_quant_key.dtype}"
     if config.out_dtype != config.input_dtype:

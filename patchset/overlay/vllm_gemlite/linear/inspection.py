@@ -7,6 +7,8 @@ from collections.abc import Iterator
 
 from vllm.model_executor.kernels.linear import _get_linear_backend
 from vllm.model_executor.kernels.linear.base import MMLinearKernel
+from vllm.model_executor.kernels.linear.fp8.base import Fp8LinearKernel, Fp8LinearLayerConfig
+from vllm.model_executor.kernels.linear.int8.base import Int8LinearKernel, Int8LinearLayerConfig
 from vllm.model_executor.kernels.linear.mixed_precision.MPLinearKernel import (
     MPLinearKernel,
     MPLinearLayerConfig,
@@ -17,11 +19,6 @@ from vllm.model_executor.kernels.linear.mxfp8.Mxfp8LinearKernel import (
     Mxfp8LinearLayerConfig,
 )
 from vllm.model_executor.kernels.linear.nvfp4.base import NvFp4LinearKernel, NvFp4LinearLayerConfig
-from vllm.model_executor.kernels.linear.scaled_mm.ScaledMMLinearKernel import (
-    FP8ScaledMMLinearLayerConfig,
-    Int8ScaledMMLinearLayerConfig,
-    ScaledMMLinearKernel,
-)
 from vllm.model_executor.layers.quantization.compressed_tensors.schemes import (
     CompressedTensorsScheme,
 )
@@ -40,7 +37,8 @@ from vllm_gemlite.linear.mixed_precision import GemLiteLinearKernel
 _KERNELS = (
     MPLinearKernel,
     MMLinearKernel,
-    ScaledMMLinearKernel,
+    Fp8LinearKernel,
+    Int8LinearKernel,
     MxFp4LinearKernel,
     Mxfp8LinearKernel,
     NvFp4LinearKernel,
@@ -84,9 +82,9 @@ def _refusals(config: object, layer: Layer) -> Iterator[tuple[str, str | None]]:
     """The key of `linear_backend_per_quant` for this config, with each reason that there may be."""
     if isinstance(config, MPLinearLayerConfig):
         yield "mixed_precision", GemLiteLinearKernel.refusal(config)
-    elif isinstance(config, Int8ScaledMMLinearLayerConfig):
+    elif isinstance(config, Int8LinearLayerConfig):
         yield "int8_w8a8", eight_bit.GemLiteInt8LinearKernel.refusal(config)
-    elif isinstance(config, FP8ScaledMMLinearLayerConfig):
+    elif isinstance(config, Fp8LinearLayerConfig):
         if config.weight_only:
             yield "w8a16_fp8", eight_bit.GemLiteFp8WeightOnlyLinearKernel.refusal(config)
         elif config.activation_quant_key.scale.group_shape.is_per_group():
