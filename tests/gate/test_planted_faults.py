@@ -18,7 +18,7 @@ FAULTS = {
         "vllm/entrypoints/openai/completion/serving.py",
         "self._raise_if_error(output.finish_reason, request_id)",
         "pass",
-        "tests/entrypoints/openai/completion/test_completion_error.py",
+        "tests/entrypoints/unit_tests/openai/completion/test_completion_error.py",
     ),
     "argument parsing": (
         "vllm/engine/arg_utils.py",
