@@ -30,12 +30,11 @@ def patched_by_git_am(fork, toolkit, run, tmp_path_factory):
     return root / "work"
 
 
-def test_name_and_constraints(wheel, fork):
+def test_name_and_constraints(wheel, official, fork):
     config = fork.config()
     prefix = re.escape(f"{config.pins['vllm'].version}+gemlite.{config.number}")
-    name = re.fullmatch(
-        rf"vllm-({prefix}\.g[0-9a-f]+)-cp38-abi3-manylinux_2_28_x86_64\.whl", wheel.name
-    )
+    tags = re.escape("-".join(official.name.split("-")[-3:]))
+    name = re.fullmatch(rf"vllm-({prefix}\.g[0-9a-f]+)-{tags}", wheel.name)
     assert (wheel.parent / "constraints.txt").read_text() == f"vllm=={name[1]}\n"
 
 

@@ -29,7 +29,7 @@ def find(old: Modules, new: Modules, symbol: Symbol) -> Symbol | None:
     def definers(tree: Modules, word: str) -> list[str]:
         return modules.definers(repository, tree.tree, word, folder)
 
-    candidates = set()
+    candidates: set[str] = set()
     for path in modules.mentioners(repository, old.tree, [name], folder):
         before, after = (decode(repository.read(tree.tree, path) or b"") for tree in (old, new))
         candidates.update(_replacements(name, before.splitlines(), after.splitlines()))
