@@ -259,17 +259,6 @@ def a_step_that_fails_ends_every_request_with_its_error(llm, expected):
         assert_works(llm, expected)
 
 
-@check
-def the_first_releases_patch_still_streams(llm, expected):
-    from vllm.v1.engine.llm_engine import LLMEngine
-    from vllm_gemlite.embedding.streams import stream
-
-    llm.llm_engine.__class__ = LLMEngine
-    first = stream(llm, PROMPTS[0], greedy())
-    assert generate(llm, PROMPTS[1]) == [expected[1]]
-    assert tokens_of(first) == expected[0]
-
-
 @contextlib.contextmanager
 def reported(place, name):
     print(f"\nCHECK {place} {name}", flush=True)

@@ -21,7 +21,7 @@ from vllm_gemlite.host.engine_args import parse_engine_args
 PATH = "vllm/utils/argparse_utils.py"
 
 
-def load_stock(folder, edit=lambda text: text):
+def load_stock(folder):
     """Upstream's module: the installed one with our patch undone, and checked by its blob's id."""
     patch = ROOT / "patchset/vllm/shared-argv.patch"
     file = folder / PATH
@@ -32,7 +32,6 @@ def load_stock(folder, edit=lambda text: text):
     blob = subprocess.check_output(["git", "hash-object", "--no-filters", file], text=True)
     assert re.search(rf"(?m)^index {blob.strip()}\.\.", patch.read_text())
 
-    file.write_text(edit(file.read_text()))
     spec = importlib.util.spec_from_file_location(f"vllm.{folder.name}", file)
     module = importlib.util.module_from_spec(spec)
     with mock.patch.dict("sys.modules", {spec.name: module}):
@@ -290,13 +289,3 @@ def test_the_plain_function():
     engine_args, rest = parse_engine_args(line)
     assert (engine_args.max_model_len, engine_args.seed) == (1000, 0)
     assert rest == ["--cpu", "--help", "--", "--seed", "1"]
-
-
-def test_the_first_releases_patch_still_works(tmp_path):
-    decorator = "from vllm_gemlite.embedding.arguments import sharing_argv\n@sharing_argv\n"
-    start = "class FlexibleArgumentParser("
-    old = load_stock(tmp_path, lambda text: text.replace(start, decorator + start))
-    parser = EngineArgs.add_cli_args(old())
-    parser.add_argument("--out_dir")
-    args, rest = parser.parse_known_args(["--max_model_len=9", "--cpu", "--out_dir", "x"])
-    assert (args.max_model_len, args.out_dir, rest) == (9, "x", ["--cpu"])

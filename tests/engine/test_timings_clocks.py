@@ -8,10 +8,10 @@ import pytest
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest, CompletionStreamResponse
 from vllm.outputs import CompletionOutput
 from vllm.v1.metrics.stats import RequestStateStats
-from vllm_gemlite.timings.hooks import timed_stream
 
 from vllm_gemlite.timings.chunks import ChunkTimer
 from vllm_gemlite.timings.observed import observe_each
+from vllm_gemlite.timings.responses import timed_stream
 from vllm_gemlite.timings.timer import Counts, Timer
 
 
@@ -74,7 +74,7 @@ def test_nothing_is_made_up_without_statistics(metrics):
 
 
 class Serving:
-    """A stream that is wrapped, as by the first release's patches and on the audio routes."""
+    """A stream that is wrapped, as on the audio routes."""
 
     enable_timings = None
 
@@ -163,5 +163,5 @@ def test_closing_what_is_observed_closes_the_engines_generator():
 
 
 def test_a_renamed_argument_upstream_fails_at_import():
-    with pytest.raises(TypeError, match="to take result_generator"):
-        timed_stream(lambda self, request, results, request_metadata: None)
+    with pytest.raises(TypeError, match="to take context"):
+        timed_stream(lambda self, request, results: None)

@@ -12,7 +12,6 @@ from vllm_cpu_testbed.import_hooks import around_import
 def install() -> None:
     """Nothing heavy is imported until vLLM or a test asks for the module in question."""
     around_import("vllm_gemlite.gemm.device", _finding_the_pretend_gpu)
-    around_import("vllm_gemlite.kernels.cards", _finding_the_pretend_card)
     around_import("vllm_gemlite.gemm.int4.kernel", _with_a_strict_interpreter)
     around_import("vllm_gemlite._vendor.gemlite", _with_a_pretend_gpu)
     around_import("gemlite", _with_a_pretend_gpu)
@@ -22,13 +21,6 @@ def install() -> None:
 def _finding_the_pretend_gpu(module: ModuleType) -> Iterator[None]:
     yield
     vars(module)["current"] = functools.partial(_describe, module.Gpu)
-
-
-@contextmanager
-def _finding_the_pretend_card(module: ModuleType) -> Iterator[None]:
-    """For a fork that was started with the overlay's first names."""
-    yield
-    vars(module)["current"] = functools.partial(_describe, module.Card)
 
 
 def _describe(record: Callable[[str, int, int, int], object]) -> object:

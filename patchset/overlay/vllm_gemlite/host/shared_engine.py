@@ -70,12 +70,6 @@ class SharedEngine(LLMEngine):
     @_signature_of(LLMEngine.__init__)
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.start_sharing()
-        if interrupts.host_stops_the_engine():
-            self._core.ignore_interrupts()
-
-    def start_sharing(self) -> None:
-        """Set up what this class adds to `LLMEngine`."""
         self._core = core_of(self.engine_core)
         self.common = Reader()
         self._readers: dict[str, Reader] = {}
@@ -85,6 +79,8 @@ class SharedEngine(LLMEngine):
         self._stepper = threading.RLock()
         """Of the threads that need a step, one stands in the runner's line. The rest wait here."""
         self._is_shared = True
+        if interrupts.host_stops_the_engine():
+            self._core.ignore_interrupts()
 
     def run(self, action: Callable[[], _Result]) -> _Result:
         """Run `action` with no other thread at the engine, and with no interrupt in its middle."""

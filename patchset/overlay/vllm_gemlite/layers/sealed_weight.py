@@ -11,7 +11,7 @@ _ANSWERED = ("device", "is_contiguous", "is_cpu", "is_cuda", "is_meta", "require
 _TENSOR_ATTRIBUTES = frozenset(dir(torch.Tensor))
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator, no-untyped-call]
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _raise(refusal: str) -> NoReturn:
     """torch.compile calls this for real. It would take a traced `raise` for a graph break."""
     raise ValueError(refusal)

@@ -89,7 +89,7 @@ def _get_attribute(layer: Module, name: str) -> object:
     return Module.__getattr__(layer, name)
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator, no-untyped-call]
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _traced_reader() -> str:
     """The file of the code that torch.compile is tracing, which has no frame."""
     files = [frame.filename for frame in TracingContext.extract_stack()]
