@@ -14,8 +14,8 @@ from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.engine.llm_engine import LLMEngine
 
+from matrix import long
 from replies import ask, streamed_and_not
-from sweeps import long
 from vllm_gemlite.sampling.admission import admit
 
 VOCABULARY, LIMIT = 49152, 2**19

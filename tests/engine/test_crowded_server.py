@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import requests
 
+from matrix import long
 from replies import ask, metric
 from server import PLACES
-from sweeps import long
 
 VOCABULARY = 49152
 PROMPT = "The capital of France is"

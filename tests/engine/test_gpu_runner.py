@@ -10,9 +10,9 @@ import requests
 from vllm.usage.usage_lib import is_usage_stats_enabled
 
 from checkpoints import write_parrot
+from matrix import long
 from replies import DRAFT_FIELDS, ask, every_endpoint, metric, streamed_and_not
 from server import serve
-from sweeps import long
 
 VOCABULARY, END, THINK_END = 2048, 0, 3
 PROMPT = "w5 w6 w9 w9 w9 w9 w9 w9"

@@ -9,7 +9,7 @@ import pytest
 
 import stressed_host
 from checkpoints import llama
-from sweeps import long
+from matrix import long
 
 
 @pytest.fixture(scope="module", params=[20, long(1000)], ids="{}-interrupts".format)

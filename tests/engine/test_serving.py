@@ -15,9 +15,9 @@ import requests
 from vllm.entrypoints.common.cli_args import make_arg_parser
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+from matrix import long
 from pages import llama_swap_models
 from replies import ENDPOINTS, FIELDS, ask, every_endpoint, metric, streamed_and_not
-from sweeps import long
 
 
 @pytest.fixture

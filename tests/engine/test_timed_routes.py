@@ -7,8 +7,8 @@ import anthropic
 import pytest
 import requests
 
+from matrix import long
 from replies import FIELDS, Reply, ask, metric, read, streamed_and_not
-from sweeps import long
 
 HELLO = [{"role": "user", "content": "Say hi."}]
 TOKEN_IDS = [504, 3575, 282, 4649, 314]

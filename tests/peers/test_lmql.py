@@ -11,9 +11,9 @@ import pytest
 import torch
 import transformers
 
+from matrix import long
 from pages import code_block
 from server import SMOL, free_port
-from sweeps import long
 
 sys.path.insert(0, str(Path(os.environ["PEERS"], "lmql")))
 import lmql
