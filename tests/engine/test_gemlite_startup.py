@@ -160,7 +160,8 @@ def test_tuning_ends_before_api_servers_give_up_and_the_next_start_goes_on(tmp_p
         monkeypatch.setenv("VLLM_ENGINE_READY_TIMEOUT_S", "1000000")
         logged, _ = start(model)
         assert not logged["WARNING"]
-        assert logged["INFO"][-1].endswith(f"Tiles: {len(list(tmp_path.rglob('*.json')))} tuned.")
+        saved = list((tmp_path / "gemlite").rglob("*.json"))
+        assert logged["INFO"][-1].endswith(f"Tiles: {len(saved)} tuned.")
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from vllm.v1.metrics.stats import RequestStateStats
 from vllm_gemlite.timings.chunks import ChunkTimer
 from vllm_gemlite.timings.observed import observe_each
 from vllm_gemlite.timings.responses import timed_stream
+from vllm_gemlite.timings.speech import SpeechTimer
 from vllm_gemlite.timings.timer import Counts, Timer
 
 
@@ -73,42 +74,32 @@ def test_nothing_is_made_up_without_statistics(metrics):
     assert timer.timings(Counts(4, 4)) is None
 
 
-class Serving:
-    """A stream that is wrapped, as on the audio routes."""
+def wrapped_stream(last_event, enabled=True):
+    """Each event of an audio route, with how many engine outputs had been read when it was sent."""
+    produced = []
 
-    enable_timings = None
+    async def outputs():
+        for result in output(1, 2, 2, finished=False), output(1, 2, 3):
+            result.prompt_token_ids, result.encoder_prompt_token_ids = [7] * 4, None
+            produced.append(result)
+            yield result
 
-    def __init__(self, last_event, enable_per_request_metrics=False):
-        self.last_event = last_event
-        self.enable_per_request_metrics = enable_per_request_metrics
-        self.produced = 0
-
-    @timed_stream
-    async def stream(self, request, result_generator, request_metadata):
-        async for _ in result_generator:
-            self.produced += 1
+    async def stream(results):
+        async for _ in results:
             yield 'data: {"choices":[{"text":"}"}]}\n\n'
-        request_metadata.final_usage_info = SimpleNamespace(prompt_tokens=4, completion_tokens=2)
-        yield f"data: {json.dumps(self.last_event, separators=(',', ':'))}\n\n"
+        yield f"data: {json.dumps(last_event, separators=(',', ':'))}\n\n"
         yield "data: [DONE]\n\n"
 
-    def events(self):
-        """Each event, with how many engine outputs had been read when it was sent."""
+    async def collect():
+        timer = SpeechTimer([outputs()], enabled)
+        events = timer.timed_stream(stream)(*timer.generators)
+        return [(len(produced), event) async for event in events]
 
-        async def outputs():
-            yield output(1, 2, 2, finished=False)
-            yield output(1, 2, 3)
-
-        async def collect():
-            request = SimpleNamespace(timings_per_token=None, n=1)
-            events = self.stream(request, outputs(), SimpleNamespace(final_usage_info=None))
-            return [(self.produced, event) async for event in events]
-
-        return asyncio.run(collect())
+    return asyncio.run(collect())
 
 
 def test_a_stream_is_not_delayed_and_only_its_last_event_changes():
-    events = Serving({"choices": []}).events()
+    events = wrapped_stream({"choices": []})
     assert [(n, "timings" in event) for n, event in events] == [
         (1, False),
         (2, False),
@@ -119,9 +110,9 @@ def test_a_stream_is_not_delayed_and_only_its_last_event_changes():
     assert events[3][1] == "data: [DONE]\n\n"
 
 
-@pytest.mark.parametrize("serving", [Serving({"error": {}}), Serving({"choices": []}, True)])
-def test_no_timings_after_an_error_or_beside_vllms_own_metrics(serving):
-    assert ["timings" in event for _, event in serving.events()] == [False] * 4
+@pytest.mark.parametrize(("last", "enabled"), [({"error": {}}, True), ({"choices": []}, False)])
+def test_no_timings_after_an_error_or_when_they_are_off(last, enabled):
+    assert ["timings" in event for _, event in wrapped_stream(last, enabled)] == [False] * 4
 
 
 @pytest.mark.parametrize(
