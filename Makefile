@@ -122,7 +122,7 @@ constraints: .venv/toolkit
 # Each goes on PYTHONPATH where it is wanted, so that vLLM's environment stays as users get it.
 .venv/peers/%: tests/peers/%.txt .venv/toolkit
 	rm -rf $@ $@.new
-	DISABLE_CUDA=1 $(BIN)/pip install -qq --no-deps $(FOR) --target $@.new --requirement $<
+	DISABLE_CUDA=1 $(BIN)/pip install -qq --no-deps --no-compile $(FOR) --target $@.new --requirement $<
 	mv $@.new $@
 
 .venv/quantizers: tests/quantizers/requirements.txt .venv/toolkit
@@ -130,7 +130,7 @@ constraints: .venv/toolkit
 	$(BIN)/pip install -qq --no-deps --no-compile --target $@.new --requirement $<
 	mv $@.new $@
 
-.venv/peers/bundle: FOR := --no-compile --python-version 3.12 --only-binary :all:
+.venv/peers/bundle: FOR := --python-version 3.12 --only-binary :all:
 .venv/peers/lmql: $(wildcard integrations/lmql/*.toml integrations/lmql/*/*.py)
 
 .venv/dev: .venv/toolkit

@@ -53,7 +53,7 @@ def verdict(tmp_path_factory):
         sides = (text.splitlines(True) for text in (source, source.replace(right, wrong, 1)))
         diff += difflib.unified_diff(*sides, path, path)
     (folder / "bad.diff").write_text("".join(diff))
-    toolkit(ROOT, "init", fork)
+    toolkit(ROOT, "init", "--empty", fork)
     toolkit(fork, "add", folder / "bad.diff")
     files = [tests for *_, tests in FAULTS.values()]
     chosen = {line.partition("\t")[0] for line in toolkit(fork, "gate", "--list").splitlines()}
