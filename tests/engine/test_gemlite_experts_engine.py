@@ -66,9 +66,7 @@ def served(request, tmp_path_factory):
     return engines.run(folder, dict(sorted(cases.items()))) if cases else {}, twins
 
 
-@pytest.mark.parametrize(
-    "name", sample([name for name in CASES if name != "deepseek"], "gpt-oss", "expert parallelism")
-)
+@pytest.mark.parametrize("name", sample([name for name in CASES if name != "deepseek"], "gpt-oss"))
 def test_the_logprobs_are_those_of_the_dequantized_weights(served, name):
     outcomes, twins = served
     if name not in outcomes:

@@ -81,6 +81,7 @@ def wrapped_stream(last_event, enabled=True):
     async def outputs():
         for result in output(1, 2, 2, finished=False), output(1, 2, 3):
             result.prompt_token_ids, result.encoder_prompt_token_ids = [7] * 4, None
+            result.metrics.num_generation_tokens = len(produced) + 1
             produced.append(result)
             yield result
 

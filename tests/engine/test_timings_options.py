@@ -15,6 +15,8 @@ from vllm.entrypoints.launchers.api_server import app_state, entry
 from vllm.entrypoints.speech_to_text.base.serving import SpeechToTextBaseServing
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+from server import SMOL
+
 HANDLERS = [
     "openai_serving_chat",
     "openai_serving_completion",
@@ -88,7 +90,7 @@ def test_arguments_that_were_made_for_stock_vllm_get_the_default(parser):
         ("--disable-log-stats --headless", None),
         ("--grpc", "gRPC frontend"),
         ("--grpc --no-enable-timings", None),
-        ("--disable-log-stats --port 1234", "Rust frontend"),
+        (f"{SMOL} --disable-log-stats --port 1234", "Rust frontend"),
     ],
 )
 def test_what_rules_them_out_gets_one_warning(parser, monkeypatch, line, cause):

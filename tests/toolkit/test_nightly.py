@@ -109,7 +109,7 @@ def test_one_issue_follows_a_conflict_and_a_failed_gate(nights, gated):
 
     gated.release("1.4.0", {"tests/test_engine.py": None}, requires="")
     assert nights.night()[0] == "failed"
-    assert "name no test file" in gated.github["issue"][0]["body"]
+    assert "Tests listed in gate.toml: 1 gone" in gated.github["issue"][0]["body"]
     assert gated.github["pr"] == []
 
     gated.upstream("1.5.0")
