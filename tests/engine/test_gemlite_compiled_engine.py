@@ -33,8 +33,9 @@ def start(folder, bits, generates_code=True):
         }
         env["ATEN_CPU_CAPABILITY"] = "default"  # Vector code takes far longer to compile.
         env["TORCHINDUCTOR_VEC_ISA_OK"] = "0"  # Or Inductor compiles programs to probe for it.
-        # The first graph is the model. The others are the CPU's sampler.
-        env["TORCH_COMPILE_OVERRIDE_BACKENDS"] = ">0:eager"
+        if not generates_code:
+            # In a cold start the first graph is the model. The others are the CPU's sampler.
+            env["TORCH_COMPILE_OVERRIDE_BACKENDS"] = ">0:eager"
     log, result = offline.run(folder, options, env=env)
     assert_logprobs(twin, *result["answers"][0], torch.bfloat16)
     assert f"Kernels: 8 {'int4' if bits == 4 else 'gemlite'}." in log

@@ -52,6 +52,7 @@ READERS = {
 """For a module or package of vLLM: the names, beneath its classes, of the layers that they read."""
 
 EXPERT_READERS = {
+    f"{_FAMILIES}.ergo": None,
     f"{_FAMILIES}.flint": None,
     f"{_FAMILIES}.inkling": None,
     f"{_FAMILIES}.inkling2": None,
