@@ -18,7 +18,7 @@ test: .venv/dev
 	$(FORK) doctor
 	@rm -f $(TIMES)
 	@$(MAKE) --jobs $(JOBS) --keep-going --output-sync --no-print-directory \
-		$(addprefix job-,$(QUEUE) $(WITH)); \
+		$(addprefix job-,$(QUEUE)); \
 	status=$$?; echo "Each job's time, with $(JOBS) at once:"; sort -rn $(TIMES); exit $$status
 
 include tests/jobs.mk

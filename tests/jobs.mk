@@ -15,11 +15,11 @@ compiler := $E/test_gemlite_compiling.py $E/test_int4_cost.py $E/test_wgmma_race
 kernels := $(wildcard $E/low_bit/test_*.py) $P/test_gpu_bundle.py
 runner := $E/test_gpu_runner.py $(wildcard $E/test_timings_*.py)
 presets := $E/test_gemlite_experts_engine.py $E/test_gemlite_presets.py $E/test_quantize.py
-GROUPS := serving low-bit-engines ray presets compiler kernels runner
+GROUPS := serving ray presets low-bit-engines compiler kernels runner
 rest := $(filter-out $(foreach group,$(GROUPS),$($(group))),$(wildcard $E/test_*.py $P/test_*.py))
 
 ENGINE_JOBS := $(GROUPS) rest
-QUEUE := gate rest $(GROUPS) toolkit wheel
+QUEUE := gate toolkit wheel rest $(WITH) $(GROUPS)
 TIMES := .venv/job-times
 
 # The jobs that need no torch run while the others wait for this one.
