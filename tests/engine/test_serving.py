@@ -173,3 +173,7 @@ def test_help_offers_gemlite_and_links_to_the_release():
     assert '"gemlite": Use gemlite' in " ".join(text.split())
     release = metadata.version("vllm").partition("+")[0]
     assert f"docs.vllm.ai/en/v{release}/api" in "".join(text.split())
+
+
+def test_the_testbed_compiles_nothing_unless_asked(smol_server, testbed):
+    assert "compilation_config={'mode': <CompilationMode.NONE: 0>" in smol_server.log

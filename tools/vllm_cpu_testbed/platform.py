@@ -42,7 +42,8 @@ class TestbedPlatform(CpuPlatform):
         from vllm.config import CompilationMode
 
         super().apply_config_platform_defaults(vllm_config)
-        if vllm_config.compilation_config.mode is None:
+        # Releases differ in what stands for a mode that was not given.
+        if not isinstance(vllm_config.compilation_config.mode, int):
             vllm_config.compilation_config.mode = CompilationMode.NONE
         # There is nothing to compile ahead, and upstream's warm-up rejects interpreted kernels.
         vllm_config.kernel_config.enable_jit_warmup = False
