@@ -11,7 +11,7 @@ serving := $E/test_serving.py $E/test_crowded_server.py $P/test_web_ui.py $P/tes
 	$E/test_timed_routes.py $E/test_in_process.py $E/test_constraints.py
 ray := $P/test_ray.py
 low-bit-engines := $E/test_gemlite_compiled_engine.py $E/test_gemlite_serving.py
-compiler := $E/test_gemlite_compiling.py $E/test_int4_cost.py $E/test_wgmma_races.py
+compiler := $E/test_gemlite_compiling.py $E/test_cuda_choices.py $E/test_int4_cost.py $E/test_wgmma_races.py
 kernels := $(wildcard $E/low_bit/test_*.py) $P/test_gpu_bundle.py
 runner := $E/test_gpu_runner.py $(wildcard $E/test_timings_*.py)
 presets := $E/test_gemlite_experts_engine.py $E/test_gemlite_presets.py $E/test_quantize.py

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from vllm_gemlite.formats import hqq, int4, integer_zeros, quantizers
 from vllm_gemlite.formats.catalog import FORMATS
-from vllm_gemlite.quantization.names import PRESETS
+from vllm_gemlite.methods.names import PRESETS
 
 LAYERS = {"qkv_proj": (8192, [8192, 1024, 1024]), "gate_up_proj": (8192, [28672, 28672])}
 LAYERS |= {"o_proj": (8192, [8192]), "down_proj": (28672, [8192])}

@@ -21,8 +21,8 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 import tiny_models
 from loading import gemlite_layers, loaded, weight_of
 from low_bit import DEVICE
-from vllm_gemlite.quantize import pipeline
-from vllm_gemlite.quantize.options import Options
+from vllm_gemlite.export import pipeline
+from vllm_gemlite.export.options import Options
 
 PRESET = "a16w8_int8"
 SIZES = {

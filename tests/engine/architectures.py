@@ -31,10 +31,10 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 
 import tiny_models
 from loading import configure, join_one_rank
-from vllm_gemlite.layers import state
-from vllm_gemlite.linear.base import kernel_of
-from vllm_gemlite.quantization.online import CONFIGS
-from vllm_gemlite.quantize.tracing import MatricesOnMeta
+from vllm_gemlite.export.tracing import MatricesOnMeta
+from vllm_gemlite.layers import decisions
+from vllm_gemlite.layers.decisions import kernel_of
+from vllm_gemlite.methods.presets import CONFIGS
 
 FAMILIES = ["a16w4_int4_hqq", "a8w8_int8_dynamic", "a8w8_fp8_dynamic_block", "mxfp4_weightonly"]
 FAMILIES += ["nvfp4_dynamic"]
@@ -194,9 +194,9 @@ def account(model, multimodal):
         is_layer = isinstance(layer, LinearBase | torch.nn.Linear | RoutedExperts)
         if not (is_layer or kernel_of(layer)) or isinstance(layer, PPMissingLayer):
             continue
-        own = state.find(layer)
+        own = decisions.find(layer)
         taken = kernel_of(layer) or (own and own.experts)
-        outcomes[name] = "taken" if taken else own and own.fallback_reason
+        outcomes[name] = "taken" if taken else own and own.reason
         weights = [each for each in layer.parameters(recurse=False) if each.dim() > 1]
         loaders = {
             getattr(getattr(each, "weight_loader", None), "__name__", "") for each in weights

@@ -17,8 +17,9 @@ from low_bit import DEVICE
 from vllm_gemlite.gemm import device
 from vllm_gemlite.gemm.gemlite import tuning
 from vllm_gemlite.gemm.int4 import self_check
-from vllm_gemlite.linear import base, inspection
-from vllm_gemlite.quantization.gptq import GemLiteGPTQConfig
+from vllm_gemlite.layers import decisions
+from vllm_gemlite.linear import inspection
+from vllm_gemlite.methods.gptq import GemLiteGPTQConfig
 
 # Finding these imports much that would fail while we pretend to be CUDA.
 CONFIGS = {name: get_quantization_config(name) for name in QUANTIZATION_METHODS}
@@ -97,12 +98,12 @@ def finish(layer):
 
 
 def taken_as(layer):
-    kernel = base.kernel_of(layer)
+    kernel = decisions.kernel_of(layer)
     return kernel and kernel.format.name
 
 
 def runs_int4(layer):
-    return base.kernel_of(layer).int4_weights(layer) is not None
+    return decisions.kernel_of(layer).int4_weights(layer) is not None
 
 
 def kernel_of(layer):

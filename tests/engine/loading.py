@@ -11,7 +11,7 @@ from vllm.model_executor.model_loader import get_model
 
 from layers import without_warm_up
 from low_bit import DEVICE, reference
-from vllm_gemlite.linear.base import kernel_of
+from vllm_gemlite.layers.decisions import kernel_of
 
 gc.freeze()  # vLLM collects garbage as it loads, which takes seconds with all its modules to visit.
 

@@ -39,7 +39,7 @@ def run_layers(model, expected):
     """For each of our layers, its format and its output for the input that was recorded."""
     from loading import FUSED, gemlite_layers
     from low_bit import DEVICE
-    from vllm_gemlite.linear.base import kernel_of
+    from vllm_gemlite.layers.decisions import kernel_of
 
     results = {}
     for name, layer in gemlite_layers(model).items():

@@ -21,9 +21,9 @@ import tiny_models
 from loading import fused, gemlite_layers, loaded, multiplies_right, weight_of
 from low_bit import DEVICE
 from real_checkpoints import folder_of
-from vllm_gemlite.layers import state
-from vllm_gemlite.quantize import pipeline
-from vllm_gemlite.quantize.options import Options
+from vllm_gemlite.export import pipeline
+from vllm_gemlite.export.options import Options
+from vllm_gemlite.layers import decisions
 
 INT8 = "a16w8_int8"
 UP = "model.layers.0.mlp.gate_up_proj"
@@ -178,7 +178,7 @@ def test_a_weight_that_the_model_keeps_as_it_is_built_stays_in_16_bits(
     for folder, preset in (models / "qwen3", INT8), (tmp_path / "out", None):
         with loaded(folder, quantization=preset) as model:
             assert len(gemlite_layers(model)) == 3
-            assert "left in 16 bits" in state.find(model.get_submodule(UP)).fallback_reason
+            assert "left in 16 bits" in decisions.find(model.get_submodule(UP)).reason
             assert torch.equal(model.kept[0].cpu(), true_weight)
             assert torch.equal(model.kept[1].cpu(), true_weight[8:].T)
 

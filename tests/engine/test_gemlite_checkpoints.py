@@ -16,7 +16,7 @@ from low_bit import can_run, require
 from matrix import sample, selected
 from real_checkpoints import copy_with, folder_of, recorded
 from vllm_gemlite.backend import summary
-from vllm_gemlite.quantization.auto_round import GemLiteAutoRoundConfig
+from vllm_gemlite.methods.auto_round import GemLiteAutoRoundConfig
 
 INT4 = ["uint4.a16"] * 4
 # The formats of qkv_proj, o_proj, gate_up_proj, down_proj and lm_head, where gemlite has them.

@@ -7,8 +7,8 @@ import engines
 import tiny_models
 from checkpoints import assert_logprobs
 from matrix import long, sample, selected
-from vllm_gemlite.quantize import pipeline
-from vllm_gemlite.quantize.options import Options
+from vllm_gemlite.export import pipeline
+from vllm_gemlite.export.options import Options
 
 INT4 = {"quantization": "A16W4_INT4_HQQ"}
 TWO_RANKS = {"tensor_parallel_size": 2}

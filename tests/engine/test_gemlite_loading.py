@@ -18,8 +18,8 @@ from matrix import long
 from real_checkpoints import copy_with, folder_of
 from vllm_gemlite.backend import registry, summary
 from vllm_gemlite.formats import quantizers
-from vllm_gemlite.linear.base import kernel_of
-from vllm_gemlite.quantization import load_time, names
+from vllm_gemlite.layers.decisions import kernel_of
+from vllm_gemlite.methods import load_time, names
 
 DOWN = "model.layers.0.mlp.down_proj"
 KEYS = "model.layers.0.self_attn.k_proj"

@@ -11,7 +11,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from vllm.model_executor.layers.attention.mla_attention import _get_kv_b_proj_input_dtype
-from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.fused_moe import RoutedExperts, UnquantizedFusedMoEMethod
 
 import architecture_weights
 import architectures
@@ -20,13 +20,13 @@ from loading import configure, gemlite_layers, loaded, multiplies_right, weight_
 from low_bit import DEVICE, require
 from matrix import long, sample
 from vllm_gemlite.backend import memory, startup, summary
+from vllm_gemlite.export import pipeline
+from vllm_gemlite.export.options import Options
 from vllm_gemlite.formats import integer_zeros, packing, quantizers, slicing
 from vllm_gemlite.formats.catalog import FORMATS
-from vllm_gemlite.layers import state
-from vllm_gemlite.linear.base import kernel_of
-from vllm_gemlite.quantization import experts, names
-from vllm_gemlite.quantize import pipeline
-from vllm_gemlite.quantize.options import Options
+from vllm_gemlite.layers import decisions
+from vllm_gemlite.layers.decisions import kernel_of
+from vllm_gemlite.methods import experts, names
 
 INT4 = "A16W4_INT4_HQQ"
 FIRST = "model.layers.0"
@@ -41,8 +41,8 @@ def models(tmp_path_factory):
 
 
 def reasons(model):
-    states = filter(None, map(state.find, model.modules()))
-    return {own.name: own.fallback_reason for own in states if own.fallback_reason}
+    records = [decision for _, decision in decisions.among(model.modules())]
+    return {decision.name: decision.reason for decision in records if decision.reason}
 
 
 def experts_of(model):
@@ -67,22 +67,20 @@ def test_int4_experts_take_under_30_percent_of_their_bytes(tmp_path, width, shar
 
 
 @pytest.mark.parametrize(
-    "preset", sample(names.PRESETS, "a16w8_int8", "a8w8_int8_dynamic", "a16w8_fp8")
+    "preset", sample(names.PRESETS, "a16w8_int8", "a8w8_int8_dynamic", "mxfp4_weightonly")
 )
-def test_each_preset_quantizes_the_experts_or_says_why_not(models, preset):
+def test_each_preset_quantizes_the_experts_and_says_why_if_not_as_usual(models, preset):
+    """test_cuda_choices.py has what each card gets. The testbed has only a kernel for integers."""
     format = names.PRESETS[preset][0]
     require(format)
     with loaded(models / "qwen3_moe", quantization=preset) as model:
         line, sizes = summary.line(list(model.modules())), memory.measure([experts_of(model)])
-        reason = state.find(experts_of(model)).fallback_reason
-    integers = {"uint2.a16": "uint4.a16", "uint4.a16": "uint4.a16", "int8.a16": "uint8.a16"}
-    if format in integers or not reason:
-        assert f"1 {integers.get(format, format)} experts" in line
-        assert sizes.after < 0.55 * sizes.before
-    else:
-        assert f"{FIRST}.mlp.experts: vLLM has no " in line
-        assert format in reason
-        assert sizes.after == sizes.left == sizes.before
+        chosen = decisions.find(experts_of(model)).experts.format
+    assert f"1 {chosen} experts" in line
+    assert sizes.after < (0.3 if FORMATS[format].bits <= 4 else 0.55) * sizes.before
+    usual = experts.FORMATS[format][0]
+    excuse = f"In another format: {FIRST}.mlp.experts: no kernel is known to serve {usual} experts"
+    assert (excuse in line) == (chosen != usual)
 
 
 def test_integer_zeros_lose_no_more_than_hqqs_and_less_than_plain_rounding():
@@ -138,25 +136,38 @@ def test_damaged_experts_are_refused(tmp_path, change, message):
     [
         ({"quantization_config": {"ignore": ["*.experts"]}}, "skipped"),
         ({"hf_overrides": {"moe_intermediate_size": 48}}, "need widths that 32 divides"),
-        (
-            {"hf_overrides": {"moe_intermediate_size": 48}, "quantization": "MXFP4_WEIGHTONLY"},
-            "needs widths that 32 divides",
-        ),
     ],
 )
-def test_experts_that_cannot_be_taken_stay_in_16_bits(models, options, reason):
+def test_experts_that_cannot_be_taken_stay_in_16_bits(testbed, models, options, reason):
     options = {"quantization": INT4, "load_format": "dummy"} | options
     with loaded(models / "qwen3_moe", **options) as model:
-        assert reason in state.find(experts_of(model)).fallback_reason
+        assert reason in decisions.find(experts_of(model)).reason
         assert experts_of(model).w13_weight.dtype == torch.bfloat16
 
 
-def test_experts_with_lora_do_not_go_to_a_kernel_that_would_ignore_it(models):
+def test_the_user_hears_of_experts_in_16_bits_before_they_take_their_memory(models, monkeypatch):
+    def run_out(*args, **kwargs):
+        raise torch.OutOfMemoryError
+
+    warnings = []
+    monkeypatch.setattr(experts.logger, "warning_once", lambda *parts: warnings.append(parts))
+    monkeypatch.setattr(UnquantizedFusedMoEMethod, "__init__", run_out)
+    options = {"quantization": INT4, "moe_backend": "emulation"}
+    with pytest.raises(torch.OutOfMemoryError), loaded(models / "qwen3_moe", **options):
+        pass
+    ((text, cause),) = warnings
+    assert text % cause == (
+        "The experts will load in 16 bits, and need that memory: no kernel is known to serve "
+        "uint4.a16 experts rightly with --moe-backend emulation."
+    )
+
+
+def test_experts_with_lora_do_not_go_to_a_kernel_that_would_ignore_it(testbed, models):
     """The CPU has no kernel for 16-bit experts with LoRA, so the model is built without."""
     with loaded(models / "qwen3_moe", quantization=INT4, moe_backend="triton") as model:
         layer = experts_of(model)
         layer.moe_config.is_lora_enabled = True
-        with pytest.raises(state.Declined, match="LoRA"):
+        with pytest.raises(decisions.Declined, match="LoRA"):
             experts.load_time_method(layer, names.Setting.parse(INT4))
 
 
@@ -199,7 +210,7 @@ def test_a_checkpoints_layer_whose_weight_is_read_directly_gets_vllms_kernel(mod
     attention = model.model.layers[0].self_attn
     assert kernel_of(attention.q_b_proj)
     assert not kernel_of(attention.kv_b_proj)
-    assert state.find(attention.kv_b_proj).fallback_reason.endswith("its weight directly")
+    assert decisions.find(attention.kv_b_proj).reason.endswith("its weight directly")
     assert type(attention.kv_b_proj.scheme.kernel).__module__.startswith("vllm.")
     assert attention.kv_b_proj.weight.dtype == torch.int8
 

@@ -17,9 +17,9 @@ from vllm.platforms import PlatformEnum
 import layers
 from schemes import SCHEMES, awq, compressed_integers, gptq
 from vllm_gemlite.backend import summary
-from vllm_gemlite.layers import state
+from vllm_gemlite.layers import decisions
 from vllm_gemlite.linear.selection import GemLiteLinearKernel
-from vllm_gemlite.quantization.gptq import GemLiteGPTQConfig
+from vllm_gemlite.methods.gptq import GemLiteGPTQConfig
 
 
 def outcome(scheme, build=layers.down, **options):
@@ -160,7 +160,7 @@ def test_a_preset_names_the_layer_on_too_old_a_card_and_leaves_an_odd_shape_in_1
     with layers.worker():
         layer = layers.down(layers.CONFIGS["a16w4_int4_hqq"](), inputs=96)
         assert layers.kernel_of(layer) == "UnquantizedLinearMethod"
-        assert state.find(layer).fallback_reason.endswith(
+        assert decisions.find(layer).reason.endswith(
             "96 input features, not 64, so left in 16 bits"
         )
 
@@ -185,7 +185,7 @@ def test_batch_invariance_rules_gemlite_out(monkeypatch):
 
 
 def test_the_overlay_can_be_imported_first_and_leaves_gemlite_unloaded():
-    modules = "linear.mixed_precision", "quantization.online", "backend.startup"
+    modules = "linear.mixed_precision", "methods.presets", "backend.startup"
     code = f"import sys, {', '.join(f'vllm_gemlite.{m}' for m in modules)}; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
     assert "vllm.model_executor.kernels.linear" in loaded.split()

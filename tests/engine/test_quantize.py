@@ -18,11 +18,11 @@ from checkpoints import write_parrot
 from loading import configure, fused, gemlite_layers, loaded, weight_of
 from low_bit import require
 from matrix import long, sample
-from vllm_gemlite.layers import state
-from vllm_gemlite.linear.base import kernel_of
-from vllm_gemlite.quantization import names
-from vllm_gemlite.quantize import command, output, pipeline, platform
-from vllm_gemlite.quantize.options import Options
+from vllm_gemlite.export import command, output, pipeline, platform
+from vllm_gemlite.export.options import Options
+from vllm_gemlite.layers import decisions
+from vllm_gemlite.layers.decisions import kernel_of
+from vllm_gemlite.methods import names
 
 INT4 = "a16w4_int4_hqq"
 MIXED = {"targets": {"*.down_proj": "A16W8_INT8", "*.o_proj": f"{INT4}:32", "lm_head": INT4}}
@@ -58,7 +58,7 @@ def served(folder, **options):
                     each for each in (*kernel.operands(layer), layer.bias) if each is not None
                 ]
             else:
-                op = (own := state.find(layer)) and own.experts
+                op = (own := decisions.find(layer)) and own.experts
             result[name] = (
                 op,
                 [(each.dtype, each.stride(), each.cpu().double()) for each in tensors],
@@ -240,14 +240,14 @@ def test_a_checkpoint_of_format_1_still_loads(models):
             name: weight_of(layer).abs().sum().item()
             for name, layer in gemlite_layers(model).items()
         }
-        assert state.find(model.model.layers[0].mlp.experts.routed_experts).experts
+        assert decisions.find(model.model.layers[0].mlp.experts.routed_experts).experts
     assert sums == pytest.approx(json.loads((FORMAT_1 / "sums.json").read_text()))
 
 
 STOPPING = """
 import os, sys
 from vllm_gemlite import __main__
-from vllm_gemlite.quantize import output
+from vllm_gemlite.export import output
 
 write_json, arguments = output.write_json, sys.argv
 for number in map(int, os.environ["SIGNALS"].split()):

@@ -41,6 +41,10 @@ SETTINGS = {
     | {"n_group": 1, "topk_group": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid"},
     "gpt_oss": {"head_dim": 64, "num_local_experts": 4, "num_experts_per_tok": 2}
     | {"max_position_embeddings": 131072},
+    "nemotron_h": HEADS
+    | EXPERTS
+    | {"n_routed_experts": 4, "moe_shared_expert_intermediate_size": 128}
+    | {"num_hidden_layers": 2, "hybrid_override_pattern": "*E"},
 }
 
 

@@ -17,7 +17,7 @@ from peers import HERE, with_hqq
 from server import SMOL
 from vllm_gemlite.formats import quantizers
 from vllm_gemlite.formats.catalog import FORMATS
-from vllm_gemlite.quantization.names import PRESETS
+from vllm_gemlite.methods.names import PRESETS
 
 TEXT = HERE.parents[1] / "LICENSE"
 TOKENS = 1024

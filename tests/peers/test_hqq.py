@@ -11,8 +11,8 @@ from checkpoints import projections, write_llama
 from loading import configure, fused, gemlite_layers, loaded, multiplies_right, weight_of
 from matrix import long, sample
 from peers import with_hqq
-from vllm_gemlite.quantize import pipeline
-from vllm_gemlite.quantize.options import Options
+from vllm_gemlite.export import pipeline
+from vllm_gemlite.export.options import Options
 
 LAYOUTS = ["transformers", "pickle", "safetensors"]
 

@@ -56,24 +56,24 @@ def _prepare() -> object:
             kernel = vars(fused_moe)[name]
             kernel.__annotations__ = dict.fromkeys(kernel.__annotations__, "tl.constexpr")
             vars(fused_moe)[name] = triton.jit(kernel)
-    vars(_custom_ops).update(moe_align_block_size=_align, moe_sum=_sum)
+    vars(_custom_ops).update(moe_align_block_size=align, moe_sum=_sum)
     library = torch.library.Library("_C", "FRAGMENT")
     library.define(
         "swigluoai_and_mul(Tensor! out, Tensor input, float alpha=1.702, float limit=7.0) -> ()"
     )
-    library.impl("swigluoai_and_mul", _swiglu_oai, "CPU")
+    library.impl("swigluoai_and_mul", swiglu_oai, "CPU")
     return library
 
 
-def _align(
+def align(
     topk_ids: Tensor,
     experts: int,
     block: int,
     sorted_ids: Tensor,
     expert_ids: Tensor,
     total: Tensor,
-    expert_map: Tensor | None,
-    scatter: Tensor | None,
+    expert_map: Tensor | None = None,
+    scatter: Tensor | None = None,
 ) -> None:
     """Sort the routes by expert, and pad each expert's to whole blocks."""
     assert expert_map is None
@@ -94,6 +94,6 @@ def _sum(routes: Tensor, output: Tensor) -> None:
     output.copy_(routes.float().sum(1))
 
 
-def _swiglu_oai(output: Tensor, x: Tensor, alpha: float = 1.702, limit: float = 7.0) -> None:
+def swiglu_oai(output: Tensor, x: Tensor, alpha: float = 1.702, limit: float = 7.0) -> None:
     gate, up = x[..., ::2].float().clamp(max=limit), x[..., 1::2].float().clamp(-limit, limit)
     output.copy_((up + 1) * gate * (gate * alpha).sigmoid())

@@ -2,7 +2,7 @@
 
 import argparse
 
-from vllm_gemlite.quantize import options
+from vllm_gemlite.export import options
 
 
 def add_to(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +30,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
 
 def _run(args: argparse.Namespace) -> int:
     if args.command == "quantize":
-        from vllm_gemlite.quantize.command import quantize
+        from vllm_gemlite.export.command import quantize
 
         return quantize(options.parsed(args))
     from vllm_gemlite.bench import command

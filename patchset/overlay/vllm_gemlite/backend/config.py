@@ -6,7 +6,7 @@ import os
 from typing import TYPE_CHECKING
 
 from vllm_gemlite.formats import plugin_formats
-from vllm_gemlite.quantization import hqq_metadata, names, plugin_env
+from vllm_gemlite.methods import hqq_metadata, names, plugin_env
 
 if TYPE_CHECKING:
     from vllm.config import KernelConfig, ModelConfig, VllmConfig

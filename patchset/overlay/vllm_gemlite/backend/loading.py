@@ -5,15 +5,13 @@ vLLM's layers import this module, so it imports the rest of vLLM late.
 
 from __future__ import annotations
 
-import copy
 import functools
 from collections.abc import Callable, Generator
-from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 
-from vllm_gemlite.layers import state
-from vllm_gemlite.layers.state import LayerState
-from vllm_gemlite.quantization import names
+from vllm_gemlite.layers import decisions
+from vllm_gemlite.layers.decisions import Decision
+from vllm_gemlite.methods import names
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -29,60 +27,49 @@ if TYPE_CHECKING:
 
 def create_weights_for(layer: Layer) -> Callable[..., None]:
     """The `create_weights` of the layer's method, with our checks if gemlite was asked for."""
-    own = state.find(layer)
-    if own is None:
+    decision = decisions.find(layer)
+    if decision is None:
         return layer.quant_method.create_weights
-    return functools.partial(_create_checked_weights, layer.quant_method.create_weights, layer, own)
+    return functools.partial(_create_checked_weights, layer, decision)
 
 
 def _create_checked_weights(
-    create: Callable[..., None],
     layer: Layer,
-    own: LayerState,
+    decision: Decision,
     /,
     *args: object,
     weight_loader: Callable[..., object],
     **kwargs: object,
 ) -> None:
-    """Call `create`, and note whether one of our kernels got the layer, or why none did."""
-    from vllm_gemlite.layers import weight_checks
-    from vllm_gemlite.linear import inspection
-    from vllm_gemlite.linear.base import GemLiteLinearBase
+    """Create the weights, which is when most methods choose their kernel."""
+    from vllm_gemlite.backend import outcomes, review
+    from vllm_gemlite.layers.weight_checks import Arrivals
+    from vllm_gemlite.methods import load_time
 
+    decision.method = method = layer.quant_method
     # vLLM fills a parameter on the meta device later, through a loader that it must know.
-    if not layer.quant_method.uses_meta_device:
-        weight_loader = own.weight_loader = weight_checks.checking_loader(weight_loader, layer, own)
-    with own.naming_errors():
-        try:
-            with _without_misaligned_blocks(layer):
-                create(*args, weight_loader=weight_loader, **kwargs)
-        finally:
-            own.fallback_reason = own.fallback_reason or inspection.refusal(layer)
-    own.method = layer.quant_method
-    kernel = inspection.chosen_kernel(layer)
-    if isinstance(kernel, GemLiteLinearBase):
-        kernel.claim(layer)
-        own.arrived = dict.fromkeys(weight_checks.watched_parameters(layer, own), False)
+    if not method.uses_meta_device:
+        decision.arrivals = Arrivals(layer, decision, weight_loader)
+        weight_loader = decision.arrivals.loader
+    create: Callable[..., None] = method.create_weights
+    with decision.deciding(layer):
+        create(*args, weight_loader=weight_loader, **kwargs)
+    if isinstance(method, load_time.GemLiteLoadTimeLinearMethod):
+        load_time.defer_quantization(layer, weight_loader)
+    if not review.is_pending():
+        outcomes.settle(layer, decision)
 
 
 def check_loaded(model: Module) -> None:
     """Raise if the checkpoint lacked a tensor for one of our layers. Only the first load counts."""
-    states = {layer: state.find(layer) for layer in model.modules()}
-    watched = {layer: own for layer, own in states.items() if own and own.arrived}
-    if not watched:
-        return
-    from vllm_gemlite.layers import weight_checks
-    from vllm_gemlite.linear.base import kernel_of
-
+    records = (decision for _, decision in decisions.among(model.modules()))
+    watched = [decision.arrivals for decision in records if decision.arrivals]
     # Some loaders, such as `dummy` and `sharded_state`, fill parameters without a weight loader.
-    any_arrived = any(any(own.arrived.values()) for own in watched.values())
-    for layer, own in watched.items():
-        kernel = kernel_of(layer)
-        if any_arrived and kernel:
-            ours = weight_checks.watched_parameters(layer, own)
-            missing = [name for name, came in own.arrived.items() if not came and name in ours]
-            weight_checks.check_complete(layer, own, missing, kernel.unused_parameters())
-        own.arrived.clear()
+    any_arrived = any(any(arrivals.expected.values()) for arrivals in watched)
+    for arrivals in watched:
+        if any_arrived:
+            arrivals.check()
+        arrivals.expected.clear()
 
 
 def reading_hqq(get_all_weights: GetAllWeights) -> GetAllWeights:
@@ -97,7 +84,7 @@ def reading_hqq(get_all_weights: GetAllWeights) -> GetAllWeights:
         method = model_config.quantization if isinstance(model_config, ModelConfig) else None
         if method not in (names.HQQ, names.SAVED):
             return weights
-        from vllm_gemlite.quantization import hqq_metadata, hqq_weights, saved, saved_record
+        from vllm_gemlite.methods import hqq_metadata, hqq_weights, saved, saved_record
 
         if method == names.SAVED:
             stated = model_config.model_arch_config.quantization_config
@@ -106,22 +93,3 @@ def reading_hqq(get_all_weights: GetAllWeights) -> GetAllWeights:
         return hqq_weights.convert(weights, layers)
 
     return read
-
-
-def _without_misaligned_blocks(layer: Layer) -> AbstractContextManager[object]:
-    """Leave FP8 blocks to vLLM if fusing misaligns them. A kernel's own config does not show it."""
-    from vllm.config import get_current_vllm_config, set_current_vllm_config
-    from vllm.model_executor.layers.linear import LinearBase
-
-    from vllm_gemlite.layers import shape
-    from vllm_gemlite.linear.eight_bit import misaligned_blocks_reason
-
-    has_odd_blocks = isinstance(layer, LinearBase) and layer.allow_fp8_block_shape_mismatch
-    if not has_odd_blocks or not misaligned_blocks_reason(shape.widths(layer)):
-        return nullcontext()
-    config = copy.copy(get_current_vllm_config())
-    config.kernel_config = kernels = copy.copy(config.kernel_config)
-    overrides = dict(kernels.linear_backend_per_quant or {})
-    if overrides.get("fp8_block_w8a8", kernels.linear_backend) == "gemlite":
-        kernels.linear_backend_per_quant = overrides | {"fp8_block_w8a8": "auto"}
-    return set_current_vllm_config(config)

@@ -9,9 +9,8 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from vllm_gemlite.layers import state
-from vllm_gemlite.layers.state import LayerState
-from vllm_gemlite.quantization import names
+from vllm_gemlite.layers import decisions
+from vllm_gemlite.methods import names
 
 if TYPE_CHECKING:
     from compressed_tensors.quantization import QuantizationArgs
@@ -27,7 +26,7 @@ if TYPE_CHECKING:
 
 
 def prefer_gemlite(resolve: Resolve) -> Resolve:
-    """Decorate `resolve_quant_method`: offer the layer to our methods first, and give it state."""
+    """Decorate `resolve_quant_method`: open a record, and offer the layer to our methods."""
 
     @functools.wraps(resolve)
     def resolve_with_gemlite(
@@ -35,13 +34,13 @@ def prefer_gemlite(resolve: Resolve) -> Resolve:
     ) -> QuantizeMethodBase | None:
         if not (isinstance(quant_config, names.NeedsGemLite) or is_requested()):
             return resolve(quant_config, layer, prefix)
-        from vllm_gemlite.quantization import packed
+        from vllm_gemlite.methods import packed
 
-        own = LayerState(prefix or type(layer).__name__)
-        state.attach(layer, own)
-        with own.naming_errors():
-            ours = packed.gemlite_method_for(quant_config, layer, prefix)
-            return ours or resolve(quant_config, layer, prefix)
+        decision = decisions.attach(layer, prefix or type(layer).__name__)
+        with decision.deciding(layer):
+            method = packed.gemlite_method_for(quant_config, layer, prefix)
+            decision.method = method = method or resolve(quant_config, layer, prefix)
+        return method
 
     return resolve_with_gemlite
 

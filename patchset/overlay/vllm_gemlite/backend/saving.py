@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from vllm_gemlite.layers import state
+from vllm_gemlite.layers import decisions
 
 if TYPE_CHECKING:
     from vllm.v1.executor import Executor
@@ -33,14 +33,11 @@ def _first_converted_layer(worker: WorkerBase) -> str | None:
     from vllm.model_executor.layers.fused_moe import RoutedExperts
 
     from vllm_gemlite.layers.shape import Layer
-    from vllm_gemlite.linear.base import kernel_of
 
-    for layer in worker.get_model().modules():
-        own = state.find(layer)
-        if own is None or not isinstance(layer, Layer | RoutedExperts):
-            continue
-        if kernel_of(layer) or own.experts or layer.quant_method.uses_meta_device:
-            return own.name
+    for layer, decision in decisions.among(worker.get_model().modules()):
+        at_load = isinstance(layer, Layer | RoutedExperts) and layer.quant_method.uses_meta_device
+        if decision.kernel or decision.experts or at_load:
+            return decision.name
     return None
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 from vllm.logger import init_logger
 
-from vllm_gemlite.layers import state
+from vllm_gemlite.layers import decisions
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -22,18 +22,18 @@ def start_gemlite(
 ) -> None:
     """Prepare the models' layers. This precedes torch.compile and the capture of CUDA graphs."""
     modules = dict.fromkeys(each for model in filter(None, models) for each in model.modules())
-    layers = [module for module in modules if state.find(module)]
+    layers = [module for module in modules if decisions.find(module)]
     if not layers and config.kernel_config.linear_backend != "gemlite":
         return
     from vllm.distributed import get_tensor_model_parallel_rank
 
     from vllm_gemlite.backend import memory, summary, warm_up
 
-    speaks = get_tensor_model_parallel_rank() == 0
+    is_rank_zero = get_tensor_model_parallel_rank() == 0
     _check_targets(config, layers)
-    ready = warm_up.prepare(layers, config, device or torch.device("cpu"), speaks)
+    ready = warm_up.prepare(layers, config, device or torch.device("cpu"), is_rank_zero)
     config.kernel_config.gemlite_layers_digest = summary.digest(layers)
-    if speaks:
+    if is_rank_zero:
         sizes = memory.measure(modules)
         logger.info("%s %s", summary.line(layers), sizes.sentence())
         if config.quant_config is not None and (warning := sizes.warning()):
@@ -44,7 +44,7 @@ def start_gemlite(
 
 def _check_targets(config: VllmConfig, layers: list[torch.nn.Module]) -> None:
     """Raise if a preset's target chose no layer. A pipeline's stage cannot tell."""
-    from vllm_gemlite.quantization.online import PresetConfig
+    from vllm_gemlite.methods.presets import PresetConfig
 
     preset = config.quant_config
     if isinstance(preset, PresetConfig) and config.parallel_config.pipeline_parallel_size == 1:

@@ -5,36 +5,34 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 from torch.nn import Module
-from vllm.model_executor.layers.fused_moe import RoutedExperts
-from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, UnquantizedLinearMethod
-from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
-from vllm_gemlite.layers import state
-from vllm_gemlite.linear import inspection
-from vllm_gemlite.linear.base import kernel_of
+from vllm_gemlite.layers import decisions
 
 
 def line(layers: Sequence[Module]) -> str:
     """One line on which kernel took how many of the layers, and why vLLM kept the others."""
     formats: Counter[str] = Counter()
     kernels: Counter[str] = Counter()
-    others = []
-    for layer in layers:
-        own, kernel = state.find(layer), kernel_of(layer)
-        if kernel:
+    others, substituted = [], []
+    for layer, decision in decisions.among(layers):
+        if kernel := decision.kernel:
             formats[kernel.format.name] += 1
             kernels["gemlite" if kernel.int4_weights(layer) is None else "int4"] += 1
-        elif own and own.experts:
-            formats[f"{own.experts[0]} experts"] += 1
-            kernels[own.experts[1]] += 1
-        elif own and (reason := own.fallback_reason or _usual_reason(layer)):
-            others.append((own.name, reason))
+        elif experts := decision.experts:
+            formats[f"{experts.format} experts"] += 1
+            kernels[experts.kernel] += 1
+            if experts.cause:
+                substituted.append((decision.name, experts.cause))
+        elif decision.reason:
+            others.append((decision.name, decision.reason))
     total = formats.total() + len(others)
     if not total:
         return "gemlite took no layers: the model is not quantized. See --quantization."
     text = f"gemlite took {formats.total()} of {total} layers"
     if formats:
         text += f" ({_counts(formats)}). Kernels: {_counts(kernels)}"
+    if substituted:
+        text += f". In another format: {grouped(substituted)}"
     if others:
         text += f". Left to vLLM: {grouped(others)}"
     return f"{text}."
@@ -55,27 +53,14 @@ def digest(layers: Sequence[Module]) -> str:
     tensors, and a kernel that fails its check hands its layers to another.
     """
     described = []
-    for layer in layers:
-        own, kernel = state.find(layer), kernel_of(layer)
+    for layer, decision in decisions.among(layers):
+        kernel = decision.kernel
         tensors = [*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False)]
         shapes = [(name, each.dtype, each.shape, each.stride()) for name, each in tensors]
         weights = kernel.int4_weights(layer) if kernel else None
         op = kernel and kernel.format.name, weights and (weights.n, weights.k, weights.group)
-        described.append((own and (own.name, own.experts), op, shapes))
+        described.append((decision.name, decision.experts, op, shapes))
     return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
-
-
-def _usual_reason(layer: Module) -> str | None:
-    """Why a layer is left to vLLM if none of our kernels was asked. None if it has no matrix."""
-    if isinstance(layer, RoutedExperts):
-        return "gemlite has no kernels for mixtures of experts"
-    if not isinstance(layer, LinearBase | VocabParallelEmbedding):
-        return None
-    if isinstance(layer.quant_method, UnquantizedLinearMethod):
-        return "not quantized" if isinstance(layer, LinearBase) else None
-    if isinstance(layer.quant_method, LinearMethodBase):
-        return f"gemlite has no kernel for {type(inspection.scheme_of(layer)).__name__}"
-    return None
 
 
 def _counts(counter: Counter[str]) -> str:

@@ -26,9 +26,9 @@ from vllm_gemlite.gemm.int4 import op as int4_op
 from vllm_gemlite.gemm.int4.configs import Int4Problem
 from vllm_gemlite.gemm.int4.tuning import Int4Tuner
 from vllm_gemlite.gemm.tuning_cache import TuningCache
-from vllm_gemlite.layers import state
+from vllm_gemlite.layers import decisions
+from vllm_gemlite.layers.decisions import kernel_of
 from vllm_gemlite.layers.shape import Layer
-from vllm_gemlite.linear.base import kernel_of
 from vllm_gemlite.linear.repacking import RepackingBase
 
 logger = init_logger(f"vllm.{__name__}")
@@ -36,7 +36,7 @@ logger = init_logger(f"vllm.{__name__}")
 
 @torch.no_grad()
 def prepare(
-    layers: Sequence[Module], config: VllmConfig, where: torch.device, speaks: bool
+    layers: Sequence[Module], config: VllmConfig, where: torch.device, is_rank_zero: bool
 ) -> str | None:
     """Get the kernels ready. Returns a line on what that took, or None if no layer is ours."""
     ours = [layer for layer in layers if kernel_of(layer)]
@@ -51,7 +51,7 @@ def prepare(
     with tqdm(
         desc=f"Preparing gemlite's kernels (autotune {options.gemlite_autotune})",
         total=0,
-        disable=not (speaks and config.load_config.use_tqdm_on_load),
+        disable=not (is_rank_zero and config.load_config.use_tqdm_on_load),
     ) as bar:
         failed = _prepare_int4(ours, where, int4_tuner, bar)
         _prepare_gemlite(ours, where, tuner, bar)
@@ -145,6 +145,6 @@ def _warn(faults: list[str], moved: int) -> None:
 
 
 def _load_error(layer: Module, cause: object) -> ValueError:
-    own = state.find(layer)
-    assert own is not None
-    return own.load_error(cause)
+    decision = decisions.find(layer)
+    assert decision is not None
+    return decision.error(cause)

@@ -4,12 +4,15 @@ A read that is missing here is refused by `sealing.py`. A row turns that refusal
 16 bits, and one that names nothing does no harm.
 """
 
+import inspect
 from collections.abc import Iterator
 
 from torch.nn import Module
 from vllm.config import get_current_vllm_config
 from vllm.config.kernel import NATIVE_MEGA_MOE_BACKENDS
 from vllm.model_executor.layers import linear
+
+CAUSE = "the model reads its weight directly"
 
 _MODELS = "vllm.model_executor.models"
 _FAMILIES = "vllm.models"
@@ -72,28 +75,28 @@ def _within(module: str, package: str) -> bool:
     return f"{module}.".startswith(f"{package}.")
 
 
-def layers(model: Module) -> Iterator[Module]:
-    """The modules whose weight is read by a module above them, or by a `forward` of their own."""
-    read: dict[type, set[str]] = {}
-    for parent in model.modules():
-        kind = type(parent)
-        if isinstance(parent, linear.LinearBase) and kind.forward.__module__ != linear.__name__:
-            yield parent
-        if kind not in read:
-            read[kind] = _names_read_by(kind)
-        if read[kind]:
-            for path, module in parent.named_modules(remove_duplicate=False):
-                if path.rpartition(".")[2] in read[kind]:
-                    yield from module.modules()
-
-
-def _names_read_by(kind: type) -> set[str]:
-    # That kernel copies the shared experts' weights beside the others.
-    mega = get_current_vllm_config().kernel_config.moe_backend in NATIVE_MEGA_MOE_BACKENDS
-    listed = {
+def is_read(layer: Module, prefix: str) -> bool:
+    """Whether the weight of a layer that is being built will be read by other code than ours."""
+    kernels = get_current_vllm_config().kernel_config
+    has_own_forward = type(layer).forward.__module__ != linear.__name__
+    if kernels.monokernel or (isinstance(layer, linear.LinearBase) and has_own_forward):
+        return True
+    modules = {base.__module__ for parent in _parents() for base in parent.__mro__}
+    read = {
         name
         for package, names in READERS.items()
-        if any(_within(base.__module__, package) for base in kind.__mro__)
+        if any(_within(module, package) for module in modules)
         for name in names.split()
     }
-    return listed | {"shared_experts"} if mega else listed
+    if kernels.moe_backend in NATIVE_MEGA_MOE_BACKENDS:
+        read.add("shared_experts")  # That kernel copies their weights beside the others.
+    return not read.isdisjoint(prefix.split("."))
+
+
+def _parents() -> Iterator[type]:
+    """The classes whose constructors are running. A layer has no other link to those above it."""
+    frame = inspect.currentframe()
+    while frame:
+        if frame.f_code.co_name == "__init__":
+            yield type(frame.f_locals.get("self"))
+        frame = frame.f_back

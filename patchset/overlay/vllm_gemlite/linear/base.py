@@ -13,13 +13,12 @@ from vllm_gemlite.formats.catalog import Format, Operands
 from vllm_gemlite.formats.int4 import Int4Weights
 from vllm_gemlite.gemm import device
 from vllm_gemlite.gemm.gemlite import op, problem
-from vllm_gemlite.layers import sealing, shape, state, weight_checks
-from vllm_gemlite.layers.state import LayerState
+from vllm_gemlite.layers import decisions, direct_reads, sealing, shape, weight_checks
+from vllm_gemlite.layers.decisions import Decision, Taken
 
 ANY_SHAPE = (128, 128)
 """For formats that take every shape, whose kernels vLLM chooses without knowing it."""
 
-_ATTRIBUTE = "gemlite_kernel"
 _SHARDED_FORMATS = ("sharded_state", "runai_streamer_sharded")
 _Config = TypeVar("_Config")
 
@@ -42,18 +41,17 @@ class GemLiteLinearBase(ABC):
         """The parameters that a checkpoint may leave out."""
         return ()
 
-    def claim(self, layer: torch.nn.Module) -> LayerState:
-        """Note on the layer that this runs it, and return its state. Raises if it cannot load."""
-        vars(layer)[_ATTRIBUTE] = self
-        own = state.find(layer) or LayerState(shape.name_of(layer))
-        state.attach(layer, own)
+    def claim(self, layer: torch.nn.Module) -> Decision:
+        """Record that this runs the layer. Raises if it cannot load."""
+        decision = decisions.find(layer) or decisions.attach(layer, shape.name_of(layer))
+        decision.outcome = Taken(self)
         if reads_sharded_state():
-            raise own.load_error(
+            raise decision.error(
                 "a sharded state holds weights as vLLM's own kernels arrange them, which gemlite "
                 "cannot read. Serve it without gemlite, or load the original checkpoint. "
                 "To quantize a model once, use `python -m vllm_gemlite quantize`."
             )
-        return own
+        return decision
 
     def seal(self, layer: torch.nn.Module, layer_name: str) -> None:
         """From now on, refuse the model's own reads of the layer's weight."""
@@ -91,8 +89,14 @@ class FormatKernel(GemLiteLinearBase, Generic[_Config]):
 
     @classmethod
     def can_implement(cls, config: _Config) -> tuple[bool, str | None]:
-        reason = cls.refusal(config)
-        return reason is None, reason
+        if not cls.is_for(config):
+            return False, "is for other activations"
+        return answer(_direct_read() or cls.refusal(config))
+
+    @classmethod
+    def is_for(cls, config: _Config) -> bool:
+        """False if a sibling of this kernel is meant for such a layer."""
+        return True
 
     @classmethod
     def refusal(cls, config: _Config) -> str | None:
@@ -107,24 +111,25 @@ class FormatKernel(GemLiteLinearBase, Generic[_Config]):
         """Change the layer's parameters from the checkpoint's layout to gemlite's."""
 
     def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
-        own = self.claim(layer)
-        self.seal(layer, own.name)
+        decision = self.claim(layer)
+        self.seal(layer, decision.name)
         self.convert(layer)
-        check_operands(self.operands(layer), own)
+        check_operands(self.operands(layer), decision)
 
 
-def kernel_of(layer: torch.nn.Module) -> GemLiteLinearBase | None:
-    """Our kernel or method that runs the layer, or None."""
-    return vars(layer).get(_ATTRIBUTE)
+def answer(refusal: str | None) -> tuple[bool, str | None]:
+    """What `can_implement` returns. A refusal goes into the layer's record too."""
+    if refusal:
+        decisions.note_refusal(refusal)
+    return refusal is None, refusal
 
 
-def release(layer: torch.nn.Module, reason: str) -> None:
-    """Undo `claim`, for a layer that has not loaded yet."""
-    del vars(layer)[_ATTRIBUTE]
-    own = state.find(layer)
-    assert own is not None
-    own.fallback_reason = reason
-    own.arrived.clear()
+def _direct_read() -> str | None:
+    """A model that reads the weight of such a layer may know how vLLM's kernels keep it."""
+    deciding = decisions.current()
+    if deciding and direct_reads.is_read(deciding.layer, deciding.decision.name):
+        return direct_reads.CAUSE
+    return None
 
 
 def reads_sharded_state() -> bool:
@@ -140,11 +145,11 @@ def tensor(layer: torch.nn.Module, name: str) -> torch.Tensor:
     return found
 
 
-def check_operands(operands: Operands, own: LayerState) -> None:
+def check_operands(operands: Operands, decision: Decision) -> None:
     """Raise if the kernels cannot address the weights, or the checkpoint is damaged."""
     if operands.weight.numel() > problem.MAX_ELEMENTS:
-        raise own.load_error("it has more weights than gemlite can address.")
-    weight_checks.check_finite(operands._asdict(), own)
+        raise decision.error("it has more weights than gemlite can address.")
+    weight_checks.check_finite(operands._asdict(), decision)
 
 
 def unsupported_reason(

@@ -11,7 +11,7 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import QuantKey
 from vllm.model_executor.utils import replace_parameter
 
 from vllm_gemlite.formats.catalog import BLOCK, FORMATS, Format, Operands
-from vllm_gemlite.layers import shape
+from vllm_gemlite.layers import decisions, shape
 from vllm_gemlite.linear.base import FormatKernel, reads_sharded_state, tensor, unsupported_reason
 
 _SCALES = "gemlite_scales"
@@ -76,12 +76,10 @@ class GemLiteFp8As16BitLinearKernel(GemLiteFp8WeightOnlyLinearKernel):
     """With only A16W8_FP8 enabled, gemlite's plugin leaves dynamic FP8 activations in 16 bits."""
 
     @classmethod
-    def refusal(cls, config: Fp8LinearLayerConfig) -> str | None:
+    def is_for(cls, config: Fp8LinearLayerConfig) -> bool:
         engine = get_current_vllm_config_or_none()
-        unlisted = engine is None or engine.kernel_config.gemlite_formats is None
-        if unlisted or config.activation_quant_key.scale.static:
-            return "is for A16W8_FP8 and dynamic activations"
-        return super().refusal(config)
+        listed = engine is not None and engine.kernel_config.gemlite_formats is not None
+        return listed and not config.activation_quant_key.scale.static
 
 
 class GemLiteFp8BlockLinearKernel(_Kernel[Fp8LinearLayerConfig]):
@@ -95,7 +93,7 @@ class GemLiteFp8BlockLinearKernel(_Kernel[Fp8LinearLayerConfig]):
             return f"gemlite needs FP8 blocks of {BLOCK} by {BLOCK}, not {shapes[0]}"
         if reads_sharded_state():  # Of our formats, vLLM itself reads this one back.
             return "a sharded state is arranged for vLLM's own kernels"
-        return _fp8_unsupported_reason(cls.format, config)
+        return _misaligned_blocks() or _fp8_unsupported_reason(cls.format, config)
 
     def convert(self, layer: torch.nn.Module) -> None:
         # Checkpoints have one name or the other.
@@ -110,8 +108,12 @@ class GemLiteFp8BlockLinearKernel(_Kernel[Fp8LinearLayerConfig]):
         return Operands(tensor(layer, "weight").t(), tensor(layer, _SCALES))
 
 
-def misaligned_blocks_reason(widths: list[int]) -> str | None:
-    """Why fusing matrices of these heights would put two of them in one FP8 block, or None."""
+def _misaligned_blocks() -> str | None:
+    """Why fusing would put two of the layer's matrices in one FP8 block, or None."""
+    deciding = decisions.current()
+    if deciding is None or not isinstance(deciding.layer, shape.Layer):
+        return None
+    widths = shape.widths(deciding.layer)
     if any(width % BLOCK for width in widths[:-1]):
         return f"gemlite cannot fuse FP8 blocks of matrices {widths} high"
     return None

@@ -44,10 +44,8 @@ class GemLiteMxFp4LinearKernel(_Kernel[MxFp4LinearLayerConfig], MxFp4LinearKerne
     format = FORMATS["mxfp4.mxfp4"]
 
     @classmethod
-    def refusal(cls, config: MxFp4LinearLayerConfig) -> str | None:
-        if config.activation_quant_key != kMxfp4Dynamic:
-            return "quantizes activations, which the checkpoint does not"
-        return super().refusal(config)
+    def is_for(cls, config: MxFp4LinearLayerConfig) -> bool:
+        return config.activation_quant_key == kMxfp4Dynamic
 
 
 class GemLiteMxFp8LinearKernel(_Kernel[Mxfp8LinearLayerConfig], Mxfp8LinearKernel):

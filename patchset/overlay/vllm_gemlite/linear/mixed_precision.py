@@ -10,7 +10,7 @@ from vllm.model_executor.parameter import BasevLLMParameter, permute_param_layou
 
 from vllm_gemlite.formats import packing
 from vllm_gemlite.formats.catalog import FORMATS, MIN_CAPABILITY, Operands
-from vllm_gemlite.linear.base import tensor, unsupported_reason
+from vllm_gemlite.linear.base import answer, tensor, unsupported_reason
 from vllm_gemlite.linear.repacking import RepackingBase, one_zero_point
 
 
@@ -33,8 +33,7 @@ class GemLiteLinearKernel(RepackingBase, MPLinearKernel):
 
     @classmethod
     def can_implement(cls, config: MPLinearLayerConfig) -> tuple[bool, str | None]:
-        reason = cls.refusal(config)
-        return reason is None, reason
+        return answer(cls.refusal(config))
 
     @classmethod
     def refusal(cls, config: MPLinearLayerConfig) -> str | None:

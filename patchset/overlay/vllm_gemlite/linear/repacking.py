@@ -30,9 +30,9 @@ class RepackingBase(GemLiteLinearBase):
         """The checkpoint's tensors in gemlite's layout. They may share the layer's memory."""
 
     def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
-        own, operands = self.claim(layer), self.read(layer)
-        check_operands(operands, own)
-        self.seal(layer, own.name)
+        decision, operands = self.claim(layer), self.read(layer)
+        check_operands(operands, decision)
+        self.seal(layer, decision.name)
         if self._stored:
             wants_int4 = self._int4 is not None
         else:
@@ -44,7 +44,7 @@ class RepackingBase(GemLiteLinearBase):
         elif self._int4 is None:
             self._store(layer, operands)
         else:
-            raise own.load_error(
+            raise decision.error(
                 "its new scales are too large for the int4 kernel. "
                 "Start with --gemlite-kernels gemlite."
             )

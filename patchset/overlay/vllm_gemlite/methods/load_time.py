@@ -1,9 +1,6 @@
 """Quantize a linear layer as soon as its 16-bit weight has been read."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-from typing import cast
+from collections.abc import Callable
 
 import torch
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
@@ -21,9 +18,7 @@ from vllm_gemlite.formats.catalog import Format, Operands
 from vllm_gemlite.layers import sealing, shape, weight_checks
 from vllm_gemlite.layers.shape import Layer
 from vllm_gemlite.linear.base import tensor
-from vllm_gemlite.quantization.method import GemLiteLinearMethod
-
-_undecided: ContextVar[bool] = ContextVar("undecided", default=False)
+from vllm_gemlite.methods.method import GemLiteLinearMethod
 
 
 class GemLiteLoadTimeLinearMethod(GemLiteLinearMethod, OnlineLinearBase):
@@ -36,31 +31,6 @@ class GemLiteLoadTimeLinearMethod(GemLiteLinearMethod, OnlineLinearBase):
     def __init__(self, format: Format, group: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.format, self.group = format, group
-
-    def create_weights(
-        self,
-        layer: torch.nn.Module,
-        input_size_per_partition: int,
-        output_partition_sizes: list[int],
-        input_size: int,
-        output_size: int,
-        params_dtype: torch.dtype,
-        **extra_weight_attrs: object,
-    ) -> None:
-        super().create_weights(
-            layer,
-            input_size_per_partition,
-            output_partition_sizes,
-            input_size,
-            output_size,
-            params_dtype,
-            **extra_weight_attrs,
-        )
-        if _undecided.get():
-            weight = tensor(layer, "weight")
-            assert isinstance(weight, BasevLLMParameter)
-            weight.weight_loader = cast(Callable[..., None], extra_weight_attrs["weight_loader"])
-            get_layerwise_info(layer).reset()
 
     def tie_weights(self, layer: torch.nn.Module, embed_tokens: torch.nn.Module) -> torch.nn.Module:
         """Share the weight. The head is then left in 16 bits."""
@@ -79,37 +49,31 @@ class GemLiteLoadTimeLinearMethod(GemLiteLinearMethod, OnlineLinearBase):
 
     def read(self, layer: torch.nn.Module) -> Operands:
         assert isinstance(layer, Layer)
-        own, weight = self.claim(layer), tensor(layer, "weight").data
+        decision, weight = self.claim(layer), tensor(layer, "weight").data
         if not self._stored and not weight_checks.is_dummy_load():
             arrived = "weight" in dict(get_layerwise_info(layer).loaded_weights)
-            weight_checks.check_complete(layer, own, [] if arrived else ["weight"])
-        weight_checks.check_finite({"weight": weight}, own)
+            weight_checks.check_complete(layer, decision, [] if arrived else ["weight"])
+        weight_checks.check_finite({"weight": weight}, decision)
         return quantizers.quantize(weight, self.format, self.group, shape.widths(layer))
 
 
-@contextmanager
-def undecided() -> Iterator[None]:
-    """Layers built within keep their plain loaders, and each needs `take` or `leave` afterwards.
+def defer_quantization(layer: Layer, loader: Callable[..., object]) -> None:
+    """Give the layer its plain loader back, until `enable_quantization` or `keep_16_bit`.
 
     A model may replace or wrap a loader as it is built, and vLLM's buffering must come outside.
     """
-    token = _undecided.set(True)
-    try:
-        yield
-    finally:
-        _undecided.reset(token)
+    weight = tensor(layer, "weight")
+    assert isinstance(weight, BasevLLMParameter)
+    weight.weight_loader = loader
+    get_layerwise_info(layer).reset()
 
 
-def is_undecided() -> bool:
-    return _undecided.get()
-
-
-def take(layer: Layer) -> None:
+def enable_quantization(layer: Layer) -> None:
     """Have vLLM buffer the layer's tensors, and call its method when they are all there."""
     initialize_online_processing(layer)
 
 
-def leave(layer: Layer) -> None:
+def keep_16_bit(layer: Layer) -> None:
     """Make it an ordinary 16-bit layer."""
     if isinstance(layer, LinearBase):
         layer.quant_method = UnquantizedLinearMethod()

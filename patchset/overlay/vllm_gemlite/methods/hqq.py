@@ -14,8 +14,8 @@ from vllm.model_executor.layers.quantization.base_config import (
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from vllm_gemlite.formats.catalog import MIN_CAPABILITY
-from vllm_gemlite.quantization import hqq_metadata, names
-from vllm_gemlite.quantization.packed import GemLitePackedLinearMethod, packed_unsupported_reason
+from vllm_gemlite.layers.decisions import NO_EXPERTS, Declined
+from vllm_gemlite.methods import hqq_metadata, names, packed
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -62,16 +62,14 @@ class HQQConfig(names.NeedsGemLite, QuantizationConfig):
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> QuantizeMethodBase | None:
         if isinstance(layer, RoutedExperts):
             if any(f"{prefix}." in f"{name}." for name in self.layers):
-                raise ValueError("gemlite has no kernels for mixtures of experts.")
+                raise Declined(NO_EXPERTS)
             return None
         if not isinstance(layer, LinearBase | ParallelLMHead):
             return None
         if (stored := self._stored(prefix)) is None:
             return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
         group = -1 if stored.group == layer.input_size else stored.group
-        if reason := packed_unsupported_reason(layer, "hqq", stored.bits, group, optional=False):
-            raise ValueError(f"{reason}.")
-        return GemLitePackedLinearMethod("hqq", stored.bits, group)
+        return packed.method_for(layer, "hqq", stored.bits, group, symmetric=False, optional=False)
 
     def _stored(self, prefix: str) -> hqq_metadata.Layer | None:
         if whole := self._find(prefix):

@@ -4,7 +4,6 @@ import torch
 from compressed_tensors.quantization import QuantizationArgs, QuantizationStrategy
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
-from vllm.model_executor.layers.fused_moe.oracle.int_wna16 import WNA16MoEBackend
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
     compressed_tensors_moe_wna16 as wna16,
 )
@@ -13,30 +12,28 @@ from vllm.model_executor.utils import set_weight_attrs
 
 from vllm_gemlite.formats import integer_zeros
 from vllm_gemlite.layers import weight_checks
-from vllm_gemlite.layers.state import Declined
+from vllm_gemlite.layers.decisions import Declined
 from vllm_gemlite.linear.base import tensor
-from vllm_gemlite.quantization.names import HQQ_FORMATS, Setting
+from vllm_gemlite.methods.names import Setting
 
 SUFFIXES = ("weight_packed", "weight_scale", "weight_zero_point")
 """compressed-tensors' names for the fields of `PackedIntegers`."""
 
 _GROUPS = (128, 64, 32)
 """Those that Marlin takes."""
+_USUAL_GROUPS = {"uint4.a16": 64, "uint8.a16": 128}
 
 
-def setting_for(moe: FusedMoEConfig, asked: Setting) -> Setting | None:
-    """The nearest that vLLM's kernels have, or None if `asked` is not integers with 16-bit inputs.
-
-    They have nothing under 4 bits, and want groups that divide this rank's share of an expert.
-    """
-    if asked.format not in (*HQQ_FORMATS, "int8.a16"):
-        return None
-    largest = _GROUPS[0] if asked.group == -1 else max(asked.group, _GROUPS[-1])
+def setting_for(moe: FusedMoEConfig, format: str, asked_group: int) -> Setting:
+    """With the nearest group that divides this rank's share of an expert. Raises `Declined`."""
+    largest = max(asked_group, _GROUPS[-1])
+    if asked_group == -1:
+        largest = _USUAL_GROUPS[format]
     widths = moe.hidden_dim, moe.intermediate_size_per_partition
     for group in _GROUPS:
         if group <= largest and not any(width % group for width in widths):
-            return Setting("uint8.a16" if asked.format == "int8.a16" else "uint4.a16", group)
-    raise Declined(f"vLLM's expert kernels need widths that {_GROUPS[-1]} divides, not {widths}")
+            return Setting(format, group)
+    raise Declined(f"integers in groups need widths that {_GROUPS[-1]} divides, not {widths}")
 
 
 class IntegerExpertsMethod(wna16.CompressedTensorsWNA16MoEMethod):
@@ -52,10 +49,6 @@ class IntegerExpertsMethod(wna16.CompressedTensorsWNA16MoEMethod):
         )
         super().__init__(weights, None, moe)
         self.setting = setting
-        if self.wna16_backend == WNA16MoEBackend.EMULATION:
-            raise ValueError("vLLM would only emulate them in 16 bits.")
-        if self.wna16_backend == WNA16MoEBackend.TRITON and moe.is_lora_enabled:
-            raise ValueError("Its Triton kernel for integers would ignore LoRA adapters.")
 
 
 class LoadTimeIntegerExpertsMethod(IntegerExpertsMethod):

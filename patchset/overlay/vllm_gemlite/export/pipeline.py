@@ -10,14 +10,14 @@ from vllm import EngineArgs, distributed
 from vllm.config import VllmConfig, set_current_vllm_config
 
 from vllm_gemlite.backend import memory, summary
-from vllm_gemlite.layers import state
-from vllm_gemlite.quantization import saved
-from vllm_gemlite.quantization.online import PresetConfig
-from vllm_gemlite.quantization.saved_record import Record
-from vllm_gemlite.quantize import description, output, plan, source, tensors, tracing
-from vllm_gemlite.quantize.options import Options
-from vllm_gemlite.quantize.plan import Plan
-from vllm_gemlite.quantize.source import Source
+from vllm_gemlite.export import description, output, plan, source, tensors, tracing
+from vllm_gemlite.export.options import Options
+from vllm_gemlite.export.plan import Plan
+from vllm_gemlite.export.source import Source
+from vllm_gemlite.layers import decisions
+from vllm_gemlite.methods import saved
+from vllm_gemlite.methods.presets import PresetConfig
+from vllm_gemlite.methods.saved_record import Record
 
 
 @torch.no_grad()
@@ -102,7 +102,7 @@ def _plan(old: Source, config: VllmConfig, options: Options) -> tuple[Plan, Reco
     except Exception as error:  # This is the model's own code.
         raise ValueError(f"vLLM cannot load {options.model} here: {error!r}") from error
     preset.check_targets(model.modules())
-    planned = plan.make(model, copies, old.blanks)
+    planned = plan.make(model, preset, copies, old.blanks)
 
     def record() -> Record:
         layers = {job.name: job.stored for job in planned.jobs}
@@ -140,13 +140,12 @@ def _rehearse(old: Source, config: VllmConfig, planned: Plan, record: Record) ->
         copies = tracing.load(model, config, saved.convert(new, record))
     except Exception as error:  # This is the model's own code.
         return f"vLLM would not load it ({error!r})"
-    for layer in model.modules():
-        own = state.find(layer)
+    for layer, decision in decisions.among(model.modules()):
         for name, parameter in layer.named_parameters(recurse=False):
-            if own and own.name in record.layers and parameter.dim() > 1 and "shape" not in name:
+            if decision.name in record.layers and parameter.dim() > 1 and "shape" not in name:
                 filled = (copy.target.size for copy in copies.get(parameter.untyped_storage(), []))
                 if sum(map(math.prod, filled)) < parameter.numel():
-                    return f"vLLM would not load the {name} of {own.name}"
+                    return f"vLLM would not load the {name} of {decision.name}"
     return None
 
 
@@ -160,4 +159,9 @@ def _report(out: Path, described: dict[str, object], planned: Plan, before: int,
         lines.append(f"Left for load time: {summary.grouped(planned.at_load.items())}.")
     if planned.left:
         lines.append(f"Not quantized: {summary.grouped(planned.left.items())}.")
+    if {job.stored.format for job in planned.jobs} & {"mxfp4.a16", "mxfp4.fp8"}:
+        lines.append(
+            "Stock vLLM rounds the activations of MXFP4 layers to 4 bits on Blackwell GPUs. "
+            "There, give it --linear-backend marlin."
+        )
     return "\n".join(lines)

@@ -10,15 +10,17 @@ import torch
 from torch.nn import Module
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 
+from vllm_gemlite.export.tracing import Copies, Copy, View
 from vllm_gemlite.formats import layouts
-from vllm_gemlite.layers import shape, state, weight_checks
-from vllm_gemlite.layers.state import Declined
-from vllm_gemlite.linear.base import kernel_of, tensor
-from vllm_gemlite.quantization.integer_experts import LoadTimeIntegerExpertsMethod
-from vllm_gemlite.quantization.load_time import GemLiteLoadTimeLinearMethod
-from vllm_gemlite.quantization.names import Setting
-from vllm_gemlite.quantization.saved_record import StoredLayer
-from vllm_gemlite.quantize.tracing import Copies, Copy, View
+from vllm_gemlite.layers import decisions, shape, weight_checks
+from vllm_gemlite.layers.decisions import Decision, Declined, Left
+from vllm_gemlite.linear.base import tensor
+from vllm_gemlite.methods import names
+from vllm_gemlite.methods.integer_experts import LoadTimeIntegerExpertsMethod
+from vllm_gemlite.methods.load_time import GemLiteLoadTimeLinearMethod
+from vllm_gemlite.methods.names import Setting
+from vllm_gemlite.methods.presets import PresetConfig
+from vllm_gemlite.methods.saved_record import StoredLayer
 
 _REARRANGED = "vLLM rearranges their weights as it loads them"
 
@@ -50,37 +52,47 @@ class Plan:
     """Those that the preset leaves, and why."""
 
 
-def make(model: Module, copies: Copies, blanks: Mapping[str, torch.Tensor]) -> Plan:
+def make(
+    model: Module, preset: PresetConfig, copies: Copies, blanks: Mapping[str, torch.Tensor]
+) -> Plan:
     plan = Plan()
-    layers = [(layer, own) for layer in model.modules() if (own := state.find(layer))]
-    namesakes = Counter(own.name for _, own in layers)
+    layers = list(decisions.among(model.modules()))
+    namesakes = Counter(decision.name for _, decision in layers)
     users = Counter(name for each in copies.values() for name in {copy.name for copy in each})
-    for layer, own in layers:
-        if not (kernel_of(layer) or isinstance(layer, RoutedExperts)):
-            plan.left |= {own.name: own.fallback_reason} if own.fallback_reason else {}
+    for layer, decision in layers:
+        if isinstance(decision.outcome, Left) and decision.outcome.in_16_bits:
+            plan.left[decision.name] = decision.outcome.cause
+            continue
+        if not (decision.kernel or isinstance(layer, RoutedExperts)):
             continue
         try:
             if isinstance(layer, RoutedExperts):
-                job = _experts(layer, own, copies, blanks)
+                job = _experts(
+                    layer, decision, copies, blanks, _asked(preset, decision) in names.HQQ_FORMATS
+                )
             else:
-                job = _linear(layer, own, copies, blanks)
-            if namesakes[own.name] > 1 or any(users[each.source] > 1 for each in job.matrices):
+                job = _linear(layer, decision, copies, blanks)
+            if namesakes[decision.name] > 1 or any(users[each.source] > 1 for each in job.matrices):
                 raise Declined("they share a name or a weight with another layer")
             plan.jobs.append(job)
         except Declined as reason:
-            plan.at_load[own.name] = str(reason)
+            plan.at_load[decision.name] = str(reason)
     return plan
 
 
+def _asked(preset: PresetConfig, decision: Decision) -> str:
+    return preset.targets.get(decision.target or "", preset.default).format
+
+
 def _linear(
-    layer: Module, own: state.LayerState, copies: Copies, blanks: Mapping[str, torch.Tensor]
+    layer: Module, decision: Decision, copies: Copies, blanks: Mapping[str, torch.Tensor]
 ) -> Job:
-    method = kernel_of(layer)
+    method = decision.kernel
     assert isinstance(method, GemLiteLoadTimeLinearMethod)
     assert isinstance(layer, shape.Layer)
     k, n = shape.k_and_n(layer)
     found = copies.get(tensor(layer, "weight").untyped_storage(), [])
-    weight_checks.check_complete(layer, own, [] if found else ["weight"])
+    weight_checks.check_complete(layer, decision, [] if found else ["weight"])
     matrices: list[Matrix] = []
     row = 0
     for copy in _joined(sorted(found, key=lambda copy: copy.target.offset)):
@@ -99,7 +111,7 @@ def _linear(
     if row != n:
         raise Declined("vLLM pads them")
     stored = StoredLayer(method.format.name, method.group, [each.module for each in matrices])
-    return Job(own.name, stored, matrices, shape.widths(layer))
+    return Job(decision.name, stored, matrices, shape.widths(layer))
 
 
 def _joined(copies: list[Copy]) -> list[Copy]:
@@ -121,12 +133,18 @@ def _follows(first: View, second: View) -> bool:
 
 
 def _experts(
-    layer: RoutedExperts, own: state.LayerState, copies: Copies, blanks: Mapping[str, torch.Tensor]
+    layer: RoutedExperts,
+    decision: Decision,
+    copies: Copies,
+    blanks: Mapping[str, torch.Tensor],
+    in_hqq: bool,
 ) -> Job:
     method = layer.quant_method
     if not isinstance(method, LoadTimeIntegerExpertsMethod):
         raise Declined("the GPU decides what vLLM can do with these experts")
-    matrices = list(_expert_matrices(layer, own, copies))
+    if method.setting.format in names.HQQ_FORMATS and not in_hqq:
+        raise Declined("other tools could not read them beside the other layers")
+    matrices = list(_expert_matrices(layer, decision, copies))
     used: Counter[str] = Counter()
     for each in matrices:
         used[each.source] += math.prod(each.view.size)
@@ -134,12 +152,10 @@ def _experts(
     if len(parents) > 1 or any(blanks[name].numel() != count for name, count in used.items()):
         raise Declined(_REARRANGED)
     setting: Setting = method.setting
-    return Job(own.name, StoredLayer(*setting, list(parents), experts=True), matrices)
+    return Job(decision.name, StoredLayer(*setting, list(parents), experts=True), matrices)
 
 
-def _expert_matrices(
-    layer: RoutedExperts, own: state.LayerState, copies: Copies
-) -> Iterator[Matrix]:
+def _expert_matrices(layer: RoutedExperts, decision: Decision, copies: Copies) -> Iterator[Matrix]:
     """One that the checkpoint stacks with the others gets the name that vLLM knows it by alone."""
     fused = list(filter(None, [layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name]))
     for stem, leaves in ("w13", fused), ("w2", [layer.ckpt_down_proj_name]):
@@ -147,7 +163,7 @@ def _expert_matrices(
         count, n, k = weight.shape
         size, found = (n // len(leaves), k), copies.get(weight.untyped_storage(), [])
         if sum(math.prod(copy.target.size) for copy in found) < weight.numel():
-            raise own.load_error("the checkpoint lacks some of its experts.")
+            raise decision.error("the checkpoint lacks some of its experts.")
         if len(found) != count * len(leaves):
             raise Declined(_REARRANGED)
         for copy in found:

@@ -7,7 +7,6 @@ import torch
 from vllm.config import get_current_vllm_config
 from vllm.config.quantization import QuantizationConfigArgs
 from vllm.model_executor.layers.fused_moe import RoutedExperts
-from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization import QuantizationMethods
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
@@ -19,12 +18,12 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm_gemlite.formats.catalog import FORMATS, MIN_CAPABILITY
 from vllm_gemlite.gemm.device import Gpu
 from vllm_gemlite.gemm.gemlite import problem
-from vllm_gemlite.layers import shape, state
-from vllm_gemlite.layers.state import Declined
+from vllm_gemlite.layers import decisions, shape
+from vllm_gemlite.layers.decisions import Declined
 from vllm_gemlite.linear.base import ANY_SHAPE, unsupported_reason
-from vllm_gemlite.quantization import experts, names, plugin_env
-from vllm_gemlite.quantization.load_time import GemLiteLoadTimeLinearMethod
-from vllm_gemlite.quantization.names import Setting
+from vllm_gemlite.methods import exemptions, experts, names, plugin_env
+from vllm_gemlite.methods.load_time import GemLiteLoadTimeLinearMethod
+from vllm_gemlite.methods.names import Setting
 
 _TOWER_NAMES = {"visual", "vision"}
 _ANY_GPU = Gpu("GPU", capability=999, sm_count=0, l2_bytes=0)
@@ -79,27 +78,24 @@ class PresetConfig(names.NeedsGemLite, OnlineQuantizationConfig):
         try:
             setting = self.setting_for(layer, prefix)
             return setting and self.method_for(layer, setting)
-        except Declined as reason:
-            state.record_fallback(layer, f"{reason}, so left in 16 bits")
+        except Declined as cause:
+            decisions.note_refusal(str(cause))
             return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
 
     def setting_for(self, layer: torch.nn.Module, prefix: str) -> Setting | None:
         """What the user asked for. None for a head that no target names. Raises `Declined`."""
         target = self._target(layer, prefix)
-        if own := state.find(layer):
-            own.target = target
+        if decision := decisions.find(layer):
+            decision.target = target
         if isinstance(layer, ParallelLMHead):
             if target is None:
                 return None
-            _check_head()
         elif set(self.skipped or ()) & set(prefix.split(".")) or should_ignore_layer(
             prefix, self.ignored_layers, self.packed_modules_mapping, use_fnmatch=True
         ):
             raise Declined("skipped")
-        if isinstance(layer, GateLinear):
-            raise Declined("a router")
-        if isinstance(layer, LinearBase) and layer.params_dtype != _model_dtype():
-            raise Declined(f"the model keeps it in {layer.params_dtype}")
+        if isinstance(layer, shape.Layer) and (cause := exemptions.of_layer(layer, prefix)):
+            raise Declined(cause)
         return self.default if target is None else self.targets[target]
 
     def method_for(self, layer: torch.nn.Module, setting: Setting) -> QuantizeMethodBase:
@@ -107,24 +103,24 @@ class PresetConfig(names.NeedsGemLite, OnlineQuantizationConfig):
         if isinstance(layer, RoutedExperts):
             return experts.load_time_method(layer, setting)
         assert isinstance(layer, shape.Layer)
-        if reason := self.misfit(layer, setting):
-            raise Declined(reason)
+        self.check_fit(layer, setting)
         return GemLiteLoadTimeLinearMethod(FORMATS[setting.format], setting.group)
 
-    def misfit(self, layer: shape.Layer, setting: Setting) -> str | None:
-        """Why the layer's shape does not suit the format, or None. Raises if no shape would."""
+    def check_fit(self, layer: shape.Layer, setting: Setting) -> None:
+        """Raises `Declined` if the shape does not suit, and `ValueError` if no shape would."""
         format, dtype = FORMATS[setting.format], _model_dtype()
-        reason = problem.unsupported_reason(format, _ANY_GPU, dtype, ANY_SHAPE)
+        cause = problem.unsupported_reason(format, _ANY_GPU, dtype, ANY_SHAPE)
         if not self.for_any_gpu:
-            reason = unsupported_reason(format, dtype, optional=False)
-        if reason:
-            raise ValueError(f"{reason}.")
+            cause = unsupported_reason(format, dtype, optional=False)
+        if cause:
+            raise ValueError(f"{cause}.")
         k_and_n = shape.k_and_n(layer)
-        return problem.unsupported_reason(format, _ANY_GPU, dtype, k_and_n, setting.group)
+        if cause := problem.unsupported_reason(format, _ANY_GPU, dtype, k_and_n, setting.group):
+            raise Declined(cause)
 
     def check_targets(self, layers: Iterable[torch.nn.Module]) -> None:
         """Raise if a target chose none of a whole model's layers."""
-        used = {own.target for own in map(state.find, layers) if own}
+        used = {decision.target for _, decision in decisions.among(layers)}
         if unused := [pattern for pattern in self.targets if pattern not in used]:
             raise ValueError(
                 f"`targets` has {', '.join(unused)}, which chose no layer. A pattern must match "
@@ -149,18 +145,6 @@ class PresetConfig(names.NeedsGemLite, OnlineQuantizationConfig):
 
 def _names_head(pattern: str, leaf: str) -> bool:
     return any(name and name in pattern for name in ("lm_head", leaf))
-
-
-def _check_head() -> None:
-    config = get_current_vllm_config()
-    if config.speculative_config and config.speculative_config.draft_model_config:
-        raise Declined("a draft model may read its weight")
-    if config.lora_config:
-        raise Declined("LoRA takes its type from the weight")
-    if config.model_config.convert_type == "classify":
-        raise Declined("the classifier is made from its weight")
-    if config.model_config.head_dtype != config.model_config.dtype:
-        raise Declined(f"the logits are computed in {config.model_config.head_dtype}")
 
 
 def _model_dtype() -> torch.dtype:

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
+from vllm_gemlite.export.plan import Job, Matrix
 from vllm_gemlite.formats import integer_zeros, layouts, quantizers, slicing
 from vllm_gemlite.formats.catalog import FORMATS, Operands
 from vllm_gemlite.layers import weight_checks
-from vllm_gemlite.layers.state import LayerState
-from vllm_gemlite.quantization.names import Setting
-from vllm_gemlite.quantize.plan import Job, Matrix
+from vllm_gemlite.layers.decisions import Decision
+from vllm_gemlite.methods.names import Setting
 
 Read = Callable[[str], torch.Tensor]
 Tensors = Iterator[tuple[str, torch.Tensor]]
@@ -33,7 +33,7 @@ def generate(
         part = whole.as_strided(view.size, view.stride, whole.storage_offset() + view.offset)
         weight = part.to(where, dtype).contiguous()
         if not weight.is_meta:
-            weight_checks.check_finite({"weight": weight}, LayerState(job.name))
+            weight_checks.check_finite({"weight": weight}, Decision(job.name))
         return weight
 
     for name in names:

@@ -12,12 +12,12 @@ from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBa
 from vllm_gemlite.formats import packing
 from vllm_gemlite.formats.catalog import FORMATS
 from vllm_gemlite.layers import shape
-from vllm_gemlite.quantization import experts, hqq_metadata, hqq_weights, names, saved_record
-from vllm_gemlite.quantization.integer_experts import SUFFIXES, IntegerExpertsMethod
-from vllm_gemlite.quantization.online import PresetConfig
-from vllm_gemlite.quantization.packed import GemLitePackedLinearMethod
-from vllm_gemlite.quantization.saved_linear import GemLiteSavedLinearMethod
-from vllm_gemlite.quantization.saved_record import Record
+from vllm_gemlite.methods import experts, hqq_metadata, hqq_weights, names, saved_record
+from vllm_gemlite.methods.integer_experts import SUFFIXES
+from vllm_gemlite.methods.packed import GemLitePackedLinearMethod
+from vllm_gemlite.methods.presets import PresetConfig
+from vllm_gemlite.methods.saved_linear import GemLiteSavedLinearMethod
+from vllm_gemlite.methods.saved_record import Record
 
 _Weights = Generator[tuple[str, torch.Tensor], None, None]
 
@@ -57,13 +57,10 @@ class SavedConfig(PresetConfig):
         # vLLM puts a draft model one level deeper.
         stored = self.record.layers.get(prefix) or self.record.layers.get(prefix.partition(".")[2])
         if stored and isinstance(layer, RoutedExperts):
-            method = IntegerExpertsMethod(layer.moe_config, stored.setting)
-            experts.record(layer, stored.setting, method)
-            return method
+            return experts.stored_method(layer, stored.setting)
         if not (stored and isinstance(layer, shape.Layer)):
             return super().get_quant_method(layer, prefix)
-        if reason := self.misfit(layer, stored.setting):
-            raise ValueError(f"{reason}.")
+        self.check_fit(layer, stored.setting)
         format = FORMATS[stored.format]
         if format.packed_integers:
             return GemLitePackedLinearMethod("hqq", format.bits, stored.group)

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from vllm_gemlite.quantization.names import Setting
+from vllm_gemlite.methods.names import Setting
 
 KEY = "vllm_gemlite"
 """Its place in `quantization_config`."""

@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
 
-from vllm_gemlite.quantization import names, saved_record
-from vllm_gemlite.quantization.saved_record import Record, StoredLayer
+from vllm_gemlite.methods import names, saved_record
+from vllm_gemlite.methods.saved_record import Record, StoredLayer
 
 _SCHEMES = {  # compressed-tensors' name for each, and for its layout.
     "int8.a16": ("W8A16", "pack-quantized"),

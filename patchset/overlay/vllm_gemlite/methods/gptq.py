@@ -12,7 +12,8 @@ from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBa
 from vllm.model_executor.layers.quantization.utils.marlin_utils import MARLIN_SUPPORTED_GROUP_SIZES
 from vllm.scalar_type import ScalarType
 
-from vllm_gemlite.quantization import names, packed
+from vllm_gemlite.layers.decisions import NO_EXPERTS, Declined
+from vllm_gemlite.methods import names, packed
 
 _USER_NAMES = (None, "gptq", "gptq_marlin", "auto_gptq", "marlin", names.GPTQ)
 
@@ -39,10 +40,7 @@ class GemLiteGPTQConfig(names.NeedsGemLite, AutoGPTQConfig):
         if isinstance(layer, RoutedExperts):
             kinds = {(each["bits"], each["sym"]) for each in _settings(self.full_config)}
             if not kinds <= AutoGPTQConfig.TYPE_MAP.keys():
-                raise ValueError(
-                    "gemlite has no kernels for mixtures of experts, "
-                    "and vLLM's need symmetric GPTQ weights of 4 or 8 bits."
-                )
+                raise Declined(f"{NO_EXPERTS}, and vLLM's need symmetric GPTQ in 4 or 8 bits")
             return super().get_quant_method(layer, prefix)
         return packed.gptq_method(self, layer, prefix, optional=False)
 

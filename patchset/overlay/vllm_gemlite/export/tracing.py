@@ -20,7 +20,7 @@ from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from vllm_gemlite.quantization.online import PresetConfig
+from vllm_gemlite.methods.presets import PresetConfig
 
 _FACTORIES: set[object] = {torch.empty, torch.empty_strided, torch.zeros, torch.ones, torch.randn}
 

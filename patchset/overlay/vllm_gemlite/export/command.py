@@ -6,7 +6,7 @@ import sys
 import traceback
 from contextlib import redirect_stdout
 
-from vllm_gemlite.quantize.options import Options
+from vllm_gemlite.export.options import Options
 
 
 def quantize(options: Options) -> int:
@@ -34,15 +34,15 @@ def _run(options: Options) -> str:
     print("Loading vLLM.", file=sys.stderr)
     import torch
 
-    from vllm_gemlite.quantize import output
+    from vllm_gemlite.export import output
 
     output.check_new(options.out)
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     if not torch.cuda.is_available():
-        from vllm_gemlite.quantize import platform
+        from vllm_gemlite.export import platform
 
         platform.install()
-    from vllm_gemlite.quantize import pipeline
+    from vllm_gemlite.export import pipeline
 
     return pipeline.run(options)

@@ -9,7 +9,7 @@ from vllm.model_executor.utils import retire_parameter
 
 from vllm_gemlite.formats import layouts
 from vllm_gemlite.formats.catalog import BLOCK, FP8, Format, Operands
-from vllm_gemlite.quantization.method import GemLiteLinearMethod
+from vllm_gemlite.methods.method import GemLiteLinearMethod
 
 
 @register_weight_loader_v2_supported_method

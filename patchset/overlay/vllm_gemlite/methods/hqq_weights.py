@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from vllm_gemlite.formats import packing
-from vllm_gemlite.quantization import hqq_metadata
+from vllm_gemlite.methods import hqq_metadata
 
 NAMES = ("qweight", "scales", "qzeros")
 

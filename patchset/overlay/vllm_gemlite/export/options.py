@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from vllm_gemlite.quantization import names
+from vllm_gemlite.methods import names
 
 
 class Options(NamedTuple):

@@ -10,10 +10,10 @@ from vllm.model_executor.layers.quantization.inc import INCConfig
 from vllm.model_executor.layers.quantization.inc.config_parser import INCLayerConfig
 from vllm.model_executor.layers.quantization.utils.marlin_utils import MARLIN_SUPPORTED_GROUP_SIZES
 
-from vllm_gemlite.layers import state
+from vllm_gemlite.layers.decisions import NO_EXPERTS, Declined
 from vllm_gemlite.layers.shape import Layer
-from vllm_gemlite.quantization import names, packed
-from vllm_gemlite.quantization.packed import GemLitePackedLinearMethod
+from vllm_gemlite.methods import names, packed
+from vllm_gemlite.methods.packed import GemLitePackedLinearMethod
 
 _LAYOUTS = {
     "auto_round:auto_gptq": "gptq",
@@ -53,17 +53,17 @@ class GemLiteAutoRoundConfig(names.NeedsGemLite, INCConfig):
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> QuantizeMethodBase | None:
         if isinstance(layer, RoutedExperts):
-            own = self.config_parser.resolve(layer, prefix)
-            if own.quantized and _LAYOUTS[own.packing_format] == "gptq_v2":
-                raise ValueError(
-                    "gemlite has no kernels for mixtures of experts, "
-                    f"and vLLM's cannot read the packing format {own.packing_format!r}."
+            settings = self.config_parser.resolve(layer, prefix)
+            if settings.quantized and _LAYOUTS[settings.packing_format] == "gptq_v2":
+                packing = settings.packing_format
+                raise Declined(
+                    f"{NO_EXPERTS}, and vLLM's cannot read the packing format {packing!r}"
                 )
         return cast(QuantizeMethodBase | None, super().get_quant_method(layer, prefix))
 
 
 def auto_round_method(
-    config: INCConfig, layer: torch.nn.Module, own: INCLayerConfig
+    config: INCConfig, layer: torch.nn.Module, settings: INCLayerConfig
 ) -> GemLitePackedLinearMethod | None:
     """Our method for a layer with these settings, if gemlite is wanted and takes it.
 
@@ -73,16 +73,10 @@ def auto_round_method(
     if not is_needed and not packed.is_requested_for(config):
         return None
     assert isinstance(layer, Layer)
-    assert isinstance(own.group_size, int)
-    layout, bits, group = _LAYOUTS[own.packing_format], own.bits, own.group_size
-    optional = _stock_takes(own.packing_format, bits, group, own.sym)
-    reason = packed.packed_unsupported_reason(layer, layout, bits, group, optional)
-    if reason is None:
-        return GemLitePackedLinearMethod(layout, bits, group, own.sym)
-    if not optional:
-        raise ValueError(f"{reason}, and vLLM has no other kernel for this checkpoint.")
-    state.record_fallback(layer, reason)
-    return None
+    assert isinstance(settings.group_size, int)
+    layout, bits, group = _LAYOUTS[settings.packing_format], settings.bits, settings.group_size
+    optional = _stock_takes(settings.packing_format, bits, group, settings.sym)
+    return packed.method_for(layer, layout, bits, group, settings.sym, optional)
 
 
 def _stock_takes(packing: str, bits: int, group: int, symmetric: bool) -> bool:

@@ -24,12 +24,13 @@ from vllm.model_executor.utils import retire_parameter
 
 from vllm_gemlite.formats import packing
 from vllm_gemlite.formats.catalog import FORMATS, Operands
-from vllm_gemlite.layers import shape, state
+from vllm_gemlite.layers import decisions, shape
+from vllm_gemlite.layers.decisions import Declined
 from vllm_gemlite.layers.shape import Layer
 from vllm_gemlite.linear.base import tensor, unsupported_reason
 from vllm_gemlite.linear.repacking import one_zero_point
-from vllm_gemlite.quantization import names
-from vllm_gemlite.quantization.method import GemLiteLinearMethod
+from vllm_gemlite.methods import names
+from vllm_gemlite.methods.method import GemLiteLinearMethod
 
 _LAYOUTS = ("gptq", "gptq_v2", "awq", "hqq")
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
@@ -108,10 +109,20 @@ def _unpack_awq(words: torch.Tensor) -> torch.Tensor:
     return packing.unpack(words, 4).view(len(words), -1, 8)[..., _AWQ_PLACES].flatten(1)
 
 
-def packed_unsupported_reason(
-    layer: Layer, layout: str, bits: int, group: int, optional: bool
-) -> str | None:
-    """Why `GemLitePackedLinearMethod` cannot take the layer, or None."""
+def method_for(
+    layer: Layer, layout: str, bits: int, group: int, symmetric: bool, optional: bool
+) -> GemLitePackedLinearMethod | None:
+    """Our method, or None if vLLM has to take the layer. Raises `Declined` if it cannot either."""
+    cause = _refusal(layer, layout, bits, group, optional)
+    if cause is None:
+        return GemLitePackedLinearMethod(layout, bits, group, symmetric)
+    if not optional:
+        raise Declined(f"{cause}, and vLLM has no other kernel for this checkpoint")
+    decisions.note_refusal(cause)
+    return None
+
+
+def _refusal(layer: Layer, layout: str, bits: int, group: int, optional: bool) -> str | None:
     format = FORMATS.get(f"uint{bits}.a16")
     if format is None:
         return f"gemlite needs weights of 1, 2, 4 or 8 bits, not {bits}"
@@ -132,17 +143,11 @@ def gptq_method(
 ) -> QuantizeMethodBase | None:
     """Our method, or vLLM's for an unquantized layer. Raises if we decline and are not optional."""
 
-    def choose(own: AutoGPTQConfig) -> GemLitePackedLinearMethod | None:
+    def choose(settings: AutoGPTQConfig) -> GemLitePackedLinearMethod | None:
         assert isinstance(layer, Layer)
-        stated = own.full_config
+        stated, bits, group = settings.full_config, settings.weight_bits, settings.group_size
         layout = str(stated.get("checkpoint_format") or stated.get("format") or "gptq").lower()
-        reason = packed_unsupported_reason(layer, layout, own.weight_bits, own.group_size, optional)
-        if reason is None:
-            return GemLitePackedLinearMethod(layout, own.weight_bits, own.group_size, own.is_sym)
-        if not optional:
-            raise ValueError(f"{reason}, and vLLM has no other kernel for this checkpoint.")
-        state.record_fallback(layer, reason)
-        return None
+        return method_for(layer, layout, bits, group, settings.is_sym, optional)
 
     # vLLM works out the layer's own settings, and only ever calls the class that it is given.
     method = get_linear_quant_method(config, layer, prefix, cast(type, choose))
@@ -185,7 +190,4 @@ def _awq_method(
     if is_layer_skipped(prefix, skipped, fused, match_mode="substring"):
         return None
     bits, group = config.weight_bits, config.group_size
-    if reason := packed_unsupported_reason(layer, "awq", bits, group, optional=True):
-        state.record_fallback(layer, reason)
-        return None
-    return GemLitePackedLinearMethod("awq", bits, group)
+    return method_for(layer, "awq", bits, group, symmetric=False, optional=True)
