@@ -1,4 +1,4 @@
-"""Stand-ins for the compiled ops around vLLM's expert kernels, registered under their real names."""
+"""Stand-ins for the compiled ops around vLLM's expert kernels, under their real names."""
 
 import torch
 

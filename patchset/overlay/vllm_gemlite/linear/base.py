@@ -84,7 +84,7 @@ class FormatKernel(GemLiteLinearBase, Generic[_Config]):
 
     @classmethod
     def is_supported(cls, compute_capability: int | None = None) -> tuple[bool, str | None]:
-        """Always true. `can_implement` checks the GPU, and its reasons reach the start-up line."""
+        """Always true. `can_implement` checks the GPU, and its reasons reach the record."""
         return True, None
 
     @classmethod

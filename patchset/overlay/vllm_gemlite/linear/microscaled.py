@@ -52,6 +52,11 @@ class GemLiteMxFp8LinearKernel(_Kernel[Mxfp8LinearLayerConfig], Mxfp8LinearKerne
     format = FORMATS["mxfp8.mxfp8"]
 
     @classmethod
+    def _supports_quant_scheme(cls, weight_key: object, activation_key: object) -> bool:
+        """Always true, so that `refusal` is asked."""
+        return True
+
+    @classmethod
     def refusal(cls, config: Mxfp8LinearLayerConfig) -> str | None:
         if config.activation_quant_key != kMxfp8Dynamic:
             return "gemlite takes MXFP8 weights only with MXFP8 activations"

@@ -32,6 +32,11 @@ class GemLiteLinearKernel(RepackingBase, MPLinearKernel):
         return MIN_CAPABILITY
 
     @classmethod
+    def is_supported(cls, compute_capability: int | None = None) -> tuple[bool, str | None]:
+        """Always true. `can_implement` checks the GPU, and its reasons reach the record."""
+        return True, None
+
+    @classmethod
     def can_implement(cls, config: MPLinearLayerConfig) -> tuple[bool, str | None]:
         return answer(cls.refusal(config))
 
