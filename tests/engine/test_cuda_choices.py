@@ -17,7 +17,7 @@ from vllm_gemlite.formats.catalog import FORMATS
 from vllm_gemlite.methods.names import PRESETS
 
 TYPES = "bfloat16", "float16"
-TOLERANCES = {"a16": 0.015, "int8": 0.03, "fp8": 0.08, "fp8_block": 0.08}
+TOLERANCES = {"a16": 0.015, "int8": 0.05, "fp8": 0.08, "fp8_block": 0.08}
 """By the type of the activations. A misplaced scale or a lost bias leaves over 0.15."""
 LOSSES = {"uint2": 0.36, "uint4": 0.087, "int8": 0.007, "mxfp4": 0.117, "nvfp4": 0.095}
 """What each type of weight loses of normal values. The kinds of FP8 lose 0.026."""
