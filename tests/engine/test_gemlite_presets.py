@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import transformers
 from safetensors.torch import load_file, save_file
 from vllm.model_executor.layers.attention.mla_attention import _get_kv_b_proj_input_dtype
 from vllm.model_executor.layers.fused_moe import RoutedExperts, UnquantizedFusedMoEMethod
@@ -117,7 +116,7 @@ def test_a_group_of_equal_weights_keeps_its_value(bits, value):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [(None, "the checkpoint has 180224 of its 196608 weights"), (torch.inf, "NaN or infinity")],
+    [(None, "the checkpoint has no 2.up_proj.weight"), (torch.inf, "NaN or infinity")],
 )
 def test_damaged_experts_are_refused(tmp_path, change, message):
     tiny_models.write(tmp_path, "qwen3_moe")
@@ -217,19 +216,7 @@ def test_a_checkpoints_layer_whose_weight_is_read_directly_gets_vllms_kernel(mod
 
 @pytest.mark.parametrize("kind", [long("gemma3"), "llava"])
 def test_a_tower_keeps_its_own_weights(tmp_path, monkeypatch, kind):
-    text = tiny_models.BASE | tiny_models.HEADS
-    config = transformers.AutoConfig.for_model(
-        kind,
-        text_config=text,
-        vision_config=tiny_models.TOWER,
-        mm_tokens_per_image=4,
-        vision_feature_layer=-1,
-    )
-    original = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16)
-    original.save_pretrained(tmp_path)
-    saved = load_file(tmp_path / "model.safetensors").items()
-    as_published = {key.replace("tower.", "tower.vision_model."): each for key, each in saved}
-    save_file(as_published, tmp_path / "model.safetensors")
+    original = tiny_models.write_multimodal(tmp_path, kind)
     tiny_models.register([type(original).__name__])
     with loaded(tmp_path, quantization=INT4) as model:
         assert all(name.startswith("language_model.") for name in gemlite_layers(model))

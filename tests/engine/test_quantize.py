@@ -110,6 +110,9 @@ def test_it_serves_with_no_flag_just_what_the_preset_makes(models, tmp_path, pre
         ("qwen3", INT4, MIXED, "gemlite_saved", "5 layers quantized"),
         ("qwen3", INT4, {"ignore": ["*.down_proj"]}, "hqq", f"Not quantized: {DOWN}: skipped"),
         ("mixtral", INT4, {}, "hqq", "3 layers quantized"),
+        ("gpt2", "a16w8_int8", {}, "compressed-tensors", "Read by: this wheel, stock vLLM."),
+        ("gpt2", "a8w8_int8_dynamic", {}, "compressed-tensors", "Read by: this wheel, stock vLLM."),
+        long("gpt2", INT4, {}, "hqq", "4 layers quantized"),
         long("qwen3_moe", "a16w8_int8", {}, "compressed-tensors", "3 layers quantized"),
         ("gpt_oss", INT4, {}, "hqq", "Left for load time: model.layers.0.mlp.experts"),
     ],
@@ -189,9 +192,8 @@ def damaged(change):
         (
             "qwen3_moe",
             damaged(lambda it: it.pop("model.layers.0.mlp.experts.2.up_proj.weight")),
-            "mlp.experts: the checkpoint lacks some of its experts",
+            "mlp.experts: the checkpoint has no 2.up_proj.weight",
         ),
-        ("gpt2", lambda it: None, "rearranges their weights.*Serve it with --quantization A16W4"),
     ],
 )
 def test_what_cannot_be_written_is_refused_and_leaves_nothing(
@@ -224,7 +226,9 @@ def test_an_existing_folder_is_never_overwritten(models, tmp_path, monkeypatch, 
     out, write_json = tmp_path / "out", output.write_json
     if made == "before":
         out.mkdir()
-    monkeypatch.setattr(output, "write_json", lambda *args: (out.mkdir(), write_json(*args)))
+    monkeypatch.setattr(
+        output, "write_json", lambda *args: (out.mkdir(exist_ok=True), write_json(*args))
+    )
     monkeypatch.setattr(os, "environ", os.environ.copy())
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     monkeypatch.setattr(platform, "install", lambda: None)

@@ -1,7 +1,10 @@
 """Tiny random models of several architectures, made and saved by Transformers."""
 
+import copy
+
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from low_bit import reference
 from vllm_gemlite.formats import integer_zeros, packing, quantizers
@@ -56,6 +59,37 @@ def write(folder, kind, dtype=torch.bfloat16, shard_size="1GB", seed=0, **change
         if "bias" in name and "correction" not in name:
             parameter.normal_(std=0.3)
     model.save_pretrained(folder, max_shard_size=shard_size)
+    return model
+
+
+QWEN_TOWER = {"depth": 1, "hidden_size": 64, "intermediate_size": 128, "num_heads": 2}
+QWEN_TOWER |= {"out_hidden_size": 128}
+QWEN_ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 6, 6]}
+QWEN_TEXT = BASE | {"rope_parameters": QWEN_ROPE}
+QWEN_TOKENS = {"image_token_id": 255, "video_token_id": 254}
+QWEN_TOKENS |= {"vision_start_token_id": 253, "vision_end_token_id": 252}
+QWEN3_TOWER = {"vision_config": QWEN_TOWER | {"deepstack_visual_indexes": [0]}} | QWEN_TOKENS
+SIGLIP = {"text_config": BASE | HEADS, "vision_config": TOWER}
+SIGLIP |= {"mm_tokens_per_image": 4, "vision_feature_layer": -1}
+MULTIMODAL = {
+    "gemma3": SIGLIP,
+    "llava": SIGLIP,
+    "qwen2_5_vl": QWEN_TOKENS
+    | {"text_config": QWEN_TEXT, "vision_config": QWEN_TOWER | {"fullatt_block_indexes": [0]}},
+    "qwen3_vl": QWEN3_TOWER | {"text_config": QWEN_TEXT | HEADS},
+    "qwen3_vl_moe": QWEN3_TOWER
+    | {"text_config": QWEN_TEXT | SETTINGS["qwen3_moe"] | {"norm_topk_prob": True}},
+}
+
+
+def write_multimodal(folder, kind):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(MULTIMODAL[kind]))
+    model = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16)
+    model.save_pretrained(folder)
+    saved = load_file(folder / "model.safetensors").items()
+    as_published = {key.replace("tower.", "tower.vision_model."): each for key, each in saved}
+    save_file(as_published, folder / "model.safetensors", {"format": "pt"})
     return model
 
 

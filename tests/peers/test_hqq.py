@@ -1,6 +1,10 @@
 """Checkpoints that the real hqq package wrote, alone and through Transformers 4."""
 
+import os
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -72,6 +76,33 @@ def test_transformers_reads_what_quantize_writes(tmp_path):
             torch.testing.assert_close(weight_of(layer).float(), fused(weights, name))
     expected = tiny_models.dequantize(original)(torch.arange(3, 23)[None]).logits
     torch.testing.assert_close(logits.float(), expected, atol=0.03, rtol=0)
+
+
+TRANSFORMERS_5 = """
+import sys, transformers
+sys.path.append(sys.argv[1])  # For hqq alone.
+assert transformers.__version__.startswith("5")
+transformers.AutoModelForCausalLM.from_pretrained(sys.argv[2])
+"""
+
+
+@pytest.mark.long
+def test_transformers_5_raises_though_hqq_is_installed(tmp_path):
+    tiny_models.write(tmp_path / "16-bit", "qwen3")
+    pipeline.run(Options(str(tmp_path / "16-bit"), "a16w4_int4_hqq", tmp_path / "out"))
+    arguments = [Path(os.environ["PEERS"], "hqq"), tmp_path / "out"]
+    command = [sys.executable, "-c", TRANSFORMERS_5, *arguments]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode
+    assert "Transformers 5 cannot read hqq's layout" in done.stderr
+
+
+@pytest.mark.long
+def test_transformers_4_raises_for_conv1d_layers(tmp_path):
+    tiny_models.write(tmp_path / "16-bit", "gpt2")
+    pipeline.run(Options(str(tmp_path / "16-bit"), "a16w4_int4_hqq", tmp_path / "out"))
+    with pytest.raises(AssertionError, match="Transformers cannot read this model"):
+        with_hqq("read", tmp_path / "out", tmp_path / "read.pt")
 
 
 @pytest.mark.parametrize(

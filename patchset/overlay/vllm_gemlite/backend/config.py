@@ -57,5 +57,8 @@ def _implied_quantization(model: ModelConfig) -> str | None:
     preset = os.getenv(plugin_env.PRESET)
     if preset and preset.lower() not in names.PRESETS:
         known = ", ".join(names.PRESETS).upper()
-        raise ValueError(f"{plugin_env.PRESET} is {preset!r}. It takes one of {known}.")
+        raise ValueError(
+            f"{plugin_env.PRESET} is {preset!r}. It takes one of {known}. "
+            f"{names.did_you_mean(preset)}"
+        )
     return preset.lower() if preset else None

@@ -6,7 +6,7 @@ vLLM's layers import this module, so it imports the rest of vLLM late.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from typing import TYPE_CHECKING
 
 from vllm_gemlite.layers import decisions
@@ -58,6 +58,23 @@ def _create_checked_weights(
         load_time.defer_quantization(layer, weight_loader)
     if not review.is_pending():
         outcomes.settle(layer, decision)
+
+
+def load_completely(model: Module, model_config: ModelConfig, weights: Weights) -> set[str] | None:
+    """Run the model's `load_weights`. Under a preset, raise if that leaves anything unloaded."""
+    from vllm.config import ModelConfig
+
+    load_weights: Callable[[Iterable[tuple[str, Tensor]]], set[str] | None]
+    load_weights = model.load_weights  # type: ignore[assignment]
+    # Upstream's tests pass a bare namespace for the config.
+    method = model_config.quantization if isinstance(model_config, ModelConfig) else None
+    if method not in (*names.PRESETS, names.SAVED):
+        return load_weights(weights)
+    from vllm_gemlite.layers import completeness, weight_checks
+
+    if not weight_checks.tracks_weights():
+        return load_weights(weights)
+    return completeness.load(model, model_config, lambda: load_weights(weights))
 
 
 def check_loaded(model: Module) -> None:

@@ -30,7 +30,7 @@ def start_gemlite(
     from vllm_gemlite.backend import memory, summary, warm_up
 
     is_rank_zero = get_tensor_model_parallel_rank() == 0
-    _check_targets(config, layers)
+    _check_patterns(config, layers)
     ready = warm_up.prepare(layers, config, device or torch.device("cpu"), is_rank_zero)
     config.kernel_config.gemlite_layers_digest = summary.digest(layers)
     if is_rank_zero:
@@ -42,10 +42,10 @@ def start_gemlite(
             logger.info("%s", ready)
 
 
-def _check_targets(config: VllmConfig, layers: list[torch.nn.Module]) -> None:
-    """Raise if a preset's target chose no layer. A pipeline's stage cannot tell."""
+def _check_patterns(config: VllmConfig, layers: list[torch.nn.Module]) -> None:
+    """Raise if an entry of `ignore` or `targets` is of no use. A pipeline's stage cannot tell."""
     from vllm_gemlite.methods.presets import PresetConfig
 
     preset = config.quant_config
     if isinstance(preset, PresetConfig) and config.parallel_config.pipeline_parallel_size == 1:
-        preset.check_targets(layers)
+        preset.check_patterns(layers)

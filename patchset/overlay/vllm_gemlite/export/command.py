@@ -36,13 +36,16 @@ def _run(options: Options) -> str:
 
     from vllm_gemlite.export import output
 
-    output.check_new(options.out)
+    if not options.dry_run:
+        output.check_new(options.out)
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     if not torch.cuda.is_available():
         from vllm_gemlite.export import platform
 
         platform.install()
-    from vllm_gemlite.export import pipeline
+    from vllm_gemlite.export import dry_run, pipeline
 
+    if options.dry_run:
+        return dry_run.run(options)
     return pipeline.run(options)

@@ -2,13 +2,15 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
 from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
 
+from vllm_gemlite.formats.catalog import FORMATS
 from vllm_gemlite.methods import names, saved_record
-from vllm_gemlite.methods.saved_record import Record, StoredLayer
+from vllm_gemlite.methods.saved_record import Record
 
 _SCHEMES = {  # compressed-tensors' name for each, and for its layout.
     "int8.a16": ("W8A16", "pack-quantized"),
@@ -27,14 +29,22 @@ _SCHEMES = {  # compressed-tensors' name for each, and for its layout.
 }
 
 
-def describe(record: Record, unquantized: list[str]) -> dict[str, Any]:
-    """`unquantized` names the modules whose matrix stays as it was."""
+_WRAPPERS = ("model", "language_model", "transformer")
+
+
+def describe(
+    record: Record, unquantized: list[str], renamed: Mapping[str, str], base_prefix: str
+) -> dict[str, Any]:
+    """`unquantized` names the modules whose matrix stays as it was.
+
+    `renamed` has Transformers' names for the modules, and `base_prefix` that for its base model.
+    """
     layers = list(record.layers.values())
     in_hqq = {each.format in names.HQQ_FORMATS for each in layers}
     if in_hqq == {True}:
         config = _hqq(record, unquantized)
     elif in_hqq == {False}:
-        config = _compressed_tensors(layers, unquantized)
+        config = _compressed_tensors(record, unquantized, renamed, base_prefix)
     else:
         config = {"quant_method": names.SAVED}
     return config | {saved_record.KEY: msgspec.to_builtins(record)}
@@ -51,16 +61,20 @@ def _hqq(record: Record, unquantized: list[str]) -> dict[str, Any]:
     return {"quant_method": names.HQQ, "quant_config": settings, "skip_modules": unquantized}
 
 
-def _compressed_tensors(layers: list[StoredLayer], unquantized: list[str]) -> dict[str, Any]:
-    targets = defaultdict(list)
-    for layer in layers:
-        for module in layer.modules:
-            pattern = rf"re:{re.escape(module)}\.\d+\..*"
-            targets[layer.setting].append(pattern if layer.experts else module)
+def _compressed_tensors(
+    record: Record, unquantized: list[str], renamed: Mapping[str, str], base_prefix: str
+) -> dict[str, Any]:
+    spellings = defaultdict(list)
+    for name, layer in record.layers.items():
+        in_transformers = [renamed.get(module, module) for module in layer.modules]
+        spellings[layer.setting, layer.experts] += [*layer.modules, *in_transformers, name]
     groups = {}
-    for number, (setting, modules) in enumerate(targets.items()):
+    # Transformers dequantizes with the first group's scheme. Only too many bits make it raise.
+    widest_first = sorted(spellings, key=lambda kind: -FORMATS[kind[0].format].bits)
+    for number, (setting, experts) in enumerate(widest_first):
         name, layout = _SCHEMES[setting.format]
-        scheme = preset_name_to_scheme(name, modules)
+        target = _target(spellings[setting, experts], experts, base_prefix)
+        scheme = preset_name_to_scheme(name, [target])
         scheme.format = layout
         if name == "W8A16":
             assert scheme.weights is not None
@@ -78,3 +92,23 @@ def _compressed_tensors(layers: list[StoredLayer], unquantized: list[str]) -> di
         ignore=unquantized,
     )
     return dict(config.model_dump(mode="json"))
+
+
+def _target(modules: Iterable[str], experts: bool, base_prefix: str) -> str:
+    """One expression for the modules, however deep a program or a model's class nests them."""
+    wrappers = "|".join(map(re.escape, dict.fromkeys(filter(None, [*_WRAPPERS, base_prefix]))))
+    nesting = rf"(?:(?:{wrappers})\.)*"
+    blocks: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
+    for module in modules:
+        parts = re.fullmatch(rf"{nesting}(.*?)(?:(?<=\.)(\d+)(\..*))?", module)
+        assert parts is not None
+        before, block, after = parts.groups("")
+        blocks[before, after][block] = None
+    choices = "|".join(
+        f"{re.escape(before)}(?:{'|'.join(numbers)}){re.escape(after)}"
+        for (before, after), numbers in blocks.items()
+    )
+    if experts:
+        return rf"re:{nesting}(?:{choices})\.\d+\..*"
+    # Transformers takes a group whose expression has this word for that of the routed experts.
+    return f"re:{nesting}(?:{choices})$".replace("experts", "expert[s]")

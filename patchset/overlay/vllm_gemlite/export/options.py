@@ -11,6 +11,7 @@ from vllm_gemlite.methods import names
 class Options(NamedTuple):
     model: str
     preset: str
+    """In lower case, perhaps with `:GROUP`."""
     out: Path
     quantization_config: dict[str, Any] = {}  # noqa: RUF012
     dtype: str = "auto"
@@ -18,13 +19,16 @@ class Options(NamedTuple):
     shard_size: float = 2000
     revision: str | None = None
     trust_remote_code: bool = False
+    dry_run: bool = False
+    """If set, `preset` and `out` are not used."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a folder or a Hub name")
-    add("--preset", required=True, type=_preset, help=", ".join(names.PRESETS).upper())
-    add("--out", required=True, type=Path, metavar="DIR", help="a folder that does not exist yet")
+    add("--preset", type=_preset, help=", ".join(names.PRESETS).upper())
+    add("--out", type=Path, metavar="DIR", help="a folder that does not exist yet")
+    add("--dry-run", action="store_true", help="write nothing, and list each preset's size")
     as_serve = "as for `vllm serve`"
     add("--quantization-config", type=_object, default={}, metavar="JSON", help=as_serve)
     add("--dtype", choices=["auto", "float16", "bfloat16"], default="auto", help=as_serve)
@@ -34,14 +38,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--trust-remote-code", action="store_true", help=as_serve)
 
 
-def parsed(args: argparse.Namespace) -> Options:
+def parsed(parser: argparse.ArgumentParser, args: argparse.Namespace) -> Options:
+    missing = [f"--{name}" for name in ("preset", "out") if vars(args)[name] is None]
+    if missing and not args.dry_run:
+        parser.error(f"the following arguments are required: {', '.join(missing)}")
     return Options(*(vars(args)[name] for name in Options._fields))
 
 
 def _preset(text: str) -> str:
-    if text.lower() not in names.PRESETS:
-        known = ", ".join(names.PRESETS).upper()
-        raise argparse.ArgumentTypeError(f"{text!r} is not one of {known}")
+    try:
+        names.Setting.parse(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
     return text.lower()
 
 

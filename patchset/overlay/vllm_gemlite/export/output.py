@@ -40,10 +40,12 @@ def write_shards(tensors: Iterable[tuple[str, torch.Tensor]], folder: Path, most
     shards: list[list[str]] = []
     held: dict[str, torch.Tensor] = {}
     total = size = 0
+    # Without an index, vLLM would take a side file for a shard.
+    has_side_files = any(folder.glob("*.safetensors"))
 
     def flush() -> None:
         try:
-            save_file(held, folder / str(len(shards)), {"format": "pt"})
+            save_file(held, folder / f".{len(shards)}", {"format": "pt"})
         except SafetensorError as error:
             raise OSError(f"Cannot write to {folder.parent}: {error}") from error
         shards.append(list(held))
@@ -61,11 +63,11 @@ def write_shards(tensors: Iterable[tuple[str, torch.Tensor]], folder: Path, most
     for number, names in enumerate(shards):
         file = f"model-{number + 1:05}-of-{len(shards):05}.safetensors"
         file = file if len(shards) > 1 else "model.safetensors"
-        (folder / str(number)).rename(folder / file)
+        (folder / f".{number}").rename(folder / file)
         # safetensors makes its files private.
         (folder / file).chmod(folder.stat().st_mode & 0o666)
         files |= dict.fromkeys(names, file)
-    if len(shards) > 1:
+    if len(shards) > 1 or has_side_files:
         index = {"metadata": {"total_size": total}, "weight_map": files}
         write_json(folder / "model.safetensors.index.json", index)
     return total

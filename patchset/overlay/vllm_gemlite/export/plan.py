@@ -31,6 +31,12 @@ class Matrix(NamedTuple):
     module: str
     source: str
     view: View
+    """Outputs by inputs, whichever way the old checkpoint has it."""
+
+    @property
+    def transposed(self) -> bool:
+        """Whether the old checkpoint has it as inputs by outputs, as for GPT-2's Conv1D."""
+        return self.view.stride[1] != 1
 
 
 @dataclass
@@ -96,11 +102,13 @@ def _linear(
     matrices: list[Matrix] = []
     row = 0
     for copy in _joined(sorted(found, key=lambda copy: copy.target.offset)):
-        if copy.name is None or copy.source != View.of(blanks[copy.name]):
+        if copy.name is None or blanks[copy.name].dim() != 2:
             raise Declined(_REARRANGED)
-        if copy.target != copy.source._replace(offset=row * k) or copy.source.size[1:] != (k,):
+        if copy.source not in (View.of(blanks[copy.name]), View.of(blanks[copy.name].T)):
             raise Declined(_REARRANGED)
         rows = copy.source.size[0]
+        if copy.target != View((rows, k), (k, 1), row * k) or copy.source.size != (rows, k):
+            raise Declined(_REARRANGED)
         if not (
             copy.name.endswith(".weight")
             and layouts.can_hold(method.format, method.group, row, rows, k)
@@ -129,7 +137,8 @@ def _joined(copies: list[Copy]) -> list[Copy]:
 
 
 def _follows(first: View, second: View) -> bool:
-    return second.stride == first.stride and second.offset == first.offset + math.prod(first.size)
+    end = first.offset + first.size[0] * first.stride[0]
+    return second.stride == first.stride and second.offset == end
 
 
 def _experts(

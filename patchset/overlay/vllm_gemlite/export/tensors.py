@@ -63,7 +63,10 @@ def _linear(job: Job, weight_of: Callable[[Matrix], torch.Tensor]) -> _Stored:
     del weight
     for matrix in job.matrices:
         rows = slice(row, row + matrix.view.size[0])
-        yield matrix, layouts.write(operands, format, rows)
+        tensors = layouts.write(operands, format, rows)
+        if matrix.transposed and "weight" in tensors:  # vLLM transposes whatever has that name.
+            tensors["weight"] = tensors["weight"].T
+        yield matrix, tensors
         row = rows.stop
 
 

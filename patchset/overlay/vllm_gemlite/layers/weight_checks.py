@@ -84,7 +84,7 @@ def check_complete(
     layer: torch.nn.Module, decision: Decision, missing: list[str], unused: Collection[str] = ()
 ) -> None:
     """Raise if the layer needs a `missing` parameter, or has only part of a fused one."""
-    if not _tracks_weights():
+    if not tracks_weights():
         return
     if isinstance(layer, StackedColumnParallelLinear):
         missing = missing + layer.pop_missing_shards()
@@ -102,7 +102,7 @@ def check_experts(layer: RoutedExperts) -> None:
     assert hidden is not None
     assert inner is not None
     needed = layer.local_num_experts * (moe.w13_num_shards + 1) * hidden * inner
-    if info.load_numel < needed and _tracks_weights() and not moe.tp_shard_with_padding:
+    if info.load_numel < needed and tracks_weights() and not moe.tp_shard_with_padding:
         raise decision.error(f"the checkpoint has {info.load_numel} of its {needed} weights.")
     weights = layer.named_parameters(recurse=False)
     check_finite({name: each for name, each in weights if each.dim() == 3}, decision)
@@ -132,7 +132,7 @@ def _is_finite(name: str, tensor: torch.Tensor) -> bool:
     return name != "scales" or not (tensor == _E8M0_NAN).any()
 
 
-def _tracks_weights() -> bool:
+def tracks_weights() -> bool:
     extra = _load_config().model_loader_extra_config
     return not (isinstance(extra, dict) and extra.get("enable_weights_track") is False)
 

@@ -1,5 +1,7 @@
 """The methods' names. This imports neither torch nor vLLM, which asks for them early."""
 
+import difflib
+from collections.abc import Iterable
 from typing import NamedTuple
 
 HQQ = "hqq"
@@ -36,7 +38,8 @@ class Setting(NamedTuple):
         """Read `PRESET` or `PRESET:GROUP`."""
         preset, colon, group = text.lower().partition(":")
         if preset not in PRESETS:
-            raise ValueError(f"{text!r} is no preset. They are {', '.join(PRESETS).upper()}.")
+            known = ", ".join(PRESETS).upper()
+            raise ValueError(f"{text!r} is no preset. {did_you_mean(preset)} They are {known}.")
         setting = cls(*PRESETS[preset])
         if not colon:
             return setting
@@ -50,6 +53,19 @@ class Setting(NamedTuple):
 def is_preset(target: object) -> bool:
     """Whether a value of `quantization_config.targets` is one of ours."""
     return isinstance(target, str) and target.lower().partition(":")[0] in PRESETS
+
+
+def did_you_mean(text: str, others: Iterable[str] = ()) -> str:
+    """A question that offers the nearest name, among the presets and `others`."""
+    wrong = text.lower().partition(":")[0]
+
+    def likeness(name: str) -> tuple[bool, float]:
+        return wrong in name, difflib.SequenceMatcher(None, wrong, name).ratio()
+
+    nearest = max([*PRESETS, *others], key=likeness)
+    if nearest in PRESETS:
+        nearest = nearest.upper()
+    return f"Did you mean {nearest}?"
 
 
 class NeedsGemLite:

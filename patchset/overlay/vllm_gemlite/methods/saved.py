@@ -46,11 +46,11 @@ class SavedConfig(PresetConfig):
         if saved_record.KEY not in hf_quant_cfg:
             return None
         preset = saved_record.read(hf_quant_cfg).preset
-        if (user_quant or preset).lower() in (preset, names.SAVED):
+        if user_quant is None or user_quant.lower() in (preset.partition(":")[0], names.SAVED):
             return cast(QuantizationMethods, names.SAVED)
         return None
 
-    def check_targets(self, layers: Iterable[torch.nn.Module]) -> None:
+    def check_patterns(self, layers: Iterable[torch.nn.Module]) -> None:
         """`quantize` has done that."""
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> QuantizeMethodBase | None:
