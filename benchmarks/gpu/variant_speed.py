@@ -48,10 +48,10 @@ def main() -> int:
 def _distinct_variants(
     tuner: Int4Tuner, problem: Int4Problem, bucket: int, rows: int
 ) -> list[Int4Config]:
-    variants = configs.variants(bucket, problem.n, tuner.gpu)
+    variants = configs.variants(bucket, problem, tuner.gpu)
     if tuner.gpu.capability >= 90:
         variants.insert(1, replace(variants[0], pdl=True))
-    return configs.distinct(variants, rows, problem.n, problem.k, tuner.gpu)
+    return configs.distinct(variants, rows, problem, tuner.gpu)
 
 
 def _report(

@@ -45,6 +45,17 @@ def test_the_int4_kernel_compiles_12_times_at_most_and_never_while_serving(job):
     assert not counts["faults"]
 
 
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "layer",
+    [("bfloat16", "symmetric", 32), ("bfloat16", "float", 64), ("float16", "float", 32)],
+    ids=str,
+)
+@pytest.mark.parametrize("gpu", ["a100", "4090", "h100", "b200", "5090"])
+def test_every_default_int4_tile_fits_as_often_as_it_expects_with_no_spills(gpu, layer):
+    assert ask("dry_run.int4_tiles", gpu, *layer) == []
+
+
 def test_released_gemlite_compiles_again_for_each_kind_of_batch_size_and_ours_does_not():
     """The fault that batch-size-variants.patch fixes. Ours has one with masks and one without."""
     ours, released = ask("dry_run.batch_size_variants", "h100")

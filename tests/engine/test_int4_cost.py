@@ -67,6 +67,7 @@ def test_the_loop_is_as_long_by_another_tools_listing(costs):
     jumps = re.findall(r"/\*(\w{4})\*/.*BRA 0x(\w+)", listing)
     lengths = [(int(here, 16) - int(there, 16)) // 16 + 1 for here, there in jumps]
     assert row["loop_instructions"] in lengths
+    # In each step of any default tile for up to 32 rows, a thread takes 128 weights.
     assert row["instructions_per_weight"] == pytest.approx(row["loop_instructions"] / 128, abs=1e-3)
 
 

@@ -31,6 +31,19 @@ class OutOfBounds(Exception):
     """On a GPU this access would have met another tensor's memory, or none."""
 
 
+class _Compiled:
+    """Stands in for a compiled kernel, of which an SM holds two programs of four warps."""
+
+    n_regs = 255
+    metadata = SimpleNamespace(shared=0)
+
+    def __init__(self, function: Any) -> None:
+        self._function = function
+
+    def __getitem__(self, grid: tuple[int, int, int]) -> Callable[..., None]:
+        return lambda *args, stream=None: self._function[grid](*args)
+
+
 @functools.cache
 def adapt() -> None:
     small_floats.install()
@@ -39,6 +52,19 @@ def adapt() -> None:
     _watch_launches()
     _skip_benchmarks()
     _skip_idle_work()
+    _pretend_to_compile()
+
+
+def _pretend_to_compile() -> None:
+    """The int4 kernel is launched through what `warmup` returns, which would be None."""
+    stock_warmup = stock.InterpretedFunction.warmup
+
+    def warmup(function: Any, *args: Any, **kwargs: Any) -> Any:
+        if function.fn.__module__.startswith("vllm_gemlite.gemm."):
+            return _Compiled(function)
+        return stock_warmup(function, *args, **kwargs)
+
+    stock.InterpretedFunction.warmup = warmup
 
 
 def _count_loops_with_tensors() -> None:

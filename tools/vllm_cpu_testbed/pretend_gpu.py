@@ -1,5 +1,6 @@
 """Answers for what gemlite and Triton ask about the GPU."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ from triton.backends.compiler import GPUTarget
 
 # The most that one program may use, from NVIDIA's CUDA programming guide.
 _SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99}
+# In a cubin, this attribute's header is followed by a symbol's index and its registers per thread.
+_REGISTER_COUNT = re.compile(rb"\x04\x2f\x08\x00.{2}\x00\x00(.)\x00\x00\x00", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class Gpu:
     def utils(self) -> SimpleNamespace:
         return SimpleNamespace(
             get_device_properties=lambda _device: {"max_shared_mem": self.shared_memory},
-            load_binary=lambda *_: (object(), object(), 0, 0, 1024),
+            load_binary=lambda _name, cubin, *_: (object(), object(), _registers(cubin), 0, 1024),
             unload_module=lambda _module: None,
         )
 
@@ -48,6 +51,10 @@ class Gpu:
 
     def get_benchmarker(self) -> Any:
         return lambda *_, **__: [1.0, 1.0, 1.0]
+
+
+def _registers(cubin: bytes) -> int:
+    return max(map(ord, _REGISTER_COUNT.findall(cubin)))
 
 
 installed = Gpu()

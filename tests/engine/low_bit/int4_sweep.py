@@ -34,6 +34,7 @@ class Case:
     rows: int
     has_bias: bool
     config: configs.Int4Config
+    gpu: device.Gpu
 
 
 def draw(seed):
@@ -43,14 +44,15 @@ def draw(seed):
         rows, n = rng.choice(ROWS), rng.choice(OUTPUTS)
         k = rng.randrange(0, 2400, max(group, 8)) + max(group, 8)
         bucket = configs.BUCKETS[batches.bucket_index(configs.BUCKETS, rows)]
-        variants = configs.variants(bucket, n, gpu)
-        config = rng.choice([variants[0], rng.choice(variants)])
+        problem = configs.Int4Problem(dtype, n, k, group, zeros)
+        tiles, variants = configs.tiles(bucket, gpu), configs.variants(bucket, problem, gpu)
+        config = rng.choice([rng.choice(tiles), rng.choice(variants)])
         config = replace(config, pdl=gpu.capability >= 90 and rng.random() < 0.2)
-        grid = configs.grid(config, rows, n, k, gpu)
-        if grid.n_tiles * grid.m_tiles * grid.parts * grid.steps <= MOST_STEPS:
-            return Case(
-                configs.Int4Problem(dtype, n, k, group, zeros), rows, rng.random() < 0.5, config
-            )
+        tiling = config.tiling(rows, problem)
+        if tiling.tiles * tiling.steps <= MOST_STEPS:
+            # Such small layers would never fill a real GPU, and so always be split alike.
+            small_gpu = replace(gpu, sm_count=rng.choice([2, 3, 4, 4, 12]))
+            return Case(problem, rows, rng.random() < 0.5, config, small_gpu)
 
 
 def random_layer(problem):
@@ -88,13 +90,13 @@ def is_right(*arguments):
 
 def run(seed):
     """The case, its errors, and whether a second run gave the same bits and left no count."""
-    case, gpu = draw(seed), device.current()
+    case = draw(seed)
     torch.manual_seed(seed)
     weights, weight = random_layer(case.problem)
     dtype = case.problem.dtype
     x = (torch.randn(case.rows, weights.k) * (0.5 + torch.rand(case.rows, 1))).to(DEVICE, dtype)
     bias = (torch.randn(weights.n) / 4).to(DEVICE, dtype) if case.has_bias else None
-    first, second = (launch.multiply(x, weights, bias, case.config, gpu) for _ in range(2))
+    first, second = (launch.multiply(x, weights, bias, case.config, case.gpu) for _ in range(2))
     repeats = torch.equal(first, second) and not counters.take(1, x.device).any()
     return case, errors(first, x, weight, bias), repeats
 

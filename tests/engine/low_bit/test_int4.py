@@ -38,11 +38,16 @@ def test_the_kernel_is_within_epsilon_of_float64_and_repeats_bit_for_bit(seed):
 
 def test_those_seeds_reach_every_tile_and_shapes_that_no_tile_divides():
     cases = [int4_sweep.draw(seed) for seed in SEEDS]
-    grids = [configs.grid(c.config, c.rows, *c.problem[1:3], device.current()) for c in cases]
-    assert {case.config.m for case in cases} == {8, 16, 32, 64, 128}
-    assert {case.config.n for case in cases} == {64, 128, 256}
-    assert {1, 2, 8} <= {grid.parts for grid in grids} or DEVICE == "cuda"
-    assert any(grid.parts > 1 and grid.m_tiles > 1 for grid in grids)
+    grids = [case.config.grid(case.rows, case.problem, case.gpu) for case in cases]
+    assert {case.config.m for case in cases} == {8, 16, 32, 64, 128} or DEVICE == "cuda"
+    assert {case.config.n for case in cases} >= {32, 64, 128}
+    assert {case.config.slices for case in cases} == {1, 2, 4, 8}
+    assert {1, 2, 3} <= {grid.parts for grid in grids}
+    assert any(0 < grid.split_tiles * grid.parts < grid.programs for grid in grids)
+    assert any(
+        grid.parts > 1 and case.rows > case.config.m
+        for case, grid in zip(cases, grids, strict=True)
+    )
     assert any(case.problem.k % 16 and case.problem.n % 2 for case in cases)
 
 
@@ -71,13 +76,17 @@ def test_the_layout_is_no_larger_than_the_checkpoint():
 @pytest.mark.parametrize("rows", [3, 70])
 def test_tiny_and_huge_scales_neither_underflow_nor_overflow(dtype, rows):
     weights, weight = random_layer(Int4Problem(dtype, 16, 128, 128, "symmetric"))
-    config = configs.default(8 if rows == 3 else 256, device.current())
-    for scale, size in (2.0**-14, 2.0**8), (2.0**6, 2.0**-8):
+    config = configs.tiles(8 if rows == 3 else 256, device.current())[0]
+    tiny, huge = {torch.float16: (2.0**-14, 2.0**6), torch.bfloat16: (2.0**-60, 2.0**26)}[dtype]
+    for scale, size in (tiny, 2.0**8), (huge, 2.0**-8):
         unit_weight = weight / weights.scales[0, :16, None].cpu()
         scaled = weights._replace(scales=torch.full_like(weights.scales, scale))
         x = (torch.randn(rows, 128) * size).to(DEVICE, dtype)
         actual = launch.multiply(x, scaled, None, config, device.current())
         assert is_right(actual, x, unit_weight * scale)
+        assert int4.can_hold(int4.unrepack(scaled))
+    too_large = weights._replace(scales=torch.full_like(weights.scales, -2 * huge))
+    assert not int4.can_hold(int4.unrepack(too_large))
 
 
 def test_any_shape_and_stride_of_input_and_bias():
@@ -92,18 +101,68 @@ def test_any_shape_and_stride_of_input_and_bias():
         op.linear(random(2, 320).half(), weights)
 
 
+def test_a_repeated_call_reuses_its_launch_and_follows_weights_that_change_or_move():
+    """As after a reload, offloading or sleep. A buffer of offloaded weights may be misaligned."""
+    (weights, weight), (others, other_weight) = random_layer(SMALL), random_layer(SMALL)
+    x, bias = random(3, 320), random(40)
+    assert is_right(op.linear(x, weights), x, weight)
+
+    def misaligned(tensor):
+        return tensor.new_empty(tensor.numel() + 1)[1:].view_as(tensor).copy_(tensor)
+
+    moved = int4.Int4Weights(*map(misaligned, others[:3]), *others[3:])
+    kept = op.plans[SMALL].launch_for(3, x.device)
+    with mock.patch.object(kept, "_run", wraps=kept._run) as run:
+        assert is_right(op.linear(x, others, bias), x, other_weight, bias)
+        assert is_right(op.linear(misaligned(x), moved), x, other_weight)
+        for tensor, reloaded in zip(weights[:3], others[:3], strict=True):
+            tensor.copy_(reloaded)
+        assert is_right(op.linear(x, weights), x, other_weight)
+    assert run.call_count == 3
+    assert not any(
+        tensor.data_ptr() % 16 for call in run.call_args_list for tensor in call.args[:4]
+    )
+
+
+def test_a_kept_launch_takes_the_stream_and_the_counters_of_each_call():
+    x, (weights, _) = random(3, 320), random_layer(SMALL)
+    gpu = device.current()
+    kept = launch.Launch(SMALL, 3, configs.tiles(8, gpu)[0], gpu, x.device)
+    with mock.patch.object(kept, "_run") as run:
+        for stream, capturing in (1, False), (2, False), (2, True), (2, True):
+            with (
+                mock.patch.object(counters, "current_stream", return_value=stream),
+                mock.patch.object(counters, "is_capturing", return_value=capturing),
+            ):
+                kept(x, weights, None)
+    assert [call.kwargs["stream"] for call in run.call_args_list] == [1, 2, 2, 2]
+    scratch = [tensor.data_ptr() for call in run.call_args_list for tensor in call.args[5:8]]
+    assert len(set(scratch)) == len(scratch)
+
+
+def test_a_plan_keeps_launches_apart_by_device_and_only_so_many(monkeypatch):
+    gpu = device.current()
+    plan = op.Plan(SMALL, gpu, [configs.tiles(rows, gpu)[0] for rows in configs.BUCKETS])
+    monkeypatch.setattr(op, "Launch", lambda *_: object())
+    first, second = torch.device("cuda", 0), torch.device("cuda", 1)
+    kept = plan.launch_for(1, first)
+    assert plan.launch_for(1, first) is kept is not plan.launch_for(1, second)
+    for rows in range(2, 2000):
+        plan.launch_for(rows, first)
+    assert plan.launch_for(1, first) is not kept
+
+
 def test_a_batch_beyond_32_bit_offsets_is_split():
     weights, weight = random_layer(SMALL)
     op.linear(x := random(50, 320), weights)
     with (
         mock.patch.object(configs, "most_rows", return_value=20),
-        mock.patch.object(launch, "multiply", wraps=launch.multiply) as multiply,
+        mock.patch.object(op.plans[SMALL], "launch_for", wraps=op.plans[SMALL].launch_for) as asked,
     ):
         assert is_right(op.linear(x, weights), x, weight)
-    assert [len(call.args[0]) for call in multiply.call_args_list] == [17, 17, 16]
+    assert [call.args[0] for call in asked.call_args_list] == [17, 17, 16]
     for n, k in (128256, 4096), (8, 28672), (8, 8):
         assert (configs.most_rows(n, k) + 127) * max(n, k) + 128 < 2**31
-        assert configs.most_rows(n, k) / 64 < 2**16
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")

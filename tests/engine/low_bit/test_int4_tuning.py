@@ -12,11 +12,12 @@ from low_bit.int4_sweep import is_right, random_layer
 from vllm_gemlite.gemm import device, timing
 from vllm_gemlite.gemm.deadline import Deadline
 from vllm_gemlite.gemm.int4 import configs, counters, launch, op, self_check
-from vllm_gemlite.gemm.int4.configs import Int4Problem
+from vllm_gemlite.gemm.int4.configs import Int4Config, Int4Problem
 from vllm_gemlite.gemm.int4.tuning import Int4Tuner
 from vllm_gemlite.gemm.tuning_cache import TuningCache
 
-PROBLEM = Int4Problem(torch.float16, 24, 256, 128, "integer")
+PROBLEM = Int4Problem(torch.float16, 24, 1024, 128, "integer")
+CLOSE_CALL = [Int4Config(16), Int4Config(16, n=64)]
 WHERE = torch.device(DEVICE)
 REAL = launch.multiply
 
@@ -39,6 +40,10 @@ def choose(fault=REAL, rows=16, gpu=None, **options):
         return tuner.choose(self_check.Sample(PROBLEM, WHERE), rows), tuner
 
 
+def default():
+    return configs.defaults(16, PROBLEM, device.current())[0]
+
+
 def swapped_words(x, weights, *rest):
     words = weights.words.clone()
     words[0, 0, :2] = weights.words[0, 0, :2].flip(0)
@@ -56,7 +61,7 @@ def dirty_counters(x, *rest):
 
 def only_when_k_is_whole(x, weights, bias, config, gpu):
     output = REAL(x, weights, bias, config, gpu)
-    return output * 2 if config.programs_per_sm == 0 else output
+    return output * 2 if config.grid(len(x), PROBLEM, gpu).parts == 1 else output
 
 
 def does_not_compile(*_):
@@ -105,7 +110,7 @@ def test_the_check_finds_a_planted_fault_and_leaves_nothing_behind(fault, messag
     (found,) = tuner.faults
     assert found.startswith(PROBLEM.name)
     assert message in found
-    assert choose()[0] == configs.default(16, device.current())
+    assert choose()[0] == default()
 
 
 def test_a_search_survives_variants_that_do_not_compile():
@@ -114,7 +119,7 @@ def test_a_search_survives_variants_that_do_not_compile():
         mock.patch.object(timing, "time_with_cuda_graph", does_not_compile),
     ):
         config, tuner = choose(mode="max")
-    assert config == configs.default(16, device.current())
+    assert config == default()
     assert set(tuner.faults) == {f"{PROBLEM.name}: PassManager::run failed"}
 
 
@@ -143,7 +148,7 @@ def test_the_check_leaves_the_global_generator_alone():
 @pytest.mark.usefixtures("one_round")
 def test_outside_an_engine_torch_stands_in_for_a_faulty_kernel_with_one_warning():
     weights, weight = random_layer(PROBLEM)
-    x, bias = torch.randn(3, 256, device=DEVICE).half(), torch.randn(24, device=DEVICE).half()
+    x, bias = torch.randn(3, PROBLEM.k, device=DEVICE).half(), torch.randn(24, device=DEVICE).half()
     with (
         mock.patch.object(launch, "multiply", swapped_words),
         mock.patch.object(op.logger, "warning") as warning,
@@ -165,6 +170,39 @@ def test_pdl_is_used_only_when_asked_for_from_sm_90_and_if_it_passes():
 
 
 @pytest.mark.usefixtures("one_round")
+def test_fast_times_a_close_call_once_and_a_search_replaces_its_result(tmp_path):
+    def clock(layer, _copies):
+        config = layer.keywords["config"]
+        return 1 if config.warps == 8 else 2 if config.n == 64 else 3
+
+    def how(mode):
+        config, tuner = choose(mode=mode, cache=TuningCache(tmp_path, device.current()))
+        return config, *tuner.sources, tuner.benchmarks
+
+    with (
+        mock.patch.object(configs, "defaults", return_value=CLOSE_CALL),
+        mock.patch.object(self_check.Sample, "check"),
+        mock.patch.object(timing, "time_with_cuda_graph", clock),
+    ):
+        assert how("fast") == (CLOSE_CALL[1], "tuned", 2)
+        assert how("fast") == (CLOSE_CALL[1], "saved", 0)
+        assert how("off") == (CLOSE_CALL[0], "default", 0)
+        searched, source, _ = how("max")
+        assert (searched.warps, source) == (8, "tuned")
+        assert how("fast") == (searched, "saved", 0)
+
+
+def test_a_close_call_that_there_is_no_memory_to_time_takes_the_first():
+    with (
+        mock.patch.object(configs, "defaults", return_value=CLOSE_CALL),
+        mock.patch.object(self_check.Sample, "check"),
+        mock.patch.object(timing, "time_with_cuda_graph", side_effect=torch.OutOfMemoryError),
+    ):
+        config, tuner = choose(mode="fast")
+    assert (config, tuner.faults) == (CLOSE_CALL[0], [])
+
+
+@pytest.mark.usefixtures("one_round")
 def test_max_saves_the_quickest_variant_and_fast_uses_it_while_it_passes(tmp_path):
     def clock(layer, _copies):
         return 1 if layer.keywords["config"].warps == 8 else 2
@@ -173,7 +211,10 @@ def test_max_saves_the_quickest_variant_and_fast_uses_it_while_it_passes(tmp_pat
         config, tuner = choose(fault, mode=mode, cache=TuningCache(tmp_path, device.current()))
         return config.warps, *tuner.sources, bool(tuner.benchmarks), len(tuner.faults)
 
-    with mock.patch.object(timing, "time_with_cuda_graph", clock):
+    with (
+        mock.patch.object(configs, "defaults", return_value=CLOSE_CALL[:1]),
+        mock.patch.object(timing, "time_with_cuda_graph", clock),
+    ):
         assert how("fast") == (4, "default", False, 0)
         assert how("max") == (8, "tuned", True, 0)
         assert how("max") == how("fast") == (8, "saved", False, 0)

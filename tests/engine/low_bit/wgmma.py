@@ -44,9 +44,9 @@ def int4_tiles(extent, dtype, zeros, group, pdl=False):
     gpu, problem = device.current(), Int4Problem(getattr(torch, dtype), 256, 512, group, zeros)
     weights = self_check.random_weights(problem, torch.Generator())
     for rows in int4_configs.BUCKETS:
-        variants = int4_configs.variants(rows, problem.n, gpu)
+        variants = int4_configs.variants(rows, problem, gpu)
         x = torch.empty(rows, problem.k, dtype=problem.dtype)
-        for config in variants if extent == "all" else variants[:1]:
+        for config in variants if extent == "all" else int4_configs.tiles(rows, gpu):
             if config.wgmma:
                 with contextlib.suppress(triton.OutOfResources):
                     int4_launch.multiply(x, weights, None, replace(config, pdl=pdl), gpu)

@@ -1,7 +1,8 @@
 """The int4 kernel's layout of 4-bit weights, which serves every batch size.
 
 A thread loads 16 bytes and finds in them just the codes that the tensor core wants from that
-thread, so weights go from memory to the multiplication with no exchange between threads.
+thread, so weights go from memory to the multiplication with no exchange between threads. Its two
+outputs are neighbours, so their scales are one word too.
 """
 
 from typing import Literal, NamedTuple
@@ -17,15 +18,15 @@ WHOLE_ROW = -1
 PADDING = 128
 """N and K are padded to a multiple of this, so that no load of weights needs a mask."""
 SYMMETRIC_ZERO = 8
-UNITS = {torch.float16: 2.0**-9, torch.bfloat16: 2.0**-6}
-"""What the kernel turns a code of 1 into. It divides each scale by this."""
+_SCALE_LIMITS = {torch.float16: 2.0**7, torch.bfloat16: 2.0**27}
+"""The kernel multiplies scales by powers of two. From these sizes on, they would overflow."""
 
 Zeros = Literal["symmetric", "integer", "float"]
 
-# N is (block, nibble, lane group) and K is (slab, word, byte, lane, half). In memory they are
+# N is (block, lane group, nibble) and K is (slab, word, byte, lane, half). In memory they are
 # slab, block, lane group, lane, word, and within a word half, byte, nibble.
-_TO_MEMORY = (3, 0, 2, 6, 4, 7, 5, 1)
-_FROM_MEMORY = (1, 7, 2, 0, 4, 6, 3, 5)
+_TO_MEMORY = (3, 0, 1, 6, 4, 7, 5, 2)
+_FROM_MEMORY = (1, 2, 7, 0, 4, 6, 3, 5)
 
 
 class Int4Weights(NamedTuple):
@@ -61,8 +62,7 @@ def can_hold(operands: Operands) -> bool:
     zeros, scales = operands.zeros, operands.scales
     if zeros is not None and zeros.dim() == 0 and zeros != SYMMETRIC_ZERO:
         return False
-    # In float16, a scale of 128 or more overflows.
-    return not (scales / UNITS[scales.dtype]).isinf().any()
+    return not (scales.abs() >= _SCALE_LIMITS[scales.dtype]).any()
 
 
 def repack(operands: Operands, zeros_kind: Zeros) -> Int4Weights:
@@ -73,7 +73,7 @@ def repack(operands: Operands, zeros_kind: Zeros) -> Int4Weights:
     for rows in slicing.spans(n, k, slicing.weights_per_slice(n * k), 16):
         codes = packing.unpack(operands.weight.T[rows], 4)
         codes = pad(codes, (0, more_k, 0, -len(codes) % 16))
-        in_order = codes.view(len(codes) // 16, 2, 8, -1, 4, 2, 4, 2).permute(_TO_MEMORY)
+        in_order = codes.view(len(codes) // 16, 8, 2, -1, 4, 2, 4, 2).permute(_TO_MEMORY)
         words[:, rows.start // 16 : -(-rows.stop // 16)] = packing.pack(in_order.flatten(2), 4)
 
     def padded(values: torch.Tensor) -> torch.Tensor:

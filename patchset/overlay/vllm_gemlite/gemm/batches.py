@@ -17,22 +17,32 @@ def multiply_any_shape(
     multiply: Callable[[torch.Tensor], torch.Tensor],
 ) -> torch.Tensor:
     """Apply `multiply`, which wants a contiguous, aligned matrix of 1 to `most_rows` rows."""
-    if x.shape[-1] != k:
-        raise ValueError(f"The layer has {k} input features, not {x.shape[-1]}.")
+    shape = x.shape
+    if shape[-1] != k:
+        raise ValueError(f"The layer has {k} input features, not {shape[-1]}.")
+    if len(shape) == 2 and 0 < shape[0] <= most_rows:  # Each view would cost microseconds.
+        return multiply(_dense(x))
     if x.numel() == 0:
-        return x.new_empty(*x.shape[:-1], n)
+        return x.new_empty(*shape[:-1], n)
     matrix = x.reshape(-1, k)
     if len(matrix) <= most_rows:
         output = multiply(_dense(matrix))
     else:
         parts = matrix.tensor_split(math.ceil(len(matrix) / most_rows))
         output = torch.cat([multiply(_dense(part)) for part in parts])
-    return output.view(*x.shape[:-1], n)
+    return output.view(*shape[:-1], n)
 
 
 def bucket_index(buckets: Sequence[int], rows: int) -> int:
     """The place of the first bucket that holds so many rows, or of the last."""
     return min(bisect.bisect_left(buckets, rows), len(buckets) - 1)
+
+
+def aligned(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor if it is contiguous and aligned, or else a copy that is."""
+    if tensor.data_ptr() % _ALIGNMENT or not tensor.is_contiguous():
+        return tensor.clone(memory_format=torch.contiguous_format)
+    return tensor
 
 
 def _dense(x: torch.Tensor) -> torch.Tensor:

@@ -6,6 +6,7 @@ a CUDA graph, since a graph can be replayed on any stream.
 """
 
 import threading
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -23,7 +24,7 @@ class _DeviceCounters:
     """Zeros that no graph has yet. Making them within a capture would add a launch to the graph."""
 
 
-_devices: dict[torch.device, _DeviceCounters] = {}
+_devices: defaultdict[torch.device, _DeviceCounters] = defaultdict(_DeviceCounters)
 _captured: dict[int, torch.Tensor] = {}
 """A tensor in each storage that graphs point into. Nothing tells us when a graph is gone."""
 _lock = threading.Lock()
@@ -32,15 +33,16 @@ _lock = threading.Lock()
 def take(count: int, device: torch.device) -> torch.Tensor:
     """At least `count` zeros, for one launch on the current stream."""
     with _lock:
-        own = _devices.setdefault(device, _DeviceCounters())
+        pool = _devices[device]
         if is_capturing(device):
-            return _take_from_reserve(own, count, device)
-        if own.reserve is None or len(own.reserve) < _RESERVE // 2:
-            own.reserve = _zeros(_RESERVE, device)
+            return _take_from_reserve(pool, count, device)
+        if pool.reserve is None or pool.reserve.numel() < _RESERVE // 2:
+            pool.reserve = _zeros(_RESERVE, device)
         stream = current_stream(device)
-        if stream not in own.by_stream or len(own.by_stream[stream]) < count:
-            own.by_stream[stream] = _zeros(count, device)
-        return own.by_stream[stream]
+        zeros = pool.by_stream.get(stream)
+        if zeros is None or zeros.numel() < count:
+            zeros = pool.by_stream[stream] = _zeros(count, device)
+        return zeros
 
 
 def reset() -> None:
@@ -58,15 +60,15 @@ def short_lived_graphs() -> Iterator[None]:
     """Take back the counters of the graphs captured within, which must be gone by the end."""
     with _lock:
         captured = dict(_captured)
-        reserves = {device: own.reserve for device, own in _devices.items()}
+        reserves = {device: pool.reserve for device, pool in _devices.items()}
     try:
         yield
     finally:
         with _lock:
             for address in _captured.keys() - captured.keys():
                 del _captured[address]
-            for device, own in _devices.items():
-                own.reserve = reserves.get(device)
+            for device, pool in _devices.items():
+                pool.reserve = reserves.get(device)
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -74,13 +76,18 @@ def is_capturing(device: torch.device) -> bool:
 
 
 def current_stream(device: torch.device) -> int:
-    return torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
+    """The stream's handle, as Triton gets it. Making a `torch.cuda.Stream` is slow."""
+    if device.type != "cuda":
+        return 0
+    if device.index is None:
+        return torch.cuda.current_stream().cuda_stream
+    return torch._C._cuda_getCurrentRawStream(device.index)
 
 
-def _take_from_reserve(own: _DeviceCounters, count: int, device: torch.device) -> torch.Tensor:
-    if own.reserve is None or len(own.reserve) < count:
+def _take_from_reserve(pool: _DeviceCounters, count: int, device: torch.device) -> torch.Tensor:
+    if pool.reserve is None or len(pool.reserve) < count:
         return _zeros(count, device)  # The graph owns these, and zeroes them in every replay.
-    taken, own.reserve = own.reserve[:count], own.reserve[count:]
+    taken, pool.reserve = pool.reserve[:count], pool.reserve[count:]
     _captured[taken.untyped_storage().data_ptr()] = taken
     return taken
 

@@ -2,24 +2,39 @@
 
 import logging
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 
 from vllm_gemlite.formats.int4 import Int4Weights
 from vllm_gemlite.gemm import batches, device
 from vllm_gemlite.gemm.device import Gpu
-from vllm_gemlite.gemm.int4 import configs, counters, launch, self_check
+from vllm_gemlite.gemm.int4 import configs, counters, self_check
 from vllm_gemlite.gemm.int4.configs import BUCKETS, Int4Config, Int4Problem
+from vllm_gemlite.gemm.int4.launch import Launch
 from vllm_gemlite.gemm.int4.tuning import Int4Tuner
 
 logger = logging.getLogger(f"vllm.{__name__}")
 
+_MOST_LAUNCHES = 1024
+"""How many a plan keeps. Prefill brings batches of every size."""
 
-class Plan(NamedTuple):
-    gpu: Gpu
-    configs: list[Int4Config]
-    """One for each bucket."""
+
+class Plan:
+    """How the layers of one problem are run."""
+
+    def __init__(self, problem: Int4Problem, gpu: Gpu, by_bucket: list[Int4Config]) -> None:
+        self.problem, self.gpu, self.configs = problem, gpu, by_bucket
+        self._launches: dict[tuple[int, torch.device], Launch] = {}
+
+    def launch_for(self, rows: int, where: torch.device) -> Launch:
+        launch = self._launches.get((rows, where))
+        if launch is None:
+            if len(self._launches) >= _MOST_LAUNCHES:
+                self._launches.clear()
+            config = self.configs[batches.bucket_index(BUCKETS, rows)]
+            launch = Launch(self.problem, rows, config, self.gpu, where)
+            self._launches[rows, where] = launch
+        return launch
 
 
 plans: dict[Int4Problem, Plan | None] = {}
@@ -41,13 +56,13 @@ def prepare(
             return False
         chosen.append(config)
         step()
-    plans[problem] = Plan(tuner.gpu, chosen)
+    plans[problem] = Plan(problem, tuner.gpu, chosen)
     return True
 
 
 def linear(x: torch.Tensor, weights: Int4Weights, bias: torch.Tensor | None = None) -> torch.Tensor:
     """`x @ weights + bias`, for an `x` of any shape whose last dimension is K."""
-    output: torch.Tensor = torch.ops.vllm_gemlite.int4_linear(x, bias, *weights)
+    output: torch.Tensor = torch.ops.vllm_gemlite.int4_linear.default(x, bias, *weights)
     return output
 
 
@@ -57,7 +72,7 @@ def run(x: torch.Tensor, weights: Int4Weights, bias: torch.Tensor | None = None)
     if x.dtype != problem.dtype:
         raise ValueError(f"The layer takes {problem.dtype}, not {x.dtype}.")
     if bias is not None:
-        bias = bias.to(x.dtype).expand(problem.n).contiguous()
+        bias = _as_vector(bias, problem)
 
     def multiply(matrix: torch.Tensor) -> torch.Tensor:
         if problem not in plans:
@@ -66,11 +81,16 @@ def run(x: torch.Tensor, weights: Int4Weights, bias: torch.Tensor | None = None)
         if plan is None:
             product = self_check.reference(matrix, weights)
             return (product if bias is None else product + bias).to(x.dtype)
-        config = plan.configs[batches.bucket_index(BUCKETS, len(matrix))]
-        return launch.multiply(matrix, weights, bias, config, plan.gpu)
+        return plan.launch_for(matrix.shape[0], x.device)(matrix, weights, bias)
 
     most_rows = configs.most_rows(problem.n, problem.k)
     return batches.multiply_any_shape(x, problem.n, problem.k, most_rows, multiply)
+
+
+def _as_vector(bias: torch.Tensor, problem: Int4Problem) -> torch.Tensor:
+    if bias.dtype == problem.dtype and bias.shape == (problem.n,) and bias.is_contiguous():
+        return bias
+    return bias.to(problem.dtype).expand(problem.n).contiguous()
 
 
 def _prepare_untuned(problem: Int4Problem, where: torch.device) -> None:

@@ -4,6 +4,7 @@ import functools
 import hashlib
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
@@ -17,10 +18,13 @@ from vllm_gemlite.gemm.int4.configs import Int4Config, Int4Problem
 from vllm_gemlite.gemm.int4.self_check import Sample
 from vllm_gemlite.gemm.tuning_cache import Mode, TuningCache
 
+_ACCEPTED: dict[Mode, list[Mode]] = {"off": [], "fast": ["max", "fast"], "max": ["max"]}
+"""The modes whose saved results each mode takes, the best first."""
+
 
 @dataclass
 class Int4Tuner:
-    """Only the mode "max" measures. "fast" uses what that saved, and "off" the defaults."""
+    """The mode "off" goes by estimates, "fast" times the close calls, and "max" searches."""
 
     gpu: Gpu
     mode: Mode = "off"
@@ -35,16 +39,19 @@ class Int4Tuner:
 
     def choose(self, sample: Sample, rows: int) -> Int4Config | None:
         """The best config for the bucket `rows` that passes its check, or None."""
-        problem = Int4Problem.of(sample.weights)
+        problem, failed = Int4Problem.of(sample.weights), set()
         for source, config in self._candidates(sample, rows):
-            for each in self._with_and_without_pdl(config):
-                if fault := self.find_fault(sample, each, rows):
+            for attempt in self._with_and_without_pdl(config):
+                if attempt in failed:
+                    continue
+                if fault := self.find_fault(sample, attempt, rows):
                     self.faults.append(f"{problem.name}: {fault}")
+                    failed.add(attempt)
                     continue
                 if source == "tuned" and self.cache and not self.deadline.was_missed:
-                    self.cache.save(_name(problem, rows), asdict(config))
+                    self.cache.save(_name(problem, rows, self.mode), asdict(config))
                 self.sources[source] += 1
-                return each
+                return attempt
         return None
 
     def time(self, sample: Sample, rows: int, choices: list[Int4Config]) -> dict[Int4Config, float]:
@@ -75,17 +82,24 @@ class Int4Tuner:
 
     def _candidates(self, sample: Sample, rows: int) -> Iterator[tuple[str, Int4Config]]:
         """The best first. Each is worked out only when those before it have failed."""
-        variants = configs.variants(rows, sample.weights.n, self.gpu)
-        if self.mode != "off" and self.cache:
-            saved = self.cache.load(_name(Int4Problem.of(sample.weights), rows))
-            yield from (("saved", config) for config in variants if asdict(config) == saved)
-        # The default is checked first, so that a kernel that is faulty throughout is not timed.
-        if self.mode == "max" and not self.find_fault(sample, variants[0], rows):
-            n, k = sample.weights.n, sample.weights.k
-            times = self.time(sample, rows, configs.distinct(variants, rows, n, k, self.gpu))
-            if times:
-                yield "tuned", min(times, key=times.__getitem__)
-        yield "default", variants[0]
+        problem = Int4Problem.of(sample.weights)
+        defaults = configs.defaults(rows, problem, self.gpu)
+        variants = configs.variants(rows, problem, self.gpu)
+        if self.cache:
+            for mode in _ACCEPTED[self.mode]:
+                saved = self.cache.load(_name(problem, rows, mode))
+                yield from (("saved", config) for config in variants if asdict(config) == saved)
+        times = {}
+        # The default is checked first, so that a kernel that is faulty throughout is not searched.
+        if self.mode == "max" and not self.find_fault(sample, defaults[0], rows):
+            times = self.time(sample, rows, configs.distinct(variants, rows, problem, self.gpu))
+        elif self.mode == "fast" and len(defaults) > 1:
+            # Timing takes copies of the layer, and a close call is not worth a failed start.
+            with suppress(torch.OutOfMemoryError):
+                times = self.time(sample, rows, defaults)
+        if times:
+            yield "tuned", min(times, key=times.__getitem__)
+        yield "default", defaults[0]
 
     def _with_and_without_pdl(self, config: Int4Config) -> list[Int4Config]:
         if self.pdl and self.gpu.capability >= 90:
@@ -94,11 +108,15 @@ class Int4Tuner:
 
     def find_fault(self, sample: Sample, config: Int4Config, bucket: int) -> str | None:
         """What is wrong with the config, or None. It is run with K split, and with K whole."""
+        problem = Int4Problem.of(sample.weights)
         rows = min(bucket - 1, config.m + 3, self_check.MOST_ROWS)
-        choices, weights = [config, replace(config, programs_per_sm=0)], sample.weights
+        # With one SM too few, one tile is split and the others are whole.
+        too_few = max(config.tiling(rows, problem).tiles - 1, 1)
+        mixed, smaller_gpu = replace(config, programs_per_sm=1), replace(self.gpu, sm_count=too_few)
         try:
-            for each in configs.distinct(choices, rows, weights.n, weights.k, self.gpu):
-                sample.check(self._bound(sample, each), rows)
+            sample.check(_bound(sample, config, self.gpu), rows)
+            if mixed.grid(rows, problem, smaller_gpu) != config.grid(rows, problem, self.gpu):
+                sample.check(_bound(sample, mixed, smaller_gpu), rows)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # Triton has many kinds, from each stage of its compiler.
@@ -106,12 +124,13 @@ class Int4Tuner:
             return faults.describe(error)
         return None
 
-    def _bound(self, sample: Sample, config: Int4Config) -> self_check.Multiply:
-        return lambda x, bias: launch.multiply(x, sample.weights, bias, config, self.gpu)
+
+def _bound(sample: Sample, config: Int4Config, gpu: Gpu) -> self_check.Multiply:
+    return lambda x, bias: launch.multiply(x, sample.weights, bias, config, gpu)
 
 
-def _name(problem: Int4Problem, rows: int) -> str:
-    return f"int4-{_kernel_digest()}/{problem.name}-m{rows}-max"
+def _name(problem: Int4Problem, rows: int, mode: Mode) -> str:
+    return f"int4-{_kernel_digest()}/{problem.name}-m{rows}-{mode}"
 
 
 @functools.cache
