@@ -154,10 +154,15 @@ def int4_matmul(
         _execute("griddepcontrol.launch_dependents; // $0")
     if not WGMMA:
         total = tl.sum(total, 0)
-    if SCALE_AFTER or FUSED:
-        total *= 1 / UNIT
     total = total.reshape(SLICES, BN // 16, 2, 8, BM).permute(4, 1, 3, 2, 0)
     total = _add_slices(total.reshape(BM, BN, SLICES))
+
+    if SCALE_AFTER or FUSED:
+        total *= 1 / UNIT
+    columns, width = n_tile * BN + tl.arange(0, BN), tl.cdiv(n, 8) * 8
+    # The first part takes the bias. Added last, it would spill the tallest tile's registers.
+    bias = tl.load(bias_ptr + columns, (columns < n) & (has_bias != 0) & (part == 0), 0.0)
+    total += bias.to(tl.float32)[None, :]
 
     is_last = True
     if tile < split_tiles:
@@ -166,9 +171,6 @@ def int4_matmul(
             total, partials_ptr, counters_ptr + tile, part, parts, m - m_tile * BM, WARPS, SLICES
         )
     if is_last:
-        columns, width = n_tile * BN + tl.arange(0, BN), tl.cdiv(n, 8) * 8
-        bias = tl.load(bias_ptr + columns, (columns < n) & (has_bias != 0), 0.0)
-        total += bias.to(tl.float32)[None, :]
         in_out = (rows < m)[:, None] & (columns < width)[None, :]
         tl.store(out_ptr + rows[:, None] * width + columns[None, :], total.to(T), in_out)
 
@@ -279,11 +281,14 @@ def _dot_by_warp(weights, x, total, WARPS: tl.constexpr):
 @triton.jit
 def _add_slices(total):
     """The sum over the last dimension. `tl.sum` would pass through shared memory many times."""
+    BM: tl.constexpr = total.shape[0]
+    BN: tl.constexpr = total.shape[1]
     if total.shape[2] == 1:
-        return total.reshape(total.shape[0], total.shape[1])
+        added = total.reshape(BM, BN)
     else:
-        even, odd = total.reshape(total.shape[0], total.shape[1], total.shape[2] // 2, 2).split()
-        return _add_slices(even + odd)
+        even, odd = total.reshape(BM, BN, total.shape[2] // 2, 2).split()
+        added = _add_slices(even + odd)
+    return added
 
 
 @triton.jit
