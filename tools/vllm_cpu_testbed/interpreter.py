@@ -47,12 +47,19 @@ class _Compiled:
 @functools.cache
 def adapt() -> None:
     small_floats.install()
+    _round_constants()
     inline_ptx.install()
     _count_loops_with_tensors()
     _watch_launches()
     _skip_benchmarks()
     _skip_idle_work()
     _pretend_to_compile()
+
+
+def _round_constants() -> None:
+    """Triton's compiler keeps six decimals of a bfloat16 constant, so a tiny one becomes 0."""
+    exact = Builder.get_bf16
+    Builder.get_bf16 = lambda builder, value: exact(builder, round(value, 6))
 
 
 def _pretend_to_compile() -> None:

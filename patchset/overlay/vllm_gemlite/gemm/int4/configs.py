@@ -155,11 +155,13 @@ def _estimate(config: Int4Config, rows: int, problem: Int4Problem, gpu: Gpu) -> 
     tiling, grid = config.tiling(rows, problem), config.grid(rows, problem, gpu)
     whole = grids.ceil_div(tiling.tiles - grid.split_tiles, gpu.sm_count)
     partial = grids.ceil_div(grid.split_tiles * grid.parts, gpu.sm_count)
-    depth = (whole * tiling.steps + partial * grid.steps) * config.k
+    steps = whole * tiling.steps + partial * grid.steps
+    if whole:  # A program that is left alone does not make up for the others.
+        steps = max(steps, config.programs_per_sm * tiling.steps)
     height = min(rows, config.m)
     # However evenly the work is spread, it goes no faster than memory delivers the weights.
     from_memory = 1.25 * problem.n * problem.k / 2 / gpu.sm_count
-    cost = max(depth * (config.n / 2 + height), from_memory)
+    cost = max(steps * config.k * (config.n / 2 + height), from_memory)
     cost += _WAIT_BYTES * grids.ceil_div(whole + partial, config.programs_per_sm)
     if grid.split_tiles == tiling.tiles:  # No other work hides the adding up.
         cost += _WAIT_BYTES + grid.parts * height * config.n * 2

@@ -118,7 +118,8 @@ def int4_matmul(
         scales = _load_pairs(scales_ptr, places, in_runs, T)
 
         if ZEROS == "symmetric":
-            offsets = tl.full([1, 1, 1], -8 * UNIT, T)
+            # Triton keeps only six decimals of a constant that is written in bfloat16.
+            offsets = tl.full([1, 1, 1], -8 * UNIT, tl.float32).to(T)
         elif ZEROS == "integer":
             packed = tl.load(zeros_ptr + (places >> 2), in_runs, 0) >> (pairs % 4 * 8)
             zeros = _by_output(packed & 15, packed >> 4 & 15, T)
