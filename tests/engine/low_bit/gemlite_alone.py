@@ -80,4 +80,5 @@ def multiply(gemlite, kernel, x, format, operands):
         settings["meta_scale"] = operands.weight_scale * tensor_scale
     zeros = operands.weight if operands.zeros is None else operands.zeros
     tensors = quantized.values, operands.weight, operands.scales, zeros, quantized.scales
-    return entry(gemlite, kernel).forward(*tensors, **settings)
+    output = entry(gemlite, kernel).forward(*tensors, **settings)
+    return output if quantized.row_scales is None else output * quantized.row_scales

@@ -78,6 +78,9 @@ def dequantize(format, operands):
 
 def quantize_activations(x, kind, scale=None, nudge=1.0):
     """What the kernels multiply by. Each value is times `nudge` just before it is rounded."""
+    if kind == "nvfp4" and scale is None:
+        sizes = x.abs().amax(-1, keepdim=True).clamp(min=torch.finfo(x.dtype).tiny)
+        return quantize_activations(x / sizes, kind, 1 / (6 * 448), nudge) * sizes
     x = x.double()
 
     def largest(group):
@@ -97,7 +100,6 @@ def quantize_activations(x, kind, scale=None, nudge=1.0):
     if kind == "a16":
         return x
     if kind == "nvfp4":
-        scale = x.abs().max() / (6 * 448) if scale is None else scale
         rounding, step = fp4, fp8(largest(16) / 6 / scale) * scale
     elif kind.startswith("mx"):
         rounding, top = (fp4, 6) if kind == "mxfp4" else (fp8, 448)

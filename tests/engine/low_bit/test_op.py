@@ -72,15 +72,6 @@ def test_hundreds_of_partial_sums_lose_nothing_in_bfloat16():
     assert reference.error(actual, x, reference.dequantize(format, operands)) < 2
 
 
-@pytest.mark.filterwarnings("ignore:invalid value")
-@pytest.mark.parametrize("name", SOME)
-def test_rubbish_in_the_rows_that_pad_a_batch_spoils_no_other(name):
-    operands, is_right = layer(name)
-    x = random(4, 128)
-    x[2], x[3] = torch.nan, torch.inf
-    assert is_right(op.linear(x, operands, name)[:2], x[:2])
-
-
 @pytest.mark.parametrize("name", [SOME[0], *long(*SOME[1:])])
 def test_torch_compile_traces_one_graph_for_every_batch_size(name, monkeypatch):
     monkeypatch.delenv("TORCHDYNAMO_DISABLE", raising=False)

@@ -1,4 +1,8 @@
-"""Quantize activations with gemlite's kernels, each with a fixed tile."""
+"""Quantize activations with gemlite's kernels, each with a fixed tile.
+
+No scale is taken over several rows. They belong to different requests, and those that pad a CUDA
+graph's batch hold anything.
+"""
 
 from __future__ import annotations
 
@@ -31,6 +35,8 @@ class Quantized(NamedTuple):
     values: torch.Tensor
     scales: torch.Tensor | None = None
     tensor_scale: torch.Tensor | None = None
+    row_scales: torch.Tensor | None = None
+    """What each row of the product must be multiplied by, since the kernel cannot do it."""
 
 
 def quantize(x: torch.Tensor, kind: str, scale: torch.Tensor | None) -> Quantized:
@@ -46,13 +52,19 @@ def quantize(x: torch.Tensor, kind: str, scale: torch.Tensor | None) -> Quantize
         values = (x.float() / scale).clamp_(-FP8_MAX, FP8_MAX).to(FP8)
         return Quantized(values, scale.reshape(1, 1).repeat(len(x), 1))
     if kind == "nvfp4":
-        if scale is None:
-            # Rows that pad a CUDA graph's batch hold anything, and must not spoil the others.
-            largest = x.abs().nan_to_num_(0, 0).amax().float()
-            scale = largest.clamp_(min=1e-6) / (FP8_MAX * FP4_MAX)
-        values, scales, _ = _run(kind, x, 1 / scale)
-        return Quantized(values, scales, scale)
+        return _nvfp4(x, scale)
     return Quantized(*_run(kind, x))
+
+
+def _nvfp4(x: torch.Tensor, scale: torch.Tensor | None) -> Quantized:
+    """The kernels take one scale for the tensor. If none is calibrated, rows are normalized."""
+    row_scales = None
+    if scale is None:
+        row_scales = torch.linalg.vector_norm(x, torch.inf, dim=1, keepdim=True)
+        x = x / row_scales.clamp_(min=torch.finfo(x.dtype).tiny)
+        scale = x.new_full((), 1 / (FP8_MAX * FP4_MAX), dtype=torch.float32)
+    values, scales, _ = _run("nvfp4", x, 1 / scale)
+    return Quantized(values, scales, scale, row_scales)
 
 
 def _run(name: str, *args: torch.Tensor | torch.dtype) -> _Tensors:

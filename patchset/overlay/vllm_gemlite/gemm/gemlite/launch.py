@@ -42,6 +42,8 @@ def multiply(
     tensors = quantized.values, operands.weight, operands.scales, zeros, quantized.scales
     with api.fixed_config(tuner, chosen):
         output = forward(*tensors, **arguments, meta_scale=factor)
+    if quantized.row_scales is not None:
+        output.mul_(quantized.row_scales)
     return output.to(x.dtype)
 
 
