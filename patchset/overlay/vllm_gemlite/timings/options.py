@@ -23,7 +23,7 @@ logger = init_logger(f"vllm.{__name__}")
 
 @runtime_checkable
 class _Switched(Protocol):
-    """A handler in which one of our patches declares the switch."""
+    """A handler or engine in which one of our patches declares the switch."""
 
     enable_timings: bool | None
 
@@ -37,14 +37,15 @@ def sends_timings(options: Handler | BaseFrontendArgs) -> bool:
 
 
 def apply_timings_option(state: State, args: Namespace) -> None:
-    """Turn `timings` on or off in each of the application's handlers."""
+    """Turn `timings` on or off in each of the application's handlers, and in its engine."""
     # Not at the top: the command line's parser imports this module, and needs no handler.
     from vllm.entrypoints.serve.engine.serving import BaseServing
+    from vllm.v1.engine.async_llm import AsyncLLM
 
     enabled = sends_timings(_frontend_args(args))
     for name in state:
         value = state[name]
-        if isinstance(value, BaseServing) and isinstance(value, _Switched):
+        if isinstance(value, BaseServing | AsyncLLM) and isinstance(value, _Switched):
             value.enable_timings = enabled
 
 
