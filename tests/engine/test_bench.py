@@ -109,7 +109,7 @@ def test_the_whole_command_on_vllms_real_layers(tmp_path, capsys, as_json):
     ]
     for kernel in report.OURS, report.GEMLITES_KERNELS:
         rows = [each["rows"] for each in document["totals"] if each["kernel"] == kernel]
-        assert rows == [1, 4, 16, 64, 256]
+        assert rows == [1, 4, 16, 64, 256, 2048]
     accounted = {each["kernel"] for each in document["totals"] + document["left_out"]}
     assert accounted == set(contenders)
 
@@ -128,12 +128,12 @@ def test_a_kernel_that_is_wrong_or_fails_is_left_out_and_stops_no_other():
     ]
 
 
-def timed(kernel, shape, few, many):
-    times = [Timing(kernel, "", rows, few if rows <= 16 else many, 100) for rows in race.BATCHES]
-    return Checked(kernel, shape, times)
+def timed(kernel, shape, few, many, prefill=None):
+    times = {1: few, 4: few, 16: few, 64: many, 256: many, 2048: prefill or many}
+    return Checked(kernel, shape, [Timing(kernel, "", r, times[r], 100) for r in race.BATCHES])
 
 
-def test_totals_weigh_each_shape_by_its_layers_and_the_verdict_follows_them():
+def test_totals_weigh_each_shape_by_its_layers():
     common, rare = Shape("common", 1, 1, 10), Shape("rare", 2, 2, 1)
     results = [timed("gemlite", common, 1, 5), timed("gemlite", rare, 10, 10)]
     results += [timed("marlin", common, 2, 6), timed("marlin", rare, 4, 6)]
@@ -144,10 +144,35 @@ def test_totals_weigh_each_shape_by_its_layers_and_the_verdict_follows_them():
         ("marlin", 24, 1),
     ]
     assert "1.20x" in report.table(whole)
-    assert report.verdict(whole) == "Use --linear-backend gemlite: it is the fastest here."
-    results += [timed("machete", common, 3, 3), timed("machete", rare, 3, 3)]
-    assert report.verdict(report.totals(results)) == (
-        "Use --linear-backend gemlite for batches of up to 16 tokens, "
-        "and --linear-backend machete for a busier server."
-    )
+
+
+@pytest.mark.parametrize(
+    ("rivals", "expected"),
+    [
+        ({"marlin": (3, 5, 30)}, "gemlite: it is the fastest here, in decoding and in prefill."),
+        (
+            {"marlin": (3, 5, 16)},
+            "gemlite for decoding. In prefill, marlin is the fastest: "
+            "gemlite takes 1.25 times as long.",
+        ),
+        (
+            {"marlin": (3, 3, 30)},
+            "gemlite for decoding up to 16 tokens a step, and --linear-backend marlin for more. "
+            "In prefill, gemlite is the fastest: marlin takes 1.50 times as long.",
+        ),
+        (
+            {"marlin": (3, 3, 30), "machete": (9, 9, 10)},
+            "gemlite for decoding up to 16 tokens a step, and --linear-backend marlin for more. "
+            "In prefill, machete is the fastest: gemlite takes 2.00 times as long, "
+            "and marlin takes 3.00 times as long.",
+        ),
+    ],
+)
+def test_the_verdict_speaks_of_decoding_and_of_prefill(rivals, expected):
+    times = {"gemlite": (2, 4, 20)} | rivals
+    results = [timed(kernel, Shape("only", 1, 1), *times[kernel]) for kernel in times]
+    assert report.verdict(report.totals(results)) == f"Use --linear-backend {expected}"
+
+
+def test_there_is_no_verdict_without_times():
     assert report.verdict([]).startswith("No backend runs")

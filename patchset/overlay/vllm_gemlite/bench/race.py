@@ -10,7 +10,8 @@ import torch
 from vllm_gemlite.bench.shapes import Scheme, Shape
 from vllm_gemlite.gemm import device, timing
 
-BATCHES = (1, 4, 16, 64, 256)
+PREFILL_ROWS = 2048
+BATCHES = (1, 4, 16, 64, 256, PREFILL_ROWS)
 _TOLERANCE = 0.03
 """Of the error's norm against the output's. A kernel that is set up wrongly is off by about 1."""
 

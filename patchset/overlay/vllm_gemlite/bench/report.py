@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from vllm_gemlite.bench.race import Checked
+from vllm_gemlite.bench.race import PREFILL_ROWS, Checked
 
 OURS = "gemlite"
 GEMLITES_KERNELS = "gemlite --gemlite-kernels gemlite"
@@ -64,14 +64,22 @@ def fastest(whole: Sequence[Total]) -> str | None:
 
 
 def verdict(whole: Sequence[Total]) -> str:
-    """One line on which flag to use."""
-    few = fastest([each for each in whole if each.rows <= FEW_ROWS])
-    many = fastest([each for each in whole if each.rows > FEW_ROWS])
-    if few is None:
+    """One line on which flag to use for decoding, and on what that costs in prefill."""
+    prefill = {total.kernel: total.microseconds for total in whole if total.rows == PREFILL_ROWS}
+    few = fastest([total for total in whole if total.rows <= FEW_ROWS])
+    many = fastest([total for total in whole if FEW_ROWS < total.rows < PREFILL_ROWS])
+    if few is None or many is None:
         return "No backend runs all of these layers on this GPU."
-    if many in (few, None):
-        return f"Use --linear-backend {few}: it is the fastest here."
-    return (
-        f"Use --linear-backend {few} for batches of up to {FEW_ROWS} tokens, "
-        f"and --linear-backend {many} for a busier server."
-    )
+    best = min(prefill, key=prefill.__getitem__)
+    if few == many == best:
+        return f"Use --linear-backend {few}: it is the fastest here, in decoding and in prefill."
+
+    decoding = f"Use --linear-backend {few} for decoding"
+    if many != few:
+        decoding += f" up to {FEW_ROWS} tokens a step, and --linear-backend {many} for more"
+    costs = [
+        f"{kernel} takes {prefill[kernel] / prefill[best]:.2f} times as long"
+        for kernel in dict.fromkeys([few, many])
+        if kernel != best
+    ]
+    return f"{decoding}. In prefill, {best} is the fastest: {', and '.join(costs)}."
