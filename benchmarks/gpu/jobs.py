@@ -42,6 +42,11 @@ class Jobs:
                 self._finish(name, job, OUT_OF_TIME, started)
         return {name for name in commands if self.outcomes[name]["outcome"] == PASSED}
 
+    def fail(self, name: str, reason: str) -> None:
+        """Record a job that cannot start."""
+        (self.folder / f"{name}.log").write_text(f"{reason}\n")
+        self._record(name, FAILED, 0)
+
     def all_passed(self) -> bool:
         return all(each["outcome"] == PASSED for each in self.outcomes.values())
 
@@ -52,7 +57,9 @@ class Jobs:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(job.pid, signal.SIGKILL)
         job.wait()
-        seconds = round(time.monotonic() - started)
+        self._record(name, outcome, round(time.monotonic() - started))
+
+    def _record(self, name: str, outcome: str, seconds: int) -> None:
         self.outcomes[name] = {"outcome": outcome, "seconds": seconds}
         (self.folder / "summary.json").write_text(json.dumps(self.outcomes, indent=1))
         lines = (self.folder / f"{name}.log").read_text(errors="replace").splitlines()

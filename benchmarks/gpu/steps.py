@@ -1,18 +1,21 @@
-"""The GPU bundle's eight minutes, the most valuable step first. No failure stops a later step.
+"""The GPU bundle's nine minutes, the most valuable step first. No failure stops a later step.
 
 What only checks or compiles runs side by side, and fills the caches. What is timed runs alone.
 Each step has a time by which it must end, so one that is quick leaves more for the next.
 
-The arguments go to layer_speed.py. With `--check`, nothing is timed and no engine starts.
-`STEPS` chooses among the steps, and `MINUTES` stretches them all.
+The arguments go to layer_speed.py. With `--check`, nothing is timed.
+`STEPS` chooses among the steps, `MINUTES` stretches them all, and `EXPERTS` has arguments for
+expert_check.py.
 """
 
 import json
 import os
+import shlex
 import signal
 import sys
 import time
 from collections.abc import Callable
+from importlib import metadata
 from pathlib import Path
 
 from jobs import Jobs
@@ -20,24 +23,30 @@ from jobs import Jobs
 OURS, STOCK = "this wheel", ("marlin", "machete", "humming")
 _PYTEST = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "-o", "markers=long", "-m", ""]
 """The tests that are marked as long run too: a GPU makes them short."""
-_ENGINE = {
+_MINUTES = 9
+_PACKAGES = Path(__file__).parent / "packages"
+_VARIANT_ROWS = ("1", "16", "256", "2048", "64")
+# vLLM's torch.compile pipeline needs a later torch than 2.11. Decoding still runs from graphs.
+_DECODE_GRAPHS = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
+_SERVING_ENGINE = {
     "attention_backend": "TRITON_ATTN",
     # Four engines share the GPU, so none may size its cache by the memory that is free.
     "gpu_memory_utilization": 0.2,
     "kv_cache_memory_bytes": 2 << 30,
     "max_num_batched_tokens": 1024,
-    # vLLM's torch.compile pipeline needs a later torch than 2.11. Decoding still runs from graphs.
-    "compilation_config": {
-        "mode": 0,
-        "cudagraph_mode": "FULL_DECODE_ONLY",
-        "decode_cudagraph_capture_request_sizes": [1, 32],
-    },
+    "compilation_config": _DECODE_GRAPHS | {"decode_cudagraph_capture_request_sizes": [1, 32]},
+}
+_EXPERTS_ENGINE = {
+    "attention_backend": "TRITON_ATTN",
+    "compilation_config": _DECODE_GRAPHS | {"decode_cudagraph_capture_request_sizes": [8]},
 }
 _VARIABLES = {
     "DO_NOT_TRACK": "1",
     "GLOO_SOCKET_IFNAME": "lo",
     "HF_HUB_OFFLINE": "1",
     "OMP_NUM_THREADS": "2",
+    # Torch 2.11 was not made for the wheel's Triton, so its compiler stays off.
+    "TORCHDYNAMO_DISABLE": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
@@ -69,22 +78,32 @@ class Steps:
         command = ["layer_speed.py", *self.options, "--out", self.out, "--kernels", *racers]
         self.jobs.run({"layers": command}, seconds)
 
+    def experts(self, seconds: float) -> None:
+        """With enough cores, all the presets of one model start at once."""
+        if not any(_PACKAGES.glob("vllm/_moe_C*")):
+            self.jobs.fail("experts", "Unpack gpu-bundle-experts.tar.gz too.")
+            return
+        command = ["expert_check.py", "--out", self.out, "--options", json.dumps(_EXPERTS_ENGINE)]
+        command += ["--jobs", str(min(len(os.sched_getaffinity(0)), 13))]
+        self.jobs.run({"experts": [*command, *shlex.split(os.environ.get("EXPERTS", ""))]}, seconds)
+
     def variants(self, seconds: float) -> None:
         started, program = time.monotonic(), ["variant_speed.py", *self._shape_options()]
         self.jobs.run(
             {
                 f"check-variants-{rows}": [*program, "--check", "--rows", rows]
-                for rows in ("1", "16", "64", "256")
+                for rows in _VARIANT_ROWS
             },
             seconds / 2 if self.timed else seconds,
         )
         if self.timed:
             left = seconds - (time.monotonic() - started)
-            self.jobs.run({"variants": [*program, "--out", self.out]}, left)
+            command = [*program, "--out", self.out, "--rows", *_VARIANT_ROWS]
+            self.jobs.run({"variants": command}, left)
 
     def engine(self, seconds: float) -> None:
         backends = ["gemlite", *(name for name in STOCK if name not in self.failed)]
-        command = ["serving_speed.py", "--out", self.out, "--options", json.dumps(_ENGINE)]
+        command = ["serving_speed.py", "--out", self.out, "--options", json.dumps(_SERVING_ENGINE)]
         command += [
             "--together",
             str(max(seconds - 40, 1)),
@@ -98,7 +117,7 @@ class Steps:
 
     def gemlite(self, seconds: float) -> None:
         """The tests of gemlite's own kernels."""
-        files = ["test_op", "test_faults", "test_tuning"]
+        files = ["test_op", "test_rows", "test_faults", "test_tuning"]
         commands = {name: [*_PYTEST, f"low_bit/{name}.py"] for name in files}
         commands["test_sweep"] = [
             *_PYTEST,
@@ -120,6 +139,16 @@ class Steps:
         return kept
 
 
+def _triton_note() -> str:
+    version = metadata.version("triton")
+    if (_PACKAGES / "triton").is_dir():
+        return f"Triton {version}, as in the wheel."
+    return (
+        f"Triton {version} is this machine's: its code may differ from the wheel's, and before 3.7 "
+        "it cannot compile NVFP4. Unpack gpu-bundle-triton.tar.xz too."
+    )
+
+
 def main(options: list[str]) -> int:
     out = Path(os.environ["OUT"])
     out.mkdir(parents=True, exist_ok=True)
@@ -127,27 +156,32 @@ def main(options: list[str]) -> int:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # So that the jobs are ended too.
     steps, started = Steps(out, options), time.monotonic()
     schedule: list[tuple[Callable[[float], None], int]] = [
-        (steps.tests, 120),
-        (steps.race, 210),
-        (steps.variants, 300),
-        (steps.engine, 450),
-        (steps.gemlite, 475),
+        (steps.tests, 110),
+        (steps.race, 190),
+        (steps.experts, 340),
+        (steps.variants, 400),
+        (steps.engine, 515),
+        (steps.gemlite, 535),
     ]
     names = [step.__name__ for step, _ in schedule]
     wanted, stretch = (
         os.environ.get("STEPS", "").split() or names,
-        float(os.environ.get("MINUTES", 8)) / 8,
+        float(os.environ.get("MINUTES", _MINUTES)) / _MINUTES,
     )
     if unknown := set(wanted) - set(names):
         print(f"STEPS has {', '.join(unknown)}. It takes {', '.join(names)}.", file=sys.stderr)
         return 2
+    print(_triton_note(), flush=True)
     for step, ends_by in schedule:
         if step.__name__ in wanted:
             step(started + ends_by * stretch - time.monotonic())
-    for name in "layers", "variants", "serving":
+    for name in "layers", "experts", "variants", "serving":
         if name in steps.jobs.outcomes:
             lines = (out / f"{name}.log").read_text(errors="replace").splitlines()
-            print("", *lines[-40:], sep="\n")
+            # Indented lines in the log of experts are the ends of failed engines' logs.
+            if name == "experts":
+                lines = [line for line in lines if not line.startswith(" ")]
+            print("", *lines[-55:], sep="\n")
     return 0 if steps.jobs.all_passed() else 1
 
 
