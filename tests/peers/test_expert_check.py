@@ -1,5 +1,6 @@
 """The GPU's check of experts: its models lose nothing to any preset, and it sees known faults."""
 
+import json
 import re
 import subprocess
 import sys
@@ -111,8 +112,7 @@ def test_rounded_activations_stay_well_within_the_tolerance(tmp_path, name, kind
     from expert_check import TOLERANCES
 
     error = error_of(name, tmp_path, lambda net: round_activations(net, kind, name == "wide"))
-    print(name, kind, error)
-    assert 0.001 < error < 0.8 * TOLERANCES[ROUNDINGS[kind]] or (name, kind) == ("float16", "a16")
+    assert 0 < error < 0.8 * TOLERANCES[ROUNDINGS[kind]]
 
 
 @pytest.mark.parametrize(
@@ -128,5 +128,33 @@ def test_the_known_faults_of_expert_kernels_are_well_beyond_it(tmp_path, name, f
     from expert_check import TOLERANCES
 
     error = error_of(name, tmp_path, lambda network: fault(network.model.layers[0].mlp.experts))
-    print(name, fault, error)
     assert error > 1.25 * TOLERANCES[activations]
+
+
+@pytest.mark.long
+def test_the_command_passes_a_real_engine_and_fails_one_that_does_not_start(tmp_path):
+    command = [sys.executable, BENCHMARKS / "expert_check.py", "--out", tmp_path]
+    command += ["--models", "narrow", "--presets", "a16w4_int4_hqq"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    (outcome,) = json.loads((tmp_path / "experts.json").read_text())
+    assert outcome["passed"]
+    assert "Unquantized" not in outcome["detail"]
+
+    done = subprocess.run([*command, "--options", '{"no_such": 1}'], capture_output=True, text=True)
+    assert done.returncode == 1
+    assert re.search("WRONG: the engine failed.*no_such", done.stdout, re.DOTALL)
+
+
+@pytest.mark.long
+def test_a_real_engine_that_lacks_the_biases_fails(tmp_path):
+    import exact_models
+    import expert_check
+
+    model, folder = exact_models.MODELS["biased"], tmp_path / "biased"
+    right, served = (exact_models.write(model, folder) for _ in range(2))
+    drop_biases(served.model.layers[0].mlp.experts)
+    served.to(model.dtype).save_pretrained(folder)
+    outcome = expert_check.check(folder, right, "A16W8_INT8", {})
+    assert not outcome.passed
+    assert "in prefill" in outcome.detail

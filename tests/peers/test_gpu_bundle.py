@@ -17,7 +17,7 @@ import triton
 from peers import path_with
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks" / "gpu"
-LIBRARY = "vllm/_C_stable_libtorch.abi3.so"
+LIBRARIES = ["vllm/_C_stable_libtorch.abi3.so", "vllm/_moe_C_stable_libtorch.abi3.so"]
 
 
 @pytest.fixture(autouse=True)
@@ -30,8 +30,11 @@ def bundle(tmp_path_factory):
     folder, packages = tmp_path_factory.mktemp("bundle"), Path(os.environ["PEERS"], "bundle")
     command = [sys.executable, BENCHMARKS / "bundle.py", folder / "bundle.tar.gz", packages]
     subprocess.run(command, check=True, env=os.environ | path_with("fatbin"))
-    assert (folder / "bundle.tar.gz").stat().st_size < 60 << 20
-    subprocess.run(["tar", "xf", "bundle.tar.gz"], cwd=folder, check=True)
+    archives = list(folder.iterdir())
+    assert len(archives) == 3
+    for archive in archives:
+        assert archive.stat().st_size < 60 << 20
+        subprocess.run(["tar", "xf", archive], cwd=folder, check=True)
     return folder / "gpu-bundle"
 
 
@@ -42,13 +45,23 @@ def images(library, kind):
 
 
 @pytest.mark.long
-def test_the_bundle_keeps_all_of_vllms_code_for_an_h100(bundle):
-    whole, cut = metadata.distribution("vllm").locate_file(LIBRARY), bundle / "packages" / LIBRARY
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_the_bundle_keeps_all_of_vllms_code_for_an_h100(bundle, library):
+    whole, cut = metadata.distribution("vllm").locate_file(library), bundle / "packages" / library
     before, after = images(whole, "elf"), images(cut, "elf")
+    assert "90" in before
     for architecture in "90", "90a":
-        assert after.count(architecture) == before.count(architecture) > 0
+        assert after.count(architecture) == before.count(architecture)
     assert len(after) < len(before) / 2
     assert images(cut, "ptx")
+
+
+@pytest.mark.long
+def test_it_has_the_wheels_triton_and_packages_for_python_3_12(bundle):
+    (carried,) = metadata.distributions(name="triton", path=[str(bundle / "packages")])
+    assert carried.version == metadata.version("triton")
+    ptxas = bundle / "packages" / "triton" / "backends" / "nvidia" / "bin" / "ptxas"
+    assert triton.knobs.nvidia.ptxas.version in subprocess.getoutput(f"{ptxas} --version")
     assert (bundle / "packages" / "humming" / "csrc").is_dir()
     assert list((bundle / "packages" / "msgspec").glob("*.cpython-312-*.so"))
 
@@ -60,8 +73,13 @@ def test_its_steps_run_from_its_own_files_and_a_failed_one_stops_no_other(bundle
         if each.name != "vllm_gemlite":
             shutil.rmtree(each) if each.is_dir() else each.unlink()
     (bundle / "sitecustomize.py").write_text("import sys; sys.modules['vllm'] = None\n")
-    env = {"PYTHON": sys.executable, "PYTHONPATH": "", "OUT": str(tmp_path), "STEPS": "tests race"}
-    env |= {"MINUTES": "60", "PYTEST_ADDOPTS": "-k overflow_the_cache"}
+    env = {
+        "PYTHON": sys.executable,
+        "PYTHONPATH": "",
+        "OUT": str(tmp_path),
+    }
+    env |= {"STEPS": "tests race experts", "MINUTES": "60"}
+    env |= {"PYTEST_ADDOPTS": "-k overflow_the_cache"}
 
     command = [bundle / "run.sh", "--check", "--shapes", "128x64"]
     done = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
@@ -70,6 +88,8 @@ def test_its_steps_run_from_its_own_files_and_a_failed_one_stops_no_other(bundle
     passed = {name for name, job in summary.items() if job["outcome"] == "passed"}
     assert passed == {"test_int4_tuning", "check-this-wheel", "layers"}, done.stdout
     assert summary["check-marlin"]["outcome"] == "failed"
+    assert "Unpack gpu-bundle-experts.tar.gz" in done.stdout
+    assert "Unpack gpu-bundle-triton.tar.xz" in done.stdout
     assert done.returncode == 1
     for kernel in "this wheel", "16-bit matmul":
         assert f"128x64 {kernel}: right" in done.stdout
