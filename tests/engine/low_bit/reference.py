@@ -28,7 +28,10 @@ def random_layer(format, dtype, inputs, outputs, group=-1, symmetric=False, cali
         weight = pack(torch.randint(levels, (outputs, inputs)), format.bits).T.contiguous()
         zeros = (torch.rand(shape) * (levels - 1)).to(dtype)
         middle = torch.tensor(levels // 2, dtype=torch.int32)
-        return Operands(weight, (sizes(*shape) / levels).to(dtype), middle if symmetric else zeros)
+        scales = sizes(*shape) / levels
+        if symmetric:  # A quantizer may negate a scale, to give the extra level to the other side.
+            scales = scales.copysign(torch.randn(shape))
+        return Operands(weight, scales.to(dtype), middle if symmetric else zeros)
     if format.bits == 4:
         weight, spread = torch.randint(256, (outputs, inputs // 2), dtype=torch.uint8), 3
     elif format.weights == "int8":

@@ -51,6 +51,17 @@ def test_those_seeds_reach_every_tile_and_shapes_that_no_tile_divides():
     assert any(case.problem.k % 16 and case.problem.n % 2 for case in cases)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_every_default_tile_takes_symmetric_groups_of_32_with_scales_of_both_signs(dtype):
+    gpu = device.current()
+    weights, weight = random_layer(Int4Problem(dtype, 24, 160, 32, "symmetric"))
+    assert weights.scales.min() < 0 < weights.scales.max()
+    assert int4.can_hold(int4.unrepack(weights))
+    x = random(3, 160).to(dtype)
+    for config in {config for rows in configs.BUCKETS for config in configs.tiles(rows, gpu)}:
+        assert is_right(launch.multiply(x, weights, None, config, gpu), x, weight), config
+
+
 def test_the_comparison_would_notice_one_misplaced_zero_point():
     weights, weight = random_layer(SMALL)
     x = random(4, SMALL.k)

@@ -95,6 +95,6 @@ def random_weights(problem: Int4Problem, generator: torch.Generator) -> Int4Weig
         zeros = words(groups, n // 8)
     elif problem.zeros == "float":
         zeros = uniform(0, 15)
-    scales = uniform(0.5, 1) / (9 * problem.k**0.5)
+    scales = uniform(0.5, 1).copysign(uniform(-1, 1)) / (9 * problem.k**0.5)
     codes = words(k // 64, n // 16, 128)
     return Int4Weights(codes, scales, zeros, problem.n, problem.k, problem.group)
