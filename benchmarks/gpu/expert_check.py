@@ -15,24 +15,19 @@ import torch
 
 import exact_models
 from exact_models import LOUD_TOKEN, MODELS
+from vllm_gemlite.formats.catalog import FORMATS
+from vllm_gemlite.methods.names import PRESETS, Setting
 
-ACTIVATIONS = {
-    "A16W4_INT4_HQQ": "16-bit",
-    "A16W8_INT8": "16-bit",
-    "A8W8_FP8_DYNAMIC": "FP8",
-    "A8W8_FP8_DYNAMIC_BLOCK": "FP8",
-    "A8W8_INT8_DYNAMIC": "INT8",
-    "MXFP4_WEIGHTONLY": "16-bit",
-    "MXFP4_DYNAMIC": "FP4",
-    "MXFP8_DYNAMIC": "FP8",
-    "NVFP4_DYNAMIC": "FP4",
-    "A8W4_MXFP_DYNAMIC": "FP8",
-    "NVFP4_WEIGHTONLY": "16-bit",
-    "A16W8_FP8": "16-bit",
-    "A16W2_INT2_HQQ": "16-bit",
+TOLERANCES = {
+    "a16": 0.03,
+    "int8": 0.06,
+    **dict.fromkeys(["fp8", "fp8_block", "mxfp8"], 0.12),
+    **dict.fromkeys(["mxfp4", "nvfp4"], 0.38),
 }
-TOLERANCES = {"16-bit": 0.03, "INT8": 0.06, "FP8": 0.12, "FP4": 0.38}
-"""Of a request's mean relative error. A test holds each between rounding and the known faults."""
+"""Of a request's mean relative error, by the type of the preset's activations.
+
+A test holds each between rounding and the known faults.
+"""
 _LENGTHS = (70, 33, 9, 5)
 """With the loud request, five decode together, in a graph that is padded to eight."""
 _SECONDS = 900
@@ -50,9 +45,8 @@ class Outcome:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument(
-        "--presets", nargs="+", type=str.upper, choices=ACTIVATIONS, default=list(ACTIVATIONS)
-    )
+    presets = [preset.upper() for preset in PRESETS]
+    parser.add_argument("--presets", nargs="+", type=str.upper, choices=presets, default=presets)
     parser.add_argument("--jobs", type=int, default=1, help="how many engines share the GPU")
     parser.add_argument("--options", type=json.loads, default={}, help="JSON for `LLM`")
     parser.add_argument("--out", type=Path, help="a folder for experts.json")
@@ -106,10 +100,14 @@ def check(folder: Path, network: Any, preset: str, options: dict[str, Any]) -> O
 
     answer = json.loads(result.read_text())
     prefill, decoding = worst_errors(network, answer["replies"])
-    tolerance = TOLERANCES[ACTIVATIONS[preset]]
+    tolerance = tolerance_for(preset)
     errors = f"{prefill:.1%} in prefill and {decoding:.1%} in decoding, of {tolerance:.0%} allowed"
     passed = max(prefill, decoding) < tolerance
     return Outcome(model, preset, passed, f"{errors}; {answer['kernel']}")
+
+
+def tolerance_for(preset: str) -> float:
+    return TOLERANCES[FORMATS[Setting.parse(preset).format].activations]
 
 
 def worst_errors(network: Any, replies: Sequence[dict[str, Any]]) -> tuple[float, float]:

@@ -19,6 +19,7 @@ from importlib import metadata
 from pathlib import Path
 
 from jobs import Jobs
+from vllm_gemlite.methods.names import PRESETS
 
 OURS, STOCK = "this wheel", ("marlin", "machete", "humming")
 _PYTEST = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "-o", "markers=long", "-m", ""]
@@ -84,7 +85,7 @@ class Steps:
             self.jobs.fail("experts", "Unpack gpu-bundle-experts.tar.gz too.")
             return
         command = ["expert_check.py", "--out", self.out, "--options", json.dumps(_EXPERTS_ENGINE)]
-        command += ["--jobs", str(min(len(os.sched_getaffinity(0)), 13))]
+        command += ["--jobs", str(min(len(os.sched_getaffinity(0)), len(PRESETS)))]
         self.jobs.run({"experts": [*command, *shlex.split(os.environ.get("EXPERTS", ""))]}, seconds)
 
     def variants(self, seconds: float) -> None:

@@ -15,12 +15,11 @@ from matrix import sample
 from tiny_models import as_expert
 from vllm_gemlite.formats import quantizers
 from vllm_gemlite.formats.catalog import FORMATS
+from vllm_gemlite.methods.names import PRESETS
 
-ROOT = Path(__file__).parents[2]
-BENCHMARKS = ROOT / "benchmarks" / "gpu"
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks" / "gpu"
 MODELS = ["wide", "biased", "narrow", "float16"]
-ROUNDINGS = {"int8": "INT8", "fp8": "FP8", "fp8_block": "FP8", "mxfp8": "FP8"}
-ROUNDINGS |= {"mxfp4": "FP4", "nvfp4": "FP4", "a16": "16-bit"}
+ROUNDINGS = ["a16", "int8", "fp8", "fp8_block", "mxfp8", "mxfp4", "nvfp4"]
 
 
 @pytest.fixture(autouse=True)
@@ -78,14 +77,12 @@ def zero_rows_taken_for_padding(experts):
     experts.gate_up_proj_bias[..., 320:384] = 0
 
 
-def test_it_covers_each_documented_preset():
-    from expert_check import ACTIVATIONS
+def test_each_preset_has_the_tolerance_of_its_activations():
+    from expert_check import tolerance_for
 
-    rows = re.findall(
-        r"(?m)^\| `(\w+)` \|[^|]+\| (?:MX|NV)?(16-bit|INT8|FP8|FP4)\b[^|]*\| \d",
-        (ROOT / "docs" / "presets.md").read_text(),
-    )
-    assert dict(rows) == ACTIVATIONS
+    tolerances = {preset: tolerance_for(preset) for preset in PRESETS}
+    assert tolerances["mxfp4_weightonly"] < tolerances["a8w4_mxfp_dynamic"]
+    assert tolerances["a8w4_mxfp_dynamic"] < tolerances["mxfp4_dynamic"]
 
 
 @pytest.mark.parametrize("inputs", [64, 320, 512])
@@ -112,16 +109,16 @@ def test_rounded_activations_stay_well_within_the_tolerance(tmp_path, name, kind
     from expert_check import TOLERANCES
 
     error = error_of(name, tmp_path, lambda net: round_activations(net, kind, name == "wide"))
-    assert 0 < error < 0.8 * TOLERANCES[ROUNDINGS[kind]]
+    assert 0 < error < 0.8 * TOLERANCES[kind]
 
 
 @pytest.mark.parametrize(
     ("name", "fault", "activations"),
     [
-        ("narrow", misplace_scales, "FP4"),
-        ("biased", drop_biases, "FP4"),
-        ("biased", shuffle_inputs, "FP4"),
-        ("biased", zero_rows_taken_for_padding, "FP8"),
+        ("narrow", misplace_scales, "mxfp4"),
+        ("biased", drop_biases, "mxfp4"),
+        ("biased", shuffle_inputs, "mxfp4"),
+        ("biased", zero_rows_taken_for_padding, "fp8_block"),
     ],
 )
 def test_the_known_faults_of_expert_kernels_are_well_beyond_it(tmp_path, name, fault, activations):
