@@ -53,7 +53,7 @@ def test_the_int4_kernel_compiles_12_times_at_most_and_never_while_serving(job):
 )
 @pytest.mark.parametrize("gpu", ["a100", "4090", "h100", "b200", "5090"])
 def test_every_default_int4_tile_fits_as_often_as_it_expects_with_no_spills(gpu, layer):
-    assert ask("dry_run.int4_tiles", gpu, *layer) == []
+    assert ask("int4_tiles.find_faults", gpu, *layer) == []
 
 
 def test_released_gemlite_compiles_again_for_each_kind_of_batch_size_and_ours_does_not():

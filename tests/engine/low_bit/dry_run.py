@@ -15,14 +15,11 @@ import triton.testing
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from low_bit import gemlite_alone, reference
-from machine_code import MachineCode
 from vllm_cpu_testbed import pretend_gpu
 from vllm_gemlite.formats.catalog import FORMATS, Operands
 from vllm_gemlite.gemm import device
 from vllm_gemlite.gemm.gemlite import api, configs, launch, op, shipped_configs, tuning
 from vllm_gemlite.gemm.gemlite.problem import DTYPES, Problem
-from vllm_gemlite.gemm.int4 import configs as int4_configs
-from vllm_gemlite.gemm.int4 import launch as int4_launch
 from vllm_gemlite.gemm.int4 import op as int4_op
 from vllm_gemlite.gemm.int4 import self_check
 from vllm_gemlite.gemm.int4.configs import Int4Problem
@@ -201,24 +198,6 @@ def start_int4(gpu, zeros="symmetric", group=128, pdl=False):
         "faults": tuner.faults,
         "most shared memory": max(each.shared for each in launched) / driver.shared_memory,
     }
-
-
-def int4_tiles(gpu, dtype, zeros, group):
-    """What is amiss with each tile that the defaults choose from."""
-    plug_in(gpu)
-    gpu, faults = device.current(), []
-    problem = Int4Problem(getattr(torch, dtype), 4096, 4096, group, zeros)
-    for rows in int4_configs.BUCKETS:
-        for config in int4_configs.tiles(rows, gpu):
-            kernel = int4_launch.Launch(problem, rows, config, gpu, torch.device("cpu")).kernel
-            code = MachineCode.read(kernel.compiled.asm["cubin"])
-            assert kernel.compiled.n_regs == code.registers
-            faults += [
-                f"{config}: {count} {name}" for name, count in code.faults().items() if count
-            ]
-            if kernel.resident < config.programs_per_sm:
-                faults.append(f"{config}: an SM holds only {kernel.resident}")
-    return faults
 
 
 def start_alone(gpu, layers):
