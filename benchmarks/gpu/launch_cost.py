@@ -69,7 +69,11 @@ def count(arch: int, problem: Int4Problem, batch_sizes: Sequence[int], folder: P
     triton.runtime.driver.set_active(_RecordingDriver(gpu.name, arch, gpu.sm_count))
     # Nothing is launched, so there is no result to check.
     unchecked = SimpleNamespace(weights=weights, check=lambda *_: None)
-    with mock.patch.object(self_check, "Sample", return_value=unchecked):
+    needed = configs.BUCKETS[: batches.bucket_index(configs.BUCKETS, max(batch_sizes)) + 1]
+    with (
+        mock.patch.object(self_check, "Sample", return_value=unchecked),
+        mock.patch.object(op, "BUCKETS", needed),  # The taller tiles are slow to compile.
+    ):
         op.prepare(problem, torch.device("cpu"), Int4Tuner(gpu, "off"))
     plan = op.plans[problem]
     assert plan is not None
