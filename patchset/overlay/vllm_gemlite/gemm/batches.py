@@ -21,15 +21,15 @@ def multiply_any_shape(
     if shape[-1] != k:
         raise ValueError(f"The layer has {k} input features, not {shape[-1]}.")
     if len(shape) == 2 and 0 < shape[0] <= most_rows:  # Each view would cost microseconds.
-        return multiply(_dense(x))
+        return multiply(_dense(x, k))
     if x.numel() == 0:
         return x.new_empty(*shape[:-1], n)
     matrix = x.reshape(-1, k)
     if len(matrix) <= most_rows:
-        output = multiply(_dense(matrix))
+        output = multiply(_dense(matrix, k))
     else:
         parts = matrix.tensor_split(math.ceil(len(matrix) / most_rows))
-        output = torch.cat([multiply(_dense(part)) for part in parts])
+        output = torch.cat([multiply(_dense(part, k)) for part in parts])
     return output.view(*shape[:-1], n)
 
 
@@ -45,7 +45,7 @@ def aligned(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def _dense(x: torch.Tensor) -> torch.Tensor:
-    if x.stride() != (x.shape[1], 1) or x.data_ptr() % _ALIGNMENT:
+def _dense(x: torch.Tensor, k: int) -> torch.Tensor:
+    if x.stride() != (k, 1) or x.data_ptr() % _ALIGNMENT:
         return x.new_empty(x.shape).copy_(x)
     return x

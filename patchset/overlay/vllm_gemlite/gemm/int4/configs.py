@@ -1,5 +1,6 @@
 """The tiles that suit each batch size and layer."""
 
+import functools
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -126,6 +127,7 @@ def distinct(
     return list(launches.values())
 
 
+@functools.cache
 def most_rows(n: int, k: int) -> int:
     """The largest batch for one launch, in which offsets are 32-bit."""
     return (2**31 - 1) // (max(n, k) + PADDING) - 128

@@ -48,7 +48,7 @@ class Launch:
     def __call__(
         self, x: torch.Tensor, weights: Int4Weights, bias: torch.Tensor | None
     ) -> torch.Tensor:
-        """`x @ weights + bias`. `x` and `bias` are contiguous, in the layer's type."""
+        """`x @ weights + bias`. `x` and `bias` are contiguous, of one type; `x` is aligned."""
         words, scales, zeros = aligned(weights.words), aligned(weights.scales), weights.zeros
         if zeros is not None:
             zeros = aligned(zeros)
@@ -61,7 +61,7 @@ class Launch:
             # The partial sums belong to this call, so torch keeps them from other streams.
             partials = x.new_empty(self._partial_sums, dtype=torch.float32)
             arrivals = counters.take(self.grid.split_tiles, self._device)
-        tensors = aligned(x), words, scales, zeros, bias, output, partials, arrivals
+        tensors = x, words, scales, zeros, bias, output, partials, arrivals
         self._run(*tensors, *scalars, stream=counters.current_stream(self._device))
         if self._width != self._n:
             return output[:, : self._n].clone(memory_format=torch.contiguous_format)
@@ -72,7 +72,8 @@ def multiply(
     x: torch.Tensor, weights: Int4Weights, bias: torch.Tensor | None, config: Int4Config, gpu: Gpu
 ) -> torch.Tensor:
     """`x @ weights + bias`. `x` is a matrix with at least one row."""
-    return Launch(Int4Problem.of(weights), len(x), config, gpu, x.device)(x, weights, bias)
+    launch = Launch(Int4Problem.of(weights), len(x), config, gpu, x.device)
+    return launch(aligned(x), weights, bias)
 
 
 @functools.cache

@@ -62,15 +62,16 @@ def prepare(
 
 def linear(x: torch.Tensor, weights: Int4Weights, bias: torch.Tensor | None = None) -> torch.Tensor:
     """`x @ weights + bias`, for an `x` of any shape whose last dimension is K."""
-    output: torch.Tensor = torch.ops.vllm_gemlite.int4_linear.default(x, bias, *weights)
+    output: torch.Tensor = _op(x, bias, *weights)
     return output
 
 
 def run(x: torch.Tensor, weights: Int4Weights, bias: torch.Tensor | None = None) -> torch.Tensor:
     """The body of the op."""
     problem = Int4Problem.of(weights)
-    if x.dtype != problem.dtype:
-        raise ValueError(f"The layer takes {problem.dtype}, not {x.dtype}.")
+    dtype, n, k, _, _ = problem
+    if x.dtype != dtype:
+        raise ValueError(f"The layer takes {dtype}, not {x.dtype}.")
     if bias is not None:
         bias = _as_vector(bias, problem)
 
@@ -83,8 +84,7 @@ def run(x: torch.Tensor, weights: Int4Weights, bias: torch.Tensor | None = None)
             return (product if bias is None else product + bias).to(x.dtype)
         return plan.launch_for(matrix.shape[0], x.device)(matrix, weights, bias)
 
-    most_rows = configs.most_rows(problem.n, problem.k)
-    return batches.multiply_any_shape(x, problem.n, problem.k, most_rows, multiply)
+    return batches.multiply_any_shape(x, n, k, configs.most_rows(n, k), multiply)
 
 
 def _as_vector(bias: torch.Tensor, problem: Int4Problem) -> torch.Tensor:
@@ -136,3 +136,4 @@ _library.define(
 )
 _library.impl("int4_linear", _real, "CompositeExplicitAutograd")
 torch.library.register_fake("vllm_gemlite::int4_linear", _fake, lib=_library)
+_op = torch.ops.vllm_gemlite.int4_linear.default
