@@ -58,12 +58,12 @@ MODELS = {
 def write(model: Model, folder: Path) -> Any:
     """Save a checkpoint, and return the same model in float32."""
     torch.manual_seed(0)
-    network: Any = transformers.AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
+    network: Any = transformers.AutoModelForCausalLM.from_config(
         _config(model), dtype=model.dtype, attn_implementation="eager"
     )
     network.eval().requires_grad_(False)
     _fill(network, model)
-    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    transformers.logging.disable_progress_bar()
     network.save_pretrained(folder)
     return network.float()
 

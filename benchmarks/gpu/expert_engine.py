@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 _GENERATED = 5
-_LIMITS = {
+_LIMITS: dict[str, Any] = {
     "max_model_len": 128,
     "max_num_seqs": 8,
     "max_num_batched_tokens": 256,
