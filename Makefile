@@ -3,12 +3,12 @@ BIN := .venv/bin
 FORK := $(BIN)/vllm-fork
 PIP := $(BIN)/pip install -qq $(CONSTRAINTS:%=--constraint %)
 ALL_PEERS := $(patsubst tests/peers/%.txt,.venv/peers/%,$(wildcard tests/peers/*.txt))
-# Only the long tests need these.
-PEERS := $(filter-out .venv/peers/bundle .venv/peers/routes,$(ALL_PEERS))
+# Only the long tests and the benchmarks need these.
+PEERS := $(filter-out .venv/peers/bundle .venv/peers/routes .venv/peers/sinq,$(ALL_PEERS))
 ENGINE := PYTHONPATH=$(CURDIR)/tests/engine PEERS=$(CURDIR)/.venv/peers $(FORK) run --with pytest --
 
 .PHONY: wheel test test-quick test-toolkit test-wheel test-engine test-peers test-long gate test-gate
-.PHONY: lint lint-workflows types benchmark benchmark-gpu gpu-bundle checkpoints constraints
+.PHONY: lint lint-workflows types benchmark benchmark-quality benchmark-gpu gpu-bundle checkpoints constraints
 
 wheel: .venv/toolkit
 	@$(FORK) build
@@ -31,7 +31,7 @@ test-quick: .venv/dev
 	$(BIN)/pytest -n auto -m "not slow and not long" tests/toolkit
 
 # The tests marked `long`, more seeds, a kill at every step, every card, architecture and release,
-# the presets' perplexity, and the GPU benchmarks' code.
+# the loss of four bits, and the GPU benchmarks' code.
 test-long: .venv/dev $(ALL_PEERS)
 	$(BIN)/pytest -n auto --long -m "" tests/toolkit
 	$(BIN)/pytest -m long tests/wheel
@@ -42,7 +42,8 @@ test-long: .venv/dev $(ALL_PEERS)
 	$(ENGINE) python -m low_bit.int4_sweep 1000 2200
 	HF_HUB_OFFLINE=1 $(ENGINE) python -m architectures
 	$(ENGINE) python -m architecture_weights
-	$(ENGINE) python tests/peers/perplexity.py
+	$(ENGINE) python benchmarks/engine/quality.py --models HuggingFaceTB/SmolLM2-135M-Instruct \
+		--methods a16w4_int4_hqq a16w4_int4 quantize
 	$(ENGINE) python benchmarks/gpu/layer_speed.py --check --shapes 256x64
 	$(ENGINE) python benchmarks/gpu/variant_speed.py --check --shapes 256x256
 	$(ENGINE) python benchmarks/gpu/serving_speed.py --backends gemlite --tokens 2 --autotune off \
@@ -90,10 +91,17 @@ benchmark: .venv/dev
 	$(BIN)/python benchmarks/rebase_success.py
 	$(FORK) run -- python benchmarks/gpu/kernel_cost.py
 	$(FORK) run -- python benchmarks/engine/quantizer_memory.py
+	$(FORK) run -- python benchmarks/engine/quantize_scale.py
 	$(FORK) sync
 	$(FORK) run -- python benchmarks/engine/timings_cost.py
 	$(FORK) run -- python benchmarks/engine/stream_speed.py
 	$(FORK) run -- python benchmarks/engine/mask_stall.py
+
+# GGML names llama.cpp's libggml-base.so, if you have it. sinq's hook would patch Transformers.
+benchmark-quality: .venv/peers/sinq
+	rm -f $</sitecustomize.py
+	PYTHONPATH=$(CURDIR)/tests/engine:$(CURDIR)/.venv/peers/sinq $(FORK) run -- \
+		python benchmarks/engine/quality.py --json benchmarks/engine/quality.json $(GGML:%=--ggml %)
 
 benchmark-gpu: .venv/peers/gemlite
 	$(FORK) run -- python benchmarks/gpu/serving_speed.py

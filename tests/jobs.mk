@@ -14,8 +14,9 @@ low-bit-engines := $E/test_gemlite_compiled_engine.py $E/test_gemlite_serving.py
 compiler := $E/test_gemlite_compiling.py $E/test_cuda_choices.py $E/test_int4_cost.py $E/test_wgmma_races.py
 kernels := $(wildcard $E/low_bit/test_*.py) $P/test_gpu_bundle.py
 runner := $E/test_gpu_runner.py $(wildcard $E/test_timings_*.py)
-presets := $E/test_gemlite_experts_engine.py $E/test_gemlite_presets.py $E/test_quantize.py
-GROUPS := serving ray presets low-bit-engines compiler kernels runner
+presets := $E/test_gemlite_experts_engine.py $E/test_gemlite_presets.py
+quantize := $(wildcard $E/test_quantize*.py) $E/test_gemlite_calibration.py
+GROUPS := serving ray quantize presets low-bit-engines compiler kernels runner
 rest := $(filter-out $(foreach group,$(GROUPS),$($(group))),$(wildcard $E/test_*.py $P/test_*.py))
 
 ENGINE_JOBS := $(GROUPS) rest

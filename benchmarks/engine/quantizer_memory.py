@@ -11,12 +11,13 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from vllm_gemlite.formats import hqq, int4, integer_zeros, quantizers
-from vllm_gemlite.formats.catalog import FORMATS
-from vllm_gemlite.methods.names import PRESETS
+from vllm_gemlite.formats import grids, hqq, int4, integer_zeros, quantizers
+from vllm_gemlite.formats.catalog import FORMATS, Operands
+from vllm_gemlite.methods.names import INT4, PRESETS, Setting
 
 LAYERS = {"qkv_proj": (8192, [8192, 1024, 1024]), "gate_up_proj": (8192, [28672, 28672])}
 LAYERS |= {"o_proj": (8192, [8192]), "down_proj": (28672, [8192])}
@@ -24,12 +25,17 @@ EXPERTS = (128, 2 * 1536, 4096)
 """Qwen3-235B's gate and up projections."""
 
 
+_IN_PLACE = {getattr(torch.ops.aten, f"{name}_") for name in "addcmul addmv addr clamp div".split()}
+_IN_PLACE |= {torch.ops.aten.round_, torch.ops.aten.mul_}
+"""They need no memory, and on the meta device are only slow."""
+
+
 class Peak(TorchDispatchMode):
     """The most bytes that new tensors held at once."""
 
-    def __init__(self, given: torch.Tensor) -> None:
+    def __init__(self, *given: torch.Tensor) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.seen = weakref.WeakSet([given.untyped_storage()])
+        self.seen = weakref.WeakSet(tensor.untyped_storage() for tensor in given)
         self.held: int = 0
         self.most: int = 0
 
@@ -40,6 +46,8 @@ class Peak(TorchDispatchMode):
         args: Sequence[Any] = (),
         kwargs: dict[str, object] | None = None,
     ) -> object:
+        if isinstance(func, OpOverload) and func.overloadpacket in _IN_PLACE and args[0].is_meta:
+            return args[0]
         result = func(*args, **kwargs or {})
         for each in tree_leaves(result):
             if isinstance(each, torch.Tensor) and each.untyped_storage() not in self.seen:
@@ -54,11 +62,17 @@ class Peak(TorchDispatchMode):
         self.held -= size
 
 
-def linear_share(weight: torch.Tensor, format: str, group: int, parts: list[int]) -> float:
+def quantize(weight: torch.Tensor, setting: Setting, parts: list[int]) -> Operands:
+    if setting.fit == "importance":
+        return grids.quantize(weight, setting.group, None)
+    return quantizers.quantize(weight, FORMATS[setting.format], setting.group, parts)
+
+
+def linear_share(weight: torch.Tensor, setting: Setting, parts: list[int]) -> float:
     peak = Peak(weight)
     with peak:
-        operands = quantizers.quantize(weight, FORMATS[format], group, parts)
-        if format == "uint4.a16":
+        operands = quantize(weight, setting, parts)
+        if setting.format == "uint4.a16":
             int4.repack(operands, "float")
     return peak.most / weight.nbytes
 
@@ -76,14 +90,15 @@ def main() -> int:
     parser.add_argument("--steps", type=int, default=1, help="of HQQ; each needs the same memory")
     args = parser.parse_args()
     where = "cuda" if torch.cuda.is_available() else "cpu"
-    settings = {FORMATS[name].weights: (name, group) for name, group in PRESETS.values()}
+    settings = {FORMATS[setting.format].weights: setting for setting, _ in PRESETS.values()}
+    settings[INT4] = PRESETS[INT4].setting
     shares: list[float] = []
     with mock.patch.object(hqq, "_STEPS", args.steps):
         for layer in args.layers:
             k, parts = LAYERS[layer]
             rows = torch.randn(64, k, dtype=torch.bfloat16, device=where) / 50
             weight = rows.repeat(sum(parts) // 64, 1)
-            row = {name: linear_share(weight, *each, parts) for name, each in settings.items()}
+            row = {name: linear_share(weight, each, parts) for name, each in settings.items()}
             cells = ", ".join(f"{name} {share:.2f}" for name, share in row.items())
             print(f"{layer} ({weight.nbytes / 2**20:.0f} MiB): {cells}", flush=True)
             shares += row.values()

@@ -14,7 +14,7 @@ models:
   smol-int4:
     cmd: >-
       vllm serve HuggingFaceTB/SmolLM2-135M-Instruct --served-model-name smol-int4
-      --host 127.0.0.1 --port ${PORT} --quantization A16W4_INT4_HQQ
+      --host 127.0.0.1 --port ${PORT} --quantization A16W4_INT4
     proxy: http://127.0.0.1:${PORT}
     checkEndpoint: /health
     ttl: 1800

@@ -14,5 +14,5 @@ applications:
           deployment_config:
             num_replicas: 2
           engine_kwargs:
-            quantization: A16W4_INT4_HQQ
+            quantization: A16W4_INT4
             enable_sleep_mode: true

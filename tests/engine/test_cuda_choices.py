@@ -24,7 +24,7 @@ LOSSES = {"uint2": 0.36, "uint4": 0.087, "int8": 0.007, "mxfp4": 0.117, "nvfp4":
 
 
 def can_run(card, preset, dtype):
-    needed = FORMATS[PRESETS[preset][0]].min_capability(getattr(torch, dtype))
+    needed = FORMATS[PRESETS[preset].setting.format].min_capability(getattr(torch, dtype))
     return CARDS[card].capability >= needed
 
 
@@ -72,7 +72,7 @@ def result(request, run_on):
 
 def usual_format(preset, dtype, shape):
     """As docs/presets.md has it."""
-    format = FORMATS[PRESETS[preset][0]]
+    format = FORMATS[PRESETS[preset].setting.format]
     if format.name in ("int8.int8", "fp8.fp8", "fp8_block.fp8_block"):
         return format.name
     if format.weights == "mxfp4" and dtype == "bfloat16":
@@ -116,7 +116,7 @@ def test_a_dense_layer_gets_the_presets_format_or_the_card_is_named(result, card
         assert f"and the {CARDS[card].name} has 8.0" in result["failure"]
         return
     assert "failure" not in result, result["failure"]
-    format = FORMATS[PRESETS[preset][0]]
+    format = FORMATS[PRESETS[preset].setting.format]
     assert result["format"] == format.name
     assert result["loss"] == pytest.approx(LOSSES.get(format.weights, 0.026), rel=0.15)
     assert result["right"]

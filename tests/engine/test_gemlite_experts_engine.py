@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 
 import engines
 import tiny_models
@@ -29,6 +30,7 @@ COMPARED_WITH = {
     "deepseek": "deepseek dequantized",
     "saved": "mixtral",
     "mixed on two ranks": "mixed",
+    "searched on two ranks": "searched",
 }
 
 
@@ -61,6 +63,22 @@ def served(request, tmp_path_factory):
         cases["deepseek dequantized"] = {"model": folder / "dequantized"}
     if "mixed on two ranks" in names:
         cases["mixed on two ranks"] = cases["mixed"] | TWO_RANKS
+    for name in names & {"default", "default on two ranks", "searched", "searched on two ranks"}:
+        original = folder / f"{name} original"
+        kind = "qwen3" if "searched" in name else "mixtral"
+        tiny_models.register([type(tiny_models.write(original, kind, torch.float16)).__name__])
+        tiny_models.make_lifelike(original)
+        cases[name] = {"model": original, "quantization": "A16W4_INT4"}
+        if "default" in name:
+            pipeline.run(Options(str(original), "a16w4_int4", folder / name))
+            cases[name] = {"model": folder / name}
+            twins[name] = transformers.AutoModelForCausalLM.from_pretrained(
+                folder / name,
+                dtype=torch.float32,
+                quantization_config=transformers.CompressedTensorsConfig(run_compressed=False),
+            )
+        if "two ranks" in name:
+            cases[name] |= TWO_RANKS
     if torch.cuda.device_count() == 1:
         cases = {name: case for name, case in cases.items() if "tensor_parallel_size" not in case}
     return engines.run(folder, dict(sorted(cases.items()))) if cases else {}, twins
@@ -97,6 +115,27 @@ def test_a_reload_quantizes_the_new_experts(served, name):
 def test_a_checkpoint_from_quantize_gives_the_presets_own_logprobs(served, name):
     outcomes, _ = served
     assert engines.answers(outcomes[name]) == outcomes[COMPARED_WITH[name]].answers
+
+
+@pytest.mark.parametrize("name", ["default", long("default on two ranks")])
+def test_the_default_checkpoint_gives_the_logprobs_that_transformers_gets_from_it(served, name):
+    outcomes, twins = served
+    if name not in outcomes:
+        pytest.skip("needs two GPUs")
+    assert_logprobs(twins[name], *engines.answers(outcomes[name])[0], torch.float16)
+    assert "1 uint4.a16 experts). Kernels: 2 int4" in outcomes[name].log
+
+
+@pytest.mark.parametrize("name", [long("searched on two ranks")])
+def test_two_ranks_find_the_weights_that_one_does(served, name):
+    outcomes, _ = served
+    if name not in outcomes:
+        pytest.skip("needs two GPUs")
+    (two,), (one,) = (engines.answers(outcomes[key]) for key in (name, COMPARED_WITH[name]))
+    assert "A16W4_INT4 measured the inputs" in outcomes[name].log
+    assert "searches layers of this model alone" not in outcomes[name].log
+    assert two[0] == one[0]
+    assert two[1] == pytest.approx(one[1], abs=0.02)
 
 
 @pytest.mark.parametrize("name", ["mixed on two ranks"])

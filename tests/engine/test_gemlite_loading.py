@@ -17,7 +17,7 @@ from low_bit import require
 from matrix import long
 from real_checkpoints import copy_with, folder_of
 from vllm_gemlite.backend import registry, summary
-from vllm_gemlite.formats import quantizers
+from vllm_gemlite.formats import grids, quantizers
 from vllm_gemlite.layers.decisions import kernel_of
 from vllm_gemlite.methods import load_time, names
 
@@ -42,9 +42,10 @@ def test_a_preset_quantizes_each_layer_and_never_holds_two_in_16_bits(
     plain, preset, dtype, monkeypatch
 ):
     folder, weights = plain
-    format = names.PRESETS[preset][0]
+    format = names.PRESETS[preset].setting.format
     require(format)
-    quantize, create = quantizers.quantize, load_time.GemLiteLoadTimeLinearMethod.create_weights
+    quantizer = grids if preset == names.INT4 else quantizers
+    quantize, create = quantizer.quantize, load_time.GemLiteLoadTimeLinearMethod.create_weights
     storages, built = [], []
 
     def noted(method, layer, *args, **kwargs):
@@ -59,7 +60,7 @@ def test_a_preset_quantizes_each_layer_and_never_holds_two_in_16_bits(
         storages.append(weakref.ref(weight.untyped_storage()))
         return quantize(weight, *args)
 
-    monkeypatch.setattr(quantizers, "quantize", watched)
+    monkeypatch.setattr(quantizer, "quantize", watched)
     monkeypatch.setattr(load_time.GemLiteLoadTimeLinearMethod, "create_weights", noted)
     with loaded(folder, quantization=preset.upper(), dtype=dtype) as model:
         assert summary.line(list(model.modules())) == (

@@ -70,7 +70,7 @@ def test_int4_experts_take_under_30_percent_of_their_bytes(tmp_path, width, shar
 )
 def test_each_preset_quantizes_the_experts_and_says_why_if_not_as_usual(models, preset):
     """test_cuda_choices.py has what each card gets. The testbed has only a kernel for integers."""
-    format = names.PRESETS[preset][0]
+    format = names.PRESETS[preset].setting.format
     require(format)
     with loaded(models / "qwen3_moe", quantization=preset) as model:
         line, sizes = summary.line(list(model.modules())), memory.measure([experts_of(model)])
@@ -184,7 +184,7 @@ def test_routers_are_left_and_shared_experts_are_not(models):
 @pytest.mark.parametrize("fp8_prefill", [False, long(True)])
 def test_mla_projects_its_cached_context_rightly(models, preset, fp8_prefill):
     """The CPU platform has no prefix cache for MLA, so these are the lines that run on a hit."""
-    require(names.PRESETS[preset.lower()][0])
+    require(names.PRESETS[preset.lower()].setting.format)
     tensors = load_file(models / "deepseek_v3/model.safetensors")
     with loaded(models / "deepseek_v3", quantization=preset) as model:
         layer = model.model.layers[0].self_attn.kv_b_proj
@@ -326,21 +326,21 @@ def test_every_layer_of_some_architectures_is_accounted_for():
 
 @pytest.mark.parametrize(
     "preset",
-    sample(names.PRESETS, INT4.lower(), "a16w8_int8", "a8w8_fp8_dynamic_block", "nvfp4_dynamic"),
+    sample(names.PRESETS, names.INT4, INT4.lower(), "a8w8_fp8_dynamic_block", "nvfp4_dynamic"),
 )
 def test_quantizing_needs_no_more_memory_than_the_layer_and_slices_change_nothing(
     preset, monkeypatch
 ):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks/engine")
-    from quantizer_memory import linear_share
+    from quantizer_memory import linear_share, quantize
 
-    (format, group), parts = names.PRESETS[preset], [640, 384]
+    setting, parts = names.PRESETS[preset].setting, [640, 384]
     torch.manual_seed(0)
     weight = (torch.randn(1024, 512) / 50).bfloat16()
-    assert linear_share(weight, format, group, parts) <= 1
-    sliced = quantizers.quantize(weight, FORMATS[format], group, parts)
+    assert linear_share(weight, setting, parts) <= 1
+    sliced = quantize(weight, setting, parts)
     monkeypatch.setattr(slicing, "weights_per_slice", lambda total: total)
-    assert linear_share(weight, format, group, parts) > 2
-    whole = quantizers.quantize(weight, FORMATS[format], group, parts)
+    assert linear_share(weight, setting, parts) > 2
+    whole = quantize(weight, setting, parts)
     for ours, theirs in zip(sliced, whole, strict=True):
         assert ours is theirs is None or torch.equal(ours.double(), theirs.double())

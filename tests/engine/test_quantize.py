@@ -18,8 +18,9 @@ from checkpoints import write_parrot
 from loading import configure, fused, gemlite_layers, loaded, weight_of
 from low_bit import require
 from matrix import long, sample
-from vllm_gemlite.export import command, output, pipeline, platform
+from vllm_gemlite.export import command, measuring, output, pipeline, planning, platform
 from vllm_gemlite.export.options import Options
+from vllm_gemlite.export.source import Source
 from vllm_gemlite.layers import decisions
 from vllm_gemlite.layers.decisions import kernel_of
 from vllm_gemlite.methods import names
@@ -27,7 +28,6 @@ from vllm_gemlite.methods import names
 INT4 = "a16w4_int4_hqq"
 MIXED = {"targets": {"*.down_proj": "A16W8_INT8", "*.o_proj": f"{INT4}:32", "lm_head": INT4}}
 DOWN = "model.layers.0.mlp.down_proj"
-FORMAT_1 = Path(__file__).with_name("saved_format_1")
 
 
 @pytest.fixture(scope="module")
@@ -78,10 +78,14 @@ def assert_same(ours, theirs):
 
 
 @pytest.mark.parametrize(
-    "preset", sample(names.PRESETS, INT4, "a16w8_int8", "a8w8_fp8_dynamic_block", "nvfp4_dynamic")
+    "preset",
+    sample(
+        [preset for preset in names.PRESETS if preset != names.INT4],
+        *(INT4, "a16w8_int8", "a8w8_fp8_dynamic_block", "nvfp4_dynamic"),
+    ),
 )
 def test_it_serves_with_no_flag_just_what_the_preset_makes(models, tmp_path, preset):
-    require(names.PRESETS[preset][0])
+    require(names.PRESETS[preset].setting.format)
     out = tmp_path / "out"
     report, config = quantize(models / "qwen3", out, preset)
     assert "4 layers quantized" in report
@@ -89,6 +93,11 @@ def test_it_serves_with_no_flag_just_what_the_preset_makes(models, tmp_path, pre
     assert config["quant_method"] == ("hqq" if "hqq" in preset else "compressed-tensors")
     with loaded(out) as model:
         ours = {name: weight_of(layer) for name, layer in gemlite_layers(model).items()}
+    old = Source(models / "qwen3")
+    jobs = planning.make(old.folder, old.blanks, Options("", preset, out)).plan.jobs
+    read = measuring.as_original(old, Source(out), jobs)
+    measured = {name.removesuffix(".weight"): read(name).double() for name in old.files}
+    torch.testing.assert_close({name: fused(measured, name) for name in ours}, ours)
     # Naming the format gets the method that reads any other tool's checkpoint.
     with loaded(out, quantization=config["quant_method"], linear_backend="gemlite") as model:
         found = {name: weight_of(layer) for name, layer in gemlite_layers(model).items()}
@@ -120,7 +129,7 @@ def test_it_serves_with_no_flag_just_what_the_preset_makes(models, tmp_path, pre
 def test_so_it_does_for_fused_tensors_targets_and_experts(
     models, tmp_path, kind, preset, options, method, said
 ):
-    require(names.PRESETS[preset][0])
+    require(names.PRESETS[preset].setting.format)
     report, config = quantize(models / kind, tmp_path / "out", preset, quantization_config=options)
     assert config["quant_method"] == method
     assert said in report
@@ -216,8 +225,8 @@ def test_a_quantized_model_a_target_that_matches_nothing_and_a_newer_format_are_
     with pytest.raises(ValueError, match="is quantized already"):
         quantize(tmp_path / "out", tmp_path / "again")
     config = tmp_path / "out/config.json"
-    config.write_text(config.read_text().replace('"format": 1', '"format": 2'))
-    with pytest.raises(ValueError, match=r"has format 2\. Install a newer wheel"):
+    config.write_text(config.read_text().replace('"format": 2', '"format": 3'))
+    with pytest.raises(ValueError, match=r"has format 3\. Install a newer wheel"):
         configure(tmp_path / "out")
 
 
@@ -237,15 +246,17 @@ def test_an_existing_folder_is_never_overwritten(models, tmp_path, monkeypatch, 
     assert [*tmp_path.rglob("*")] == [out]
 
 
-def test_a_checkpoint_of_format_1_still_loads(models):
-    """It holds a layer in each layout, and experts."""
-    with loaded(FORMAT_1) as model:
+@pytest.mark.parametrize("format", [1, 2])
+def test_a_checkpoint_of_each_format_still_loads(models, format):
+    """It holds a layer in each layout that came with its format, and experts."""
+    folder = Path(__file__).with_name(f"saved_format_{format}")
+    with loaded(folder) as model:
         sums = {
             name: weight_of(layer).abs().sum().item()
             for name, layer in gemlite_layers(model).items()
         }
         assert decisions.find(model.model.layers[0].mlp.experts.routed_experts).experts
-    assert sums == pytest.approx(json.loads((FORMAT_1 / "sums.json").read_text()))
+    assert sums == pytest.approx(json.loads((folder / "sums.json").read_text()))
 
 
 STOPPING = """
@@ -276,7 +287,7 @@ def test_the_command_works_on_a_plain_install_and_a_stopped_one_leaves_no_checkp
     assert done.stdout.startswith("Wrote out-0: 4 layers quantized"), done.stderr[-6000:]
     assert done.stdout.endswith(f"STATUS 0 0\nSTATUS {signal.SIGTERM} 130\n")
     assert "Quantizing: 100%" in done.stderr
-    assert sorted(os.listdir(tmp_path / "out-0")) == sorted(os.listdir(model))
+    assert sorted(os.listdir(tmp_path / "out-0")) == sorted([*os.listdir(model), "README.md"])
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out-0").chat_template
     (killed,) = set(tmp_path.iterdir()) - {model, tmp_path / "out-0"}
     assert killed.match(f".out-{signal.SIGKILL}.*.partial")

@@ -298,7 +298,7 @@ def test_a_dry_run_gives_the_sizes_from_the_hubs_headers(original, tmp_path, mon
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     monkeypatch.setattr(huggingface_hub, "get_safetensors_metadata", lambda *_, **__: headers)
     monkeypatch.setattr(names, "PRESETS", {name: names.PRESETS[name] for name in (INT4, INT8)})
-    report = dry_run.run(Options("some/model", None, None, dry_run=True))
+    report = dry_run.run(Options("some/model", INT4, None, dry_run=True))
     assert f"With every preset:\n  Not quantized: {FIRST}.mlp.gate: a router." in report
     quantize(model, tmp_path / "out")
     size = sum(tensor.nbytes for tensor in load_file(tmp_path / "out/model.safetensors").values())
@@ -308,7 +308,7 @@ def test_a_dry_run_gives_the_sizes_from_the_hubs_headers(original, tmp_path, mon
 
 @pytest.mark.long
 def test_a_dry_run_lists_every_preset(original):
-    report = dry_run.run(Options(str(original("qwen3_moe")), None, None, dry_run=True))
+    report = dry_run.run(Options(str(original("qwen3_moe")), INT4, None, dry_run=True))
     rows = [line.split() for line in report.splitlines()[2 : 2 + len(names.PRESETS)]]
     assert [(row[0].lower(), row[2]) for row in rows] == [(name, "MiB") for name in names.PRESETS]
 

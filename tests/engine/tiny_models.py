@@ -2,6 +2,7 @@
 
 import copy
 
+import tokenizers
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -34,6 +35,8 @@ TOWER |= {"num_attention_heads": 2, "image_size": 28, "patch_size": 14}
 SETTINGS = {
     "qwen3": {"head_dim": 64},
     "phi3": {},
+    "gpt_neox": {},
+    "granitemoe": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "gpt2": {"n_embd": 128, "n_layer": 1, "n_head": 4, "tie_word_embeddings": True},
     "mixtral": HEADS | {"num_local_experts": 4},
     "qwen3_moe": HEADS | EXPERTS | {"num_experts": 4},
@@ -62,6 +65,21 @@ def write(folder, kind, dtype=torch.bfloat16, shard_size="1GB", seed=0, **change
     return model
 
 
+def make_lifelike(folder):
+    """Add a tokenizer of bytes. As in a trained model, some inputs become far larger than most."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    splitter = tokenizers.Tokenizer(
+        tokenizers.models.BPE({byte: number for number, byte in enumerate(alphabet)}, [])
+    )
+    splitter.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=splitter).save_pretrained(folder)
+    tensors = load_file(folder / "model.safetensors")
+    for name, tensor in tensors.items():
+        if name.endswith(("layernorm.weight", "ln_1.weight", "ln_2.weight", "0.norm.weight")):
+            tensor.fill_(0.2)[5::16] = 4
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
 QWEN_TOWER = {"depth": 1, "hidden_size": 64, "intermediate_size": 128, "num_heads": 2}
 QWEN_TOWER |= {"out_hidden_size": 128}
 QWEN_ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 6, 6]}
@@ -78,7 +96,7 @@ MULTIMODAL = {
     | {"text_config": QWEN_TEXT, "vision_config": QWEN_TOWER | {"fullatt_block_indexes": [0]}},
     "qwen3_vl": QWEN3_TOWER | {"text_config": QWEN_TEXT | HEADS},
     "qwen3_vl_moe": QWEN3_TOWER
-    | {"text_config": QWEN_TEXT | SETTINGS["qwen3_moe"] | {"norm_topk_prob": True}},
+    | {"text_config": QWEN_TEXT | SETTINGS["qwen3_moe"] | {"moe_intermediate_size": 192}},
 }
 
 
@@ -89,6 +107,9 @@ def write_multimodal(folder, kind):
     model.save_pretrained(folder)
     saved = load_file(folder / "model.safetensors").items()
     as_published = {key.replace("tower.", "tower.vision_model."): each for key, each in saved}
+    for name, stack in model.named_parameters():
+        if ".experts." in name:
+            as_published[name] = stack.data.mT.contiguous()
     save_file(as_published, folder / "model.safetensors", {"format": "pt"})
     return model
 
@@ -103,7 +124,11 @@ def register(architectures):
 
 def as_expert(weight, group=64):
     """Quantized with integer zero points, and dequantized."""
-    words, scales, zeros = integer_zeros.quantize(weight, 4, group)
+    return values_of(integer_zeros.quantize(weight, 4, group), group)
+
+
+def values_of(packed, group):
+    words, scales, zeros = packed
     codes = packing.unpack(words, 4).unflatten(-1, (-1, group)).float()
     return ((codes - integer_zeros.unpack_zeros(zeros)[..., None]) * scales[..., None]).flatten(-2)
 

@@ -160,7 +160,7 @@ def visit(model, hqq, tmp_path_factory):
 def direct(model, tmp_path_factory):
     """The replies of `vllm serve`, which also shows --no-enable-timings at work."""
     folder = tmp_path_factory.mktemp("direct")
-    options = OPTIONS | {"served_model_name": "smol", "quantization": "A16W4_INT4_HQQ"}
+    options = OPTIONS | {"served_model_name": "smol", "quantization": "A16W4_INT4"}
     (folder / "options.yaml").write_text(yaml.safe_dump(options))
     with serve(folder, model, "--config", folder / "options.yaml", "--no-enable-timings") as server:
         url = f"{server.url}/v1/chat/completions"

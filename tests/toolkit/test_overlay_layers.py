@@ -18,14 +18,15 @@ OVERLAY = PATCHSET / "overlay" / "vllm_gemlite"
 FORK = Fork.find(PATCHSET).load()
 ADDED_IMPORT = re.compile(r"(?m)^\+\s*from (vllm_gemlite\S*) import")
 
-GEMLITE = ["formats", "gemm", "layers", "linear", "quantization", "backend", "quantize", "bench"]
+GEMLITE = ["formats", "calibration", "gemm", "layers", "linear"]
+GEMLITE += ["methods", "backend", "export", "bench"]
 """From the bottom. Each may import those before it."""
 BESIDE = ["timings", "sampling", "host"]
-WITHOUT_VLLM = ["formats", "gemm"]
+WITHOUT_VLLM = ["formats", "calibration", "gemm"]
 TOP = {
     "__init__": set(),
     "__main__": {"_commands"},
-    "_commands": {"bench", "quantize"},
+    "_commands": {"bench", "export"},
     "_vendor": set(),
 }
 

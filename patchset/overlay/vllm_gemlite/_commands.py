@@ -11,7 +11,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
     quantize = commands.add_parser(
         "quantize",
-        help="write a preset's result as a checkpoint",
+        help="write a 16-bit model as a quantized checkpoint",
         description="Quantize a 16-bit model once. `vllm serve DIR` then needs no flag.",
     )
     options.add_arguments(quantize)

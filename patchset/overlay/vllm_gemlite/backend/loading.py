@@ -89,8 +89,14 @@ def check_loaded(model: Module) -> None:
         arrivals.expected.clear()
 
 
+def _calibrate(loader: DefaultModelLoader, model_config: ModelConfig, model: Module) -> None:
+    from vllm_gemlite.methods import calibrating
+
+    calibrating.calibrate(model, loader, model_config)
+
+
 def reading_hqq(get_all_weights: GetAllWeights) -> GetAllWeights:
-    """Decorate the default loader's `get_all_weights`: convert HQQ's tensors as they are read."""
+    """Decorate the default loader's `get_all_weights`: calibrate, or convert HQQ's tensors."""
 
     @functools.wraps(get_all_weights)
     def read(loader: DefaultModelLoader, model_config: ModelConfig, model: Module) -> Weights:
@@ -99,6 +105,8 @@ def reading_hqq(get_all_weights: GetAllWeights) -> GetAllWeights:
         weights = get_all_weights(loader, model_config, model)
         # Upstream's tests pass a bare namespace for the config.
         method = model_config.quantization if isinstance(model_config, ModelConfig) else None
+        if method in names.PRESETS:
+            _calibrate(loader, model_config, model)
         if method not in (names.HQQ, names.SAVED):
             return weights
         from vllm_gemlite.methods import hqq_metadata, hqq_weights, saved, saved_record

@@ -38,8 +38,24 @@ def start_gemlite(
         logger.info("%s %s", summary.line(layers), sizes.sentence())
         if config.quant_config is not None and (warning := sizes.warning()):
             logger.warning("%s", warning)
+        if warning := _two_bits_warning(config):
+            logger.warning("%s", warning)
         if ready:
             logger.info("%s", ready)
+
+
+def _two_bits_warning(config: VllmConfig) -> str | None:
+    from vllm_gemlite.methods.presets import PresetConfig
+
+    preset = config.quant_config
+    if not isinstance(preset, PresetConfig):
+        return None
+    if all(setting.format != "uint2.a16" for setting in (preset.default, *preset.targets.values())):
+        return None
+    return (
+        "A16W2_INT2_HQQ ruins most models, which then write nonsense. Use A16W4_INT4, or see what "
+        "is left of this one with `python -m vllm_gemlite quantize`."
+    )
 
 
 def _check_patterns(config: VllmConfig, layers: list[torch.nn.Module]) -> None:

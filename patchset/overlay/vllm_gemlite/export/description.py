@@ -13,6 +13,7 @@ from vllm_gemlite.methods import names, saved_record
 from vllm_gemlite.methods.saved_record import Record
 
 _SCHEMES = {  # compressed-tensors' name for each, and for its layout.
+    "uint4.a16": ("W4A16", "pack-quantized"),
     "int8.a16": ("W8A16", "pack-quantized"),
     "uint8.a16": ("W8A16", "pack-quantized"),
     "int8.int8": ("W8A8", "int-quantized"),
@@ -40,7 +41,7 @@ def describe(
     `renamed` has Transformers' names for the modules, and `base_prefix` that for its base model.
     """
     layers = list(record.layers.values())
-    in_hqq = {each.format in names.HQQ_FORMATS for each in layers}
+    in_hqq = {layer.setting.in_hqq_layout for layer in layers}
     if in_hqq == {True}:
         config = _hqq(record, unquantized)
     elif in_hqq == {False}:
@@ -76,7 +77,7 @@ def _compressed_tensors(
         target = _target(spellings[setting, experts], experts, base_prefix)
         scheme = preset_name_to_scheme(name, [target])
         scheme.format = layout
-        if name == "W8A16":
+        if layout == "pack-quantized":
             assert scheme.weights is not None
             by_row = setting.group == -1
             scheme.weights.strategy = "channel" if by_row else "group"

@@ -15,7 +15,7 @@ from vllm_gemlite.methods import names
 def run(options: Options) -> str:
     """Return what to tell the user. Raises `ValueError` if no preset can write the model."""
     folder, blanks = source.read_headers(options.model, options.revision)
-    presets = list(dict.fromkeys(filter(None, [*names.PRESETS, options.preset])))
+    presets = list(dict.fromkeys([*names.PRESETS, options.preset]))
     sizes: dict[str, int] = {}
     notes = defaultdict(list)
     for preset in tqdm(presets, desc="Planning", unit=" presets"):

@@ -20,14 +20,18 @@ class Options(NamedTuple):
     revision: str | None = None
     trust_remote_code: bool = False
     dry_run: bool = False
-    """If set, `preset` and `out` are not used."""
+    """If set, `out` is not used."""
+    calibration: Path | None = None
+    measure: bool = True
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a folder or a Hub name")
-    add("--preset", type=_preset, help=", ".join(names.PRESETS).upper())
     add("--out", type=Path, metavar="DIR", help="a folder that does not exist yet")
+    add("--preset", type=_preset, default=names.INT4, help="see below (default: A16W4_INT4)")
+    add("--calibration", type=Path, metavar="FILE", help="your own text, plain or .jsonl")
+    add("--no-measure", dest="measure", action="store_false", help="do not measure the loss")
     add("--dry-run", action="store_true", help="write nothing, and list each preset's size")
     as_serve = "as for `vllm serve`"
     add("--quantization-config", type=_object, default={}, metavar="JSON", help=as_serve)
@@ -36,12 +40,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--shard-size", type=float, default=2000, metavar="MB", help="(default: %(default)s)")
     add("--revision", help=as_serve)
     add("--trust-remote-code", action="store_true", help=as_serve)
+    rows = [f"  {name.upper():24}{preset.description}" for name, preset in names.PRESETS.items()]
+    parser.epilog = "\n".join(["presets, the best of each size first:", *rows])
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
 
 
 def parsed(parser: argparse.ArgumentParser, args: argparse.Namespace) -> Options:
-    missing = [f"--{name}" for name in ("preset", "out") if vars(args)[name] is None]
-    if missing and not args.dry_run:
-        parser.error(f"the following arguments are required: {', '.join(missing)}")
+    if args.out is None and not args.dry_run:
+        parser.error("the following arguments are required: --out")
     return Options(*(vars(args)[name] for name in Options._fields))
 
 

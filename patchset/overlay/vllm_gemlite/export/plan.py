@@ -15,7 +15,6 @@ from vllm_gemlite.formats import layouts
 from vllm_gemlite.layers import decisions, shape, weight_checks
 from vllm_gemlite.layers.decisions import Decision, Declined, Left
 from vllm_gemlite.linear.base import tensor
-from vllm_gemlite.methods import names
 from vllm_gemlite.methods.integer_experts import LoadTimeIntegerExpertsMethod
 from vllm_gemlite.methods.load_time import GemLiteLoadTimeLinearMethod
 from vllm_gemlite.methods.names import Setting
@@ -73,9 +72,8 @@ def make(
             continue
         try:
             if isinstance(layer, RoutedExperts):
-                job = _experts(
-                    layer, decision, copies, blanks, _asked(preset, decision) in names.HQQ_FORMATS
-                )
+                asked = preset.targets.get(decision.target or "", preset.default)
+                job = _experts(layer, decision, copies, blanks, asked)
             else:
                 job = _linear(layer, decision, copies, blanks)
             if namesakes[decision.name] > 1 or any(users[each.source] > 1 for each in job.matrices):
@@ -84,10 +82,6 @@ def make(
         except Declined as reason:
             plan.at_load[decision.name] = str(reason)
     return plan
-
-
-def _asked(preset: PresetConfig, decision: Decision) -> str:
-    return preset.targets.get(decision.target or "", preset.default).format
 
 
 def _linear(
@@ -109,16 +103,14 @@ def _linear(
         rows = copy.source.size[0]
         if copy.target != View((rows, k), (k, 1), row * k) or copy.source.size != (rows, k):
             raise Declined(_REARRANGED)
-        if not (
-            copy.name.endswith(".weight")
-            and layouts.can_hold(method.format, method.group, row, rows, k)
-        ):
+        fits = layouts.can_hold(method.format, method.group, row, rows, k)
+        if not (copy.name.endswith(".weight") and (fits or method.setting.fit == "symmetric")):
             raise Declined("the format cannot hold their names or shapes")
         matrices.append(Matrix(copy.name.removesuffix(".weight"), copy.name, copy.source))
         row += rows
     if row != n:
         raise Declined("vLLM pads them")
-    stored = StoredLayer(method.format.name, method.group, [each.module for each in matrices])
+    stored = StoredLayer.of(method.setting, [each.module for each in matrices])
     return Job(decision.name, stored, matrices, shape.widths(layer))
 
 
@@ -146,12 +138,12 @@ def _experts(
     decision: Decision,
     copies: Copies,
     blanks: Mapping[str, torch.Tensor],
-    in_hqq: bool,
+    asked: Setting,
 ) -> Job:
     method = layer.quant_method
     if not isinstance(method, LoadTimeIntegerExpertsMethod):
         raise Declined("the GPU decides what vLLM can do with these experts")
-    if method.setting.format in names.HQQ_FORMATS and not in_hqq:
+    if method.setting.in_hqq_layout and not asked.in_hqq_layout:
         raise Declined("other tools could not read them beside the other layers")
     matrices = list(_expert_matrices(layer, decision, copies))
     used: Counter[str] = Counter()
@@ -160,8 +152,7 @@ def _experts(
     parents = {each.module.rsplit(".", 2)[0] for each in matrices}
     if len(parents) > 1 or any(blanks[name].numel() != count for name, count in used.items()):
         raise Declined(_REARRANGED)
-    setting: Setting = method.setting
-    return Job(decision.name, StoredLayer(*setting, list(parents), experts=True), matrices)
+    return Job(decision.name, StoredLayer.of(method.setting, list(parents), experts=True), matrices)
 
 
 def _expert_matrices(layer: RoutedExperts, decision: Decision, copies: Copies) -> Iterator[Matrix]:
@@ -181,7 +172,10 @@ def _expert_matrices(layer: RoutedExperts, decision: Decision, copies: Copies) -
             expert, leaf = divmod(copy.target.offset // math.prod(size), len(leaves))
             module = copy.name.removesuffix(".weight")
             if module.split(".")[-2:-1] != [str(expert)]:
-                module = f"{module.rpartition('.')[0]}.{expert}.{leaves[leaf]}"
+                parent = module.rpartition(".")[0]
+                if parent == decision.name.rpartition(".")[0]:  # The stack is beside the layer.
+                    parent = decision.name
+                module = f"{parent}.{expert}.{leaves[leaf]}"
             elif not module.endswith(leaves[leaf]):
                 module = f"{module.rpartition('.')[0]}.{leaves[leaf]}"
             yield Matrix(module, copy.name, copy.source)

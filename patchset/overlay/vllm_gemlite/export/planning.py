@@ -11,9 +11,8 @@ from vllm_gemlite.backend import summary
 from vllm_gemlite.export import plan, source, tensors, tracing, trials
 from vllm_gemlite.export.options import Options
 from vllm_gemlite.export.plan import Plan
-from vllm_gemlite.methods.names import Setting
 from vllm_gemlite.methods.presets import PresetConfig
-from vllm_gemlite.methods.saved_record import Record
+from vllm_gemlite.methods.saved_record import FORMAT, Record
 
 
 class Planned(NamedTuple):
@@ -32,13 +31,13 @@ def make(folder: Path, blanks: dict[str, torch.Tensor], options: Options) -> Pla
     preset, dtype = config.quant_config, config.model_config.dtype
     assert isinstance(preset, PresetConfig)
     assert isinstance(dtype, torch.dtype)
-    preset.default = Setting.parse(options.preset)
+    preset.choose(options.preset, for_checkpoint=True)
     preset.learn_names(blanks)
     layers = _trace(blanks, config, preset, options)
 
     def rehearse() -> tuple[Planned, str | None]:
         stored = {job.name: job.stored for job in layers.jobs}
-        record = Record(1, options.preset, options.quantization_config, preset.skipped, stored)
+        record = Record(FORMAT, options.preset, options.quantization_config, preset.skipped, stored)
         meta = torch.device("meta")
         new = dict(tensors.generate(blanks, blanks.__getitem__, layers.jobs, meta, dtype))
         problem = trials.try_this_wheel(config, record, new, with_side_files=not options.dry_run)

@@ -9,7 +9,8 @@ from typing import Any
 
 import safetensors.torch
 import torch
-from safetensors import SafetensorError, safe_open
+
+from vllm_gemlite.formats.tensor_files import TensorFiles
 
 _OTHER_FORMATS = ["consolidated*", "params.json", "*.gguf", "*.onnx*", "*.h5", "*.msgpack", "*.ot"]
 _OTHER_FORMATS += ["*.tflite", "model*.pth", "original/*", "onnx/*", "openvino/*", "coreml/*"]
@@ -93,21 +94,10 @@ def _quantized_already(folder: Path, sign: str) -> ValueError:
     return ValueError(f"{folder} is quantized already: {sign}. Start from its 16-bit original.")
 
 
-class Source:
-    """Files are mapped, not read, so a tensor takes memory only while it is in use."""
-
+class Source(TensorFiles):
     def __init__(self, folder: Path) -> None:
+        super().__init__(_weight_files(folder))
         self.folder = folder
-        self.files: dict[str, Path] = {}
-        self.blanks: dict[str, torch.Tensor] = {}
-        """Each tensor, with matrices on the meta device. Models compute with the smaller ones."""
-        for path in _weight_files(folder):
-            for name, tensor in _open(path).items():
-                self.files[name] = path
-                self.blanks[name] = tensor.to("meta") if tensor.dim() > 1 else tensor.clone()
-
-    def read(self, name: str) -> torch.Tensor:
-        return _open(self.files[name], name)[name]
 
     def copy_other_files(self, out: Path) -> None:
         """The tokenizer, the model's own code, side files, adapters, and whatever else is there."""
@@ -147,16 +137,6 @@ def _safetensors_files(folder: Path) -> list[Path]:
         path for path in folder.glob("*.safetensors") if not _matches(path.name, skipped)
     )
     return [path for path in paths if _matches(path.name, _SHARDS)] or paths
-
-
-def _open(path: Path, only: str | None = None) -> dict[str, torch.Tensor]:
-    try:
-        if path.suffix == ".bin":
-            return dict(torch.load(path, map_location="cpu", mmap=True, weights_only=True))
-        with safe_open(path, "pt") as file:
-            return {name: file.get_tensor(name) for name in ([only] if only else file.keys())}
-    except (SafetensorError, RuntimeError) as error:
-        raise ValueError(f"Cannot read {path}, which may be damaged: {error}") from error
 
 
 def _matches(name: str, patterns: list[str]) -> bool:

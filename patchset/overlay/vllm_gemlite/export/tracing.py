@@ -44,6 +44,10 @@ class View(NamedTuple):
     def of(cls, tensor: torch.Tensor) -> "View":
         return cls(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
 
+    def select(self, whole: torch.Tensor) -> torch.Tensor:
+        """This part of a tensor that is laid out as the one from which the view was taken."""
+        return whole.as_strided(self.size, self.stride, whole.storage_offset() + self.offset)
+
 
 class Copy(NamedTuple):
     name: str | None

@@ -13,15 +13,15 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
-from transformers import PreTrainedConfig, PreTrainedModel, core_model_loading
+from transformers import PreTrainedModel, core_model_loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming
-from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.modeling_utils import LoadStateDictConfig
 from transformers.quantizers import HfQuantizer
 from transformers.quantizers.auto import get_hf_quantizer
 from transformers.utils.loading_report import LoadStateDictInfo
 
+from vllm_gemlite.calibration import streaming
 from vllm_gemlite.export.plan import Job
 from vllm_gemlite.export.source import Source
 from vllm_gemlite.export.tracing import View
@@ -88,7 +88,7 @@ class TransformersLoader:
         config = transformers.AutoConfig.from_pretrained(
             folder, trust_remote_code=self.trust_remote_code
         )
-        model_class = self._model_class(config, folder)
+        model_class = streaming.model_class(config, str(folder), self.trust_remote_code)
         quantizer, config, _ = get_hf_quantizer(config, None, None, True, {})
         config.dtype = self.dtype
         with ExitStack() as stack, redirect_stderr(io.StringIO()):
@@ -100,16 +100,6 @@ class TransformersLoader:
             if quantizer is not None:
                 quantizer.preprocess_model(model=model, dtype=self.dtype, device_map=None)
         return model, quantizer
-
-    def _model_class(self, config: PreTrainedConfig, folder: Path) -> type[PreTrainedModel]:
-        architecture = (config.architectures or [""])[0]
-        for reference in vars(config).get("auto_map", {}).values():
-            if self.trust_remote_code and str(reference).endswith(f".{architecture}"):
-                return get_class_from_dynamic_module(reference, folder)
-        if architecture not in dir(transformers):
-            raise ValueError(f"it has no class {architecture}")
-        model_class: type[PreTrainedModel] = getattr(transformers, architecture)
-        return model_class
 
     def _load(
         self,

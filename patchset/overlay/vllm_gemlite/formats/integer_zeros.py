@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from vllm_gemlite.formats import packing, slicing
+from vllm_gemlite.formats import grids, packing, slicing
 
 _SHRINKS = (1.0, 0.97, 0.94, 0.91)
 """The scales that are tried, as shares of the one that would clip nothing."""
@@ -26,16 +26,26 @@ class PackedIntegers(NamedTuple):
     """int32: words of outputs by groups. None if symmetric."""
 
 
-def quantize(weight: torch.Tensor, bits: int, group: int, at_once: int = 0) -> PackedIntegers:
+def quantize(
+    weight: torch.Tensor,
+    bits: int,
+    group: int,
+    at_once: int = 0,
+    importance: torch.Tensor | None = None,
+) -> PackedIntegers:
     """Quantize to 4 bits with zero points, or to 8 symmetric ones. `at_once` changes no result."""
     *leading, n, k = weight.shape
     flat = weight.flatten(0, -2)
+    shares = None if importance is None else grids.by_group(importance, flat, group)
     words = flat.new_empty(len(flat), k * bits // 32, dtype=torch.int32)
     scales = flat.new_empty(len(flat), k // group)
     zeros = flat.new_empty(len(flat), k // group, dtype=torch.uint8)
     for rows in slicing.spans(len(flat), k, at_once or slicing.weights_per_slice(flat.numel())):
         groups = flat[rows].float().unflatten(1, (-1, group))
-        scale, zero = _fit(groups, flat.dtype) if bits == 4 else _symmetric(groups, flat.dtype)
+        if bits == 4:
+            scale, zero = _fit(groups, shares, flat.dtype)
+        else:
+            scale, zero = _symmetric(groups, flat.dtype)
         codes = (groups / scale).round_().add_(zero).clamp_(0, 2**bits - 1)
         words[rows] = packing.pack(codes.flatten(1), bits)
         scales[rows], zeros[rows] = scale[..., 0], zero[..., 0]
@@ -57,8 +67,16 @@ def _symmetric(groups: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, 
     return scale, torch.full_like(scale, 128)
 
 
-def _fit(groups: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+def _fit(
+    groups: torch.Tensor, importance: torch.Tensor | None, dtype: torch.dtype
+) -> tuple[torch.Tensor, torch.Tensor]:
     """The scale and zero point, among those tried, with the least squared error in each group."""
+
+    def total(values: torch.Tensor) -> torch.Tensor:
+        if importance is not None:
+            values.mul_(importance)
+        return values.sum(2, keepdim=True)
+
     low, high = groups.aminmax(dim=2, keepdim=True)
     low, high = low.clamp(max=0), high.clamp(min=0)
     spanning = ((high - low) / 15).clamp(min=_SMALLEST_SCALE)
@@ -69,10 +87,10 @@ def _fit(groups: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.
         for shrink in _SHRINKS:
             levels = _levels(groups, spanning * shrink, zero)
             # The scale that suits these levels best, by least squares.
-            weight = levels.square().sum(2, keepdim=True).clamp(min=1)
-            scale = _as_stored(levels.mul_(groups).sum(2, keepdim=True) / weight, dtype)
+            weight = total(levels.square()).clamp(min=_SMALLEST_SCALE)
+            scale = _as_stored(total(levels.mul_(groups)) / weight, dtype)
             residual = _levels(groups, scale, zero).mul_(scale).sub_(groups)
-            error = residual.square_().sum(2, keepdim=True)
+            error = total(residual.square_())
             better = error < least_error
             best_scale, best_zero = scale.where(better, best_scale), zero.where(better, best_zero)
             least_error = error.where(better, least_error)

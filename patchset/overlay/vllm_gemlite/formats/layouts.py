@@ -29,7 +29,7 @@ def write(operands: Operands, format: Format, rows: slice) -> Tensors:
             "weight_scale": scales.T[rows.start // BLOCK : rows.stop // BLOCK],
         }
     if format.name == "int8.a16":  # Offset by 128, four to a word.
-        return _packed((weight.view(torch.uint8) ^ 0x80).view(torch.int32), scales.T[rows])
+        return _packed((weight.view(torch.uint8) ^ 0x80).view(torch.int32), scales.T[rows], 8)
     if not format.microscaled_group:
         return {"weight": weight, "weight_scale": scales.T[rows]}
     tensors = {weight_name(format): weight, "weight_scale": scales[rows]}
@@ -38,9 +38,9 @@ def write(operands: Operands, format: Format, rows: slice) -> Tensors:
     return tensors
 
 
-def write_expert(packed: PackedIntegers) -> Tensors:
+def write_integers(packed: PackedIntegers, bits: int) -> Tensors:
     if packed.zeros is None:
-        return _packed(packed.words, packed.scales)
+        return _packed(packed.words, packed.scales, bits)
     zeros = integer_zeros.unpack_zeros(packed.zeros).to(packed.scales.dtype)
     return _hqq(packing.unpack(packed.words, 4), packed.scales, zeros, 4)
 
@@ -48,6 +48,9 @@ def write_expert(packed: PackedIntegers) -> Tensors:
 def read(tensors: Tensors, format: Format) -> Operands:
     """The inverse of `write`, for compressed-tensors."""
     weight, scales = tensors[weight_name(format)], tensors["weight_scale"]
+    if format.packed_integers:
+        zero = torch.tensor(2 ** (format.bits - 1), dtype=torch.int32, device=weight.device)
+        return Operands(weight.T.contiguous(), scales.T.contiguous(), zero)
     if format.name == "int8.a16":
         weight = (weight.view(torch.uint8) ^ 0x80).view(torch.int8)
     if not format.microscaled_group:
@@ -60,8 +63,8 @@ def weight_name(format: Format) -> str:
     return "weight_packed" if format.bits == 4 or format.name == "int8.a16" else "weight"
 
 
-def _packed(words: torch.Tensor, scales: torch.Tensor) -> Tensors:
-    size = torch.tensor([len(words), words.shape[1] * 4], device="cpu")
+def _packed(words: torch.Tensor, scales: torch.Tensor, bits: int) -> Tensors:
+    size = torch.tensor([len(words), words.shape[1] * 32 // bits], device="cpu")
     return {"weight_packed": words, "weight_scale": scales, "weight_shape": size}
 
 

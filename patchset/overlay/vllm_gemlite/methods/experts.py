@@ -42,7 +42,7 @@ def load_time_method(layer: RoutedExperts, asked: Setting) -> FusedMoEMethodBase
             _check_replaceable(layer, format)
             if format not in (_UINT4, _UINT8):
                 return _select(layer, Setting(format, -1), online_experts.make, causes)
-            setting = integer_experts.setting_for(layer.moe_config, format, asked.group)
+            setting = integer_experts.setting_for(layer.moe_config, format, asked)
             return _select(layer, setting, integer_experts.LoadTimeIntegerExpertsMethod, causes)
         except Declined as cause:
             causes.append(str(cause))

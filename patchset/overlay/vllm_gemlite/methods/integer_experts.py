@@ -15,6 +15,7 @@ from vllm_gemlite.layers import weight_checks
 from vllm_gemlite.layers.decisions import Declined
 from vllm_gemlite.linear.base import tensor
 from vllm_gemlite.methods.names import Setting
+from vllm_gemlite.methods.search import Search, Searching
 
 SUFFIXES = ("weight_packed", "weight_scale", "weight_zero_point")
 """compressed-tensors' names for the fields of `PackedIntegers`."""
@@ -24,15 +25,15 @@ _GROUPS = (128, 64, 32)
 _USUAL_GROUPS = {"uint4.a16": 64, "uint8.a16": 128}
 
 
-def setting_for(moe: FusedMoEConfig, format: str, asked_group: int) -> Setting:
+def setting_for(moe: FusedMoEConfig, format: str, asked: Setting) -> Setting:
     """With the nearest group that divides this rank's share of an expert. Raises `Declined`."""
-    largest = max(asked_group, _GROUPS[-1])
-    if asked_group == -1:
+    largest = max(asked.group, _GROUPS[-1])
+    if asked.group == -1:
         largest = _USUAL_GROUPS[format]
     widths = moe.hidden_dim, moe.intermediate_size_per_partition
     for group in _GROUPS:
         if group <= largest and not any(width % group for width in widths):
-            return Setting(format, group)
+            return Setting(format, group, asked.fit)
     raise Declined(f"integers in groups need widths that {_GROUPS[-1]} divides, not {widths}")
 
 
@@ -43,7 +44,7 @@ class IntegerExpertsMethod(wna16.CompressedTensorsWNA16MoEMethod):
         bits = 8 if setting.format == "uint8.a16" else 4
         weights = QuantizationArgs(
             num_bits=bits,
-            symmetric=bits == 8,
+            symmetric=bits == 8 or setting.fit == "symmetric",
             strategy=QuantizationStrategy.GROUP,
             group_size=setting.group,
         )
@@ -51,10 +52,15 @@ class IntegerExpertsMethod(wna16.CompressedTensorsWNA16MoEMethod):
         self.setting = setting
 
 
-class LoadTimeIntegerExpertsMethod(IntegerExpertsMethod):
+class LoadTimeIntegerExpertsMethod(IntegerExpertsMethod, Searching):
     """vLLM buffers a layer's 16-bit experts, and calls us as soon as they have all arrived."""
 
     uses_meta_device = True
+
+    def __init__(self, moe: FusedMoEConfig, setting: Setting) -> None:
+        super().__init__(moe, setting)
+        if setting.fit == "importance":
+            self.search = Search()
 
     def create_weights(
         self,
@@ -101,7 +107,10 @@ class LoadTimeIntegerExpertsMethod(IntegerExpertsMethod):
         """Take a 16-bit stack off the layer, and return what a checkpoint would hold for it."""
         weight = tensor(layer, f"{stem}_weight").data
         delattr(layer, f"{stem}_weight")
-        packed = integer_zeros.quantize(weight, self.num_bits, self.group_size)
+        importance = None
+        if self.search and stem == "w13":  # Each expert's down projection has inputs of its own.
+            importance = self.search.importance()
+        packed = integer_zeros.quantize(weight, self.num_bits, self.group_size, 0, importance)
         values = dict(zip(SUFFIXES, packed, strict=True))
         values["weight_shape"] = torch.tensor(weight.shape[1:])
         if self.moe.has_bias:

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from vllm.model_executor.layers.quantization.utils.config_utils import is_equal_or_regex_match
 
@@ -26,13 +26,21 @@ class LayerNames:
         for new, originals in pairs:
             self.in_checkpoint[new] |= originals
 
-    def matching(self, name: str, patterns: Iterable[str]) -> set[str]:
+    def originals(self, name: str) -> set[str]:
         """vLLM may also nest a model one level deeper than the checkpoint does."""
-        originals = self.in_checkpoint.get(name) or self.in_checkpoint.get(name.partition(".")[2])
+        known = self.in_checkpoint
+        return known.get(name) or known.get(name.partition(".")[2]) or set()
+
+    def spellings(self, name: str, fused: Mapping[str, list[str]]) -> Iterator[str]:
+        """What the checkpoint may call the layer, or one of the matrices that it fuses."""
+        for module in name, *shards(name, fused):
+            yield from (*sorted(self.originals(module)), module, module.partition(".")[2])
+
+    def matching(self, name: str, patterns: Iterable[str]) -> set[str]:
         return {
             pattern
             for pattern in patterns
-            for spelling in (name, *(originals or ()))
+            for spelling in (name, *self.originals(name))
             if is_equal_or_regex_match(spelling, pattern, use_fnmatch=True)
         }
 

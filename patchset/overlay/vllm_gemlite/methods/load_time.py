@@ -13,24 +13,28 @@ from vllm.model_executor.model_loader.reload.layerwise import (
 from vllm.model_executor.model_loader.reload.meta import materialize_layer
 from vllm.model_executor.parameter import BasevLLMParameter
 
-from vllm_gemlite.formats import quantizers
-from vllm_gemlite.formats.catalog import Format, Operands
+from vllm_gemlite.formats import grids, quantizers
+from vllm_gemlite.formats.catalog import FORMATS, Operands
 from vllm_gemlite.layers import sealing, shape, weight_checks
 from vllm_gemlite.layers.shape import Layer
 from vllm_gemlite.linear.base import tensor
 from vllm_gemlite.methods.method import GemLiteLinearMethod
+from vllm_gemlite.methods.names import Setting
+from vllm_gemlite.methods.search import Search, Searching
 
 
-class GemLiteLoadTimeLinearMethod(GemLiteLinearMethod, OnlineLinearBase):
+class GemLiteLoadTimeLinearMethod(GemLiteLinearMethod, OnlineLinearBase, Searching):
     """vLLM creates the weight on the meta device, and calls us as soon as it has all arrived."""
 
     activation_quant_key = None
     parameter_names = ("weight", "weight_scale", "weight_zero_point", "weight_global_scale")
     zeros_kind = "float"
 
-    def __init__(self, format: Format, group: int) -> None:
+    def __init__(self, setting: Setting) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.format, self.group = format, group
+        self.setting, self.format, self.group = setting, FORMATS[setting.format], setting.group
+        if setting.fit == "importance":
+            self.search = Search()
 
     def tie_weights(self, layer: torch.nn.Module, embed_tokens: torch.nn.Module) -> torch.nn.Module:
         """Share the weight. The head is then left in 16 bits."""
@@ -54,6 +58,8 @@ class GemLiteLoadTimeLinearMethod(GemLiteLinearMethod, OnlineLinearBase):
             arrived = "weight" in dict(get_layerwise_info(layer).loaded_weights)
             weight_checks.check_complete(layer, decision, [] if arrived else ["weight"])
         weight_checks.check_finite({"weight": weight}, decision)
+        if self.search:
+            return grids.quantize(weight, self.group, self.search.importance())
         return quantizers.quantize(weight, self.format, self.group, shape.widths(layer))
 
 

@@ -53,12 +53,20 @@ class PresetConfig(names.NeedsGemLite, OnlineQuantizationConfig):
                 moe=args.moe, ignore=args.ignore, targets=None if args.moe else {}
             )
         )
-        self.default = Setting.parse(preset)
-        self.targets = {pattern: Setting.parse(str(text)) for pattern, text in targets.items()}
+        self._target_presets = {pattern: str(text) for pattern, text in targets.items()}
+        self.choose(preset)
         self.skipped = plugin_env.listed(plugin_env.SKIP_MODULES)
         self.layer_names = layer_names.LayerNames()
         # Whole names are understood even if the checkpoint's cannot be listed.
         self.layer_names.add([*args.ignore, *targets])
+
+    def choose(self, preset: str, for_checkpoint: bool = False) -> None:
+        """Set the preset for the layers that no target names."""
+        self.default = Setting.parse(preset, for_checkpoint)
+        self.targets = {
+            pattern: Setting.parse(text, for_checkpoint)
+            for pattern, text in self._target_presets.items()
+        }
 
     def __reduce__(self) -> tuple[object, ...]:
         """A config is pickled on its way to the workers, and pickle cannot find the subclass."""
@@ -78,7 +86,7 @@ class PresetConfig(names.NeedsGemLite, OnlineQuantizationConfig):
         hf_config: "PreTrainedConfig | None" = None,
         revision: str | None = None,
     ) -> None:
-        if self.ignored_layers or self.targets:
+        if self.ignored_layers or self.targets or self.default.fit == "importance":
             self.learn_names(get_safetensors_params_metadata(model_name, revision=revision))
 
     def learn_names(self, tensors: Iterable[str]) -> None:
@@ -105,7 +113,7 @@ class PresetConfig(names.NeedsGemLite, OnlineQuantizationConfig):
             return super().get_quant_method(layer, prefix)
         try:
             setting = self.setting_for(layer, prefix)
-            return setting and self.method_for(layer, setting)
+            return setting and self.method_for(layer, prefix, setting)
         except Declined as cause:
             decisions.note_refusal(str(cause))
             return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
@@ -124,13 +132,19 @@ class PresetConfig(names.NeedsGemLite, OnlineQuantizationConfig):
             raise Declined(cause)
         return self.default if target is None else self.targets[target]
 
-    def method_for(self, layer: torch.nn.Module, setting: Setting) -> QuantizeMethodBase:
+    def method_for(
+        self, layer: torch.nn.Module, prefix: str, setting: Setting
+    ) -> QuantizeMethodBase:
         """The method that quantizes the layer on this GPU. Raises `Declined`."""
         if isinstance(layer, RoutedExperts):
             return experts.load_time_method(layer, setting)
         assert isinstance(layer, shape.Layer)
         self.check_fit(layer, setting)
-        return GemLiteLoadTimeLinearMethod(FORMATS[setting.format], setting.group)
+        method = GemLiteLoadTimeLinearMethod(setting)
+        if method.search:
+            spellings = self.layer_names.spellings(prefix, self.packed_modules_mapping)
+            method.search.modules = tuple(spellings)
+        return method
 
     def check_fit(self, layer: shape.Layer, setting: Setting) -> None:
         """Raises `Declined` if the shape does not suit, and `ValueError` if no shape would."""

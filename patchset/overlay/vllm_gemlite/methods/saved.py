@@ -62,9 +62,9 @@ class SavedConfig(PresetConfig):
             return super().get_quant_method(layer, prefix)
         self.check_fit(layer, stored.setting)
         format = FORMATS[stored.format]
-        if format.packed_integers:
+        if stored.setting.in_hqq_layout:
             return GemLitePackedLinearMethod("hqq", format.bits, stored.group)
-        return GemLiteSavedLinearMethod(format)
+        return GemLiteSavedLinearMethod(format, stored.group)
 
 
 def convert(weights: Iterable[tuple[str, torch.Tensor]], record: Record) -> _Weights:
@@ -85,7 +85,7 @@ class _HqqLayers(dict[str, hqq_metadata.Layer]):
     def __init__(self, record: Record) -> None:
         self.parents: dict[str, hqq_metadata.Layer] = {}
         for stored in record.layers.values():
-            if stored.format in names.HQQ_FORMATS:
+            if stored.setting.in_hqq_layout:
                 layer = hqq_metadata.Layer(FORMATS[stored.format].bits, stored.group)
                 table = self.parents if stored.experts else self
                 table.update(dict.fromkeys(stored.modules, layer))

@@ -14,14 +14,14 @@ from vllm_gemlite.methods.method import GemLiteLinearMethod
 
 @register_weight_loader_v2_supported_method
 class GemLiteSavedLinearMethod(GemLiteLinearMethod):
-    zeros_kind = "float"
+    zeros_kind = "symmetric"
 
-    def __init__(self, format: Format) -> None:
-        self.format = format
+    def __init__(self, format: Format, group: int) -> None:
+        self.format, self.group = format, group
         self.parameter_names = (
             layouts.weight_name(format),
             "weight_scale",
-            "",
+            "weight_zero_point",
             "weight_global_scale",
         )
 
@@ -48,8 +48,8 @@ class GemLiteSavedLinearMethod(GemLiteLinearMethod):
             data, loader = torch.empty(size, dtype=dtype), extra_weight_attrs["weight_loader"]
             layer.register_parameter(name, kind(data=data, weight_loader=loader, **dims))
 
-        if format.name == "int8.a16":
-            size, dtype = (n, k // 4), torch.int32
+        if format.name in ("int8.a16", "uint4.a16"):
+            size, dtype = (n, k * format.bits // 32), torch.int32
             add("weight_shape", parameter.BasevLLMParameter, (2,), torch.int64)
         elif format.bits == 4:
             size, dtype = (n, k // 2), torch.uint8
@@ -57,7 +57,10 @@ class GemLiteSavedLinearMethod(GemLiteLinearMethod):
             size, dtype = (n, k), torch.int8 if format.weights == "int8" else FP8
         add(self.parameter_names[0], parameter.ModelWeightParameter, size, dtype, **matrix)
 
-        if group := format.microscaled_group:
+        if format.packed_integers:
+            size = n, k // self.group
+            add("weight_scale", parameter.GroupQuantScaleParameter, size, params_dtype, **matrix)
+        elif group := format.microscaled_group:
             dtype = FP8 if format.weights == "nvfp4" else torch.uint8
             add(
                 "weight_scale", parameter.GroupQuantScaleParameter, (n, k // group), dtype, **matrix

@@ -1,6 +1,6 @@
 """What `python -m vllm_gemlite quantize` notes in config.json, beside what other tools read."""
 
-from typing import Any, Literal
+from typing import Any, Final, Literal
 
 import msgspec
 
@@ -8,7 +8,8 @@ from vllm_gemlite.methods.names import Setting
 
 KEY = "vllm_gemlite"
 """Its place in `quantization_config`."""
-FORMAT = 1
+FORMAT: Final = 2
+"""Format 1 lacks only `symmetric`."""
 
 
 class StoredLayer(msgspec.Struct):
@@ -17,14 +18,20 @@ class StoredLayer(msgspec.Struct):
     modules: list[str]
     """The checkpoint's modules that make up the layer. For experts, the one that holds them all."""
     experts: bool = False
+    symmetric: bool = False
+    """Whether four bits have no zero points, and so compressed-tensors' layout and not hqq's."""
 
     @property
     def setting(self) -> Setting:
-        return Setting(self.format, self.group)
+        return Setting(self.format, self.group, "symmetric" if self.symmetric else "plain")
+
+    @classmethod
+    def of(cls, setting: Setting, modules: list[str], experts: bool = False) -> "StoredLayer":
+        return cls(setting.format, setting.group, modules, experts, setting.fit == "symmetric")
 
 
 class Record(msgspec.Struct):
-    format: Literal[1]
+    format: Literal[1, 2]
     preset: str
     options: dict[str, Any]
     """The `--quantization-config`. With the preset, it governs the layers that are not stored."""

@@ -1,0 +1,1 @@
+"""Run a 16-bit model a block at a time, to learn what matters in it and what was lost."""
