@@ -9,8 +9,9 @@ import os
 def register() -> str | None:
     if "CPU_TESTBED_KERNELS" not in os.environ:
         return None
-    from vllm_cpu_testbed import gemlite_support, triton_experts
+    from vllm_cpu_testbed import gemlite_support, instruction_sets, triton_experts
 
+    instruction_sets.install()
     gemlite_support.install()
     triton_experts.install()
     return "vllm_cpu_testbed.platform.TestbedPlatform"
