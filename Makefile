@@ -107,6 +107,7 @@ benchmark-gpu: .venv/peers/gemlite
 	$(FORK) run -- python benchmarks/gpu/serving_speed.py
 	PYTHONPATH=$(CURDIR)/.venv/peers/gemlite $(FORK) run -- python benchmarks/gpu/layer_speed.py
 	$(FORK) run -- python benchmarks/gpu/variant_speed.py
+	$(FORK) run -- python benchmarks/gpu/expert_check.py
 
 gpu-bundle: .venv/peers/bundle .venv/peers/fatbin
 	@PYTHONPATH=$(CURDIR)/tests/engine:$(CURDIR)/.venv/peers/fatbin $(FORK) run --with pytest -- \

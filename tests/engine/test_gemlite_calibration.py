@@ -57,7 +57,8 @@ def test_every_layer_learns_of_its_inputs(tmp_path, warnings, kind):
     assert len(searches) >= 3
     assert not warnings
     # Q, K and V come after a norm with large channels, and the layer after them does not.
-    for name, is_large in ("qkv_proj|query_key_value|c_attn", True), ("o_proj|dense|c_proj", False):
+    after_norm = "qkv_proj|query_key_value|c_attn|kv_a_proj_with_mqa"
+    for name, is_large in (after_norm, True), ("o_proj|dense|c_proj", False):
         named = (it for it in searches if re.search(rf"\.({name}) ", " ".join(it.modules)))
         sizes = next(named).importance()
         assert (sizes[5::16].mean() > 5 * sizes.median()) == is_large

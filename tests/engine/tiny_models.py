@@ -89,6 +89,7 @@ QWEN_TOKENS |= {"vision_start_token_id": 253, "vision_end_token_id": 252}
 QWEN3_TOWER = {"vision_config": QWEN_TOWER | {"deepstack_visual_indexes": [0]}} | QWEN_TOKENS
 SIGLIP = {"text_config": BASE | HEADS, "vision_config": TOWER}
 SIGLIP |= {"mm_tokens_per_image": 4, "vision_feature_layer": -1}
+QWEN_EXPERTS = {"moe_intermediate_size": 192, "norm_topk_prob": True}
 MULTIMODAL = {
     "gemma3": SIGLIP,
     "llava": SIGLIP,
@@ -96,7 +97,7 @@ MULTIMODAL = {
     | {"text_config": QWEN_TEXT, "vision_config": QWEN_TOWER | {"fullatt_block_indexes": [0]}},
     "qwen3_vl": QWEN3_TOWER | {"text_config": QWEN_TEXT | HEADS},
     "qwen3_vl_moe": QWEN3_TOWER
-    | {"text_config": QWEN_TEXT | SETTINGS["qwen3_moe"] | {"moe_intermediate_size": 192}},
+    | {"text_config": QWEN_TEXT | SETTINGS["qwen3_moe"] | QWEN_EXPERTS},
 }
 
 
