@@ -98,7 +98,9 @@ def main() -> int:
     growth = 1.0
     with tempfile.TemporaryDirectory() as scratch:
         fitting, measuring = count(Path(scratch))
-        print(f"Llama-70B, counted: {fitting / 1e9:.1f} GB to fit, {measuring / 1e9:.1f} to measure")
+        print(
+            f"Llama-70B, counted: {fitting / 1e9:.1f} GB to fit, {measuring / 1e9:.1f} to measure"
+        )
         if args.blocks:
             costs = {n: measure(n, Path(scratch)) for n in (args.blocks, 10 * args.blocks)}
             for blocks, cost in costs.items():

@@ -25,7 +25,9 @@ EXPERTS = (128, 2 * 1536, 4096)
 """Qwen3-235B's gate and up projections."""
 
 
-_IN_PLACE = {getattr(torch.ops.aten, f"{name}_") for name in "addcmul addmv addr clamp div".split()}
+_IN_PLACE = {
+    getattr(torch.ops.aten, f"{name}_") for name in ["addcmul", "addmv", "addr", "clamp", "div"]
+}
 _IN_PLACE |= {torch.ops.aten.round_, torch.ops.aten.mul_}
 """They need no memory, and on the meta device are only slow."""
 

@@ -96,8 +96,7 @@ MULTIMODAL = {
     "qwen2_5_vl": QWEN_TOKENS
     | {"text_config": QWEN_TEXT, "vision_config": QWEN_TOWER | {"fullatt_block_indexes": [0]}},
     "qwen3_vl": QWEN3_TOWER | {"text_config": QWEN_TEXT | HEADS},
-    "qwen3_vl_moe": QWEN3_TOWER
-    | {"text_config": QWEN_TEXT | SETTINGS["qwen3_moe"] | QWEN_EXPERTS},
+    "qwen3_vl_moe": QWEN3_TOWER | {"text_config": QWEN_TEXT | SETTINGS["qwen3_moe"] | QWEN_EXPERTS},
 }
 
 
