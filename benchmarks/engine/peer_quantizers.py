@@ -14,7 +14,7 @@ def plain_rounding(weight: torch.Tensor, group: int = 64) -> torch.Tensor:
     groups = weight.float().unflatten(1, (-1, group))
     low, high = groups.aminmax(dim=2, keepdim=True)
     step = ((high - low) / 15).clamp(min=1e-9)
-    return (((groups - low) / step).round() * step + low).flatten(1)
+    return torch.flatten(((groups - low) / step).round() * step + low, 1)
 
 
 def sinq(weight: torch.Tensor) -> torch.Tensor:

@@ -40,7 +40,9 @@ class Cost(NamedTuple):
 
 def llama(sizes: dict[str, int], blocks: int) -> transformers.PreTrainedModel:
     config = transformers.LlamaConfig.from_dict(sizes | {"num_hidden_layers": blocks})
-    return transformers.LlamaForCausalLM(config).to(torch.bfloat16)
+    model = transformers.LlamaForCausalLM(config)
+    model.bfloat16()
+    return model
 
 
 def measure(blocks: int, scratch: Path) -> Cost:
@@ -79,7 +81,7 @@ def count(scratch: Path) -> tuple[int, int]:
     fitting, measuring = Peak(*elsewhere), Peak(*elsewhere)
     fitted: list[str] = []
     with (
-        mock.patch.object(torch, "equal", torch._C._is_alias_of),
+        mock.patch.object(torch, "equal", torch._C._is_alias_of),  # type: ignore[attr-defined]
         mock.patch("transformers.masking_utils.find_packed_sequence_indices", return_value=None),
     ):
         with fitting:

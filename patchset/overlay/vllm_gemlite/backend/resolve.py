@@ -38,8 +38,8 @@ def prefer_gemlite(resolve: Resolve) -> Resolve:
 
         decision = decisions.attach(layer, prefix or type(layer).__name__)
         with decision.deciding(layer):
-            method = packed.gemlite_method_for(quant_config, layer, prefix)
-            decision.method = method = method or resolve(quant_config, layer, prefix)
+            packed_method = packed.gemlite_method_for(quant_config, layer, prefix)
+            decision.method = method = packed_method or resolve(quant_config, layer, prefix)
         return method
 
     return resolve_with_gemlite

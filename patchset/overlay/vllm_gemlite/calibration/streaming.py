@@ -4,12 +4,14 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 import transformers
 from torch.nn import Module, ModuleList, Parameter
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import conversion_mapping, core_model_loading
+from transformers.core_model_loading import WeightConverter, WeightRenaming
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.modeling_utils import LoadStateDictConfig
 
@@ -30,7 +32,7 @@ class StreamedModel:
         """`model` is a folder or a Hub name, and `names` are those of the checkpoint's tensors."""
         self.device = device
         self.model = _build(model, revision, device, trust_remote_code)
-        self._conversions = conversion_mapping.get_model_conversion_mapping(self.model)
+        self._conversions: list[Any] = conversion_mapping.get_model_conversion_mapping(self.model)
         self._blanks = dict(self.model.named_parameters(remove_duplicate=False))
         self._sources = self._find_sources(names)
         self._loaded: dict[torch.UntypedStorage, list[str]] = {}
@@ -75,8 +77,8 @@ class StreamedModel:
 
     def _find_sources(self, names: Iterable[str]) -> dict[str, list[str]]:
         """For each of the model's tensors, those of the checkpoint from which it is made."""
-        kinds = core_model_loading.WeightRenaming, core_model_loading.WeightConverter
-        renamings, converters = ([c for c in self._conversions if isinstance(c, k)] for k in kinds)
+        renamings = [step for step in self._conversions if isinstance(step, WeightRenaming)]
+        converters = [step for step in self._conversions if isinstance(step, WeightConverter)]
         targets, sources = self.model.state_dict(), defaultdict(list)
         for name in names:
             target, _ = core_model_loading.rename_source_key(
@@ -94,7 +96,8 @@ class StreamedModel:
         with _no_progress_bars():
             core_model_loading.convert_and_load_state_dict_in_model(self.model, tensors, settings)
         for target in self._blanks.keys() & stored.keys():
-            parameter = self.model.get_parameter(stored[target]).requires_grad_(False)
+            parameter = self.model.get_parameter(stored[target])
+            parameter.requires_grad_(False)
             if parameter.is_meta and self.device.type != "meta":
                 raise LookupError(f"the checkpoint has no {target}")
             self._put(stored[target], self._blanks[target])
@@ -144,20 +147,23 @@ def _build(
     config = transformers.AutoConfig.from_pretrained(
         name, revision=revision, trust_remote_code=trust
     )
-    build = model_class(config, name, trust, revision)._from_config
+    build: Callable[..., Any] = model_class(config, name, trust, revision)._from_config
 
     def to_meta(_module: Module, _name: str, parameter: Parameter) -> Parameter:
         if parameter.is_meta:
             return parameter
         return Parameter(parameter.to("meta"), requires_grad=False)
 
-    with register_module_parameter_registration_hook(to_meta), torch.device("cpu"):
-        model: transformers.PreTrainedModel
-        model = build(config, dtype=torch.float32, experts_implementation="eager")
+    hook = register_module_parameter_registration_hook(to_meta)  # type: ignore[arg-type]
+    with hook, torch.device("cpu"):
+        model: transformers.PreTrainedModel = build(
+            config, dtype=torch.float32, experts_implementation="eager"
+        )
     for module in model.modules():
         for key, buffer in module.named_buffers(recurse=False):
             module._buffers[key] = buffer.to(device)
-    return model.eval()
+    model.eval()
+    return model
 
 
 def _blocks(parent: Module, prefix: str = "") -> Iterator[tuple[str, Module]]:

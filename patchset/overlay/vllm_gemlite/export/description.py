@@ -65,7 +65,7 @@ def _hqq(record: Record, unquantized: list[str]) -> dict[str, Any]:
 def _compressed_tensors(
     record: Record, unquantized: list[str], renamed: Mapping[str, str], base_prefix: str
 ) -> dict[str, Any]:
-    spellings = defaultdict(list)
+    spellings: dict[tuple[names.Setting, bool], list[str]] = defaultdict(list)
     for name, layer in record.layers.items():
         in_transformers = [renamed.get(module, module) for module in layer.modules]
         spellings[layer.setting, layer.experts] += [*layer.modules, *in_transformers, name]

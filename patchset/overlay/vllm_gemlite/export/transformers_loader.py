@@ -17,8 +17,8 @@ from transformers import PreTrainedModel, core_model_loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming
 from transformers.modeling_utils import LoadStateDictConfig
-from transformers.quantizers import HfQuantizer
 from transformers.quantizers.auto import get_hf_quantizer
+from transformers.quantizers.base import HfQuantizer
 from transformers.utils.loading_report import LoadStateDictInfo
 
 from vllm_gemlite.calibration import streaming
@@ -107,11 +107,12 @@ class TransformersLoader:
         quantizer: HfQuantizer | None,
         blanks: Mapping[str, torch.Tensor],
     ) -> LoadStateDictInfo:
-        mapping = get_model_conversion_mapping(model, None, quantizer)
+        mapping: list[Any] = get_model_conversion_mapping(model, None, quantizer)
         config = LoadStateDictConfig(
             dtype=self.dtype, hf_quantizer=quantizer, weight_mapping=mapping
         )
         state = {name: _Slice(blank) for name, blank in blanks.items()}
+        info: LoadStateDictInfo
         with redirect_stderr(io.StringIO()):  # Its progress bar.
             info, _ = core_model_loading.convert_and_load_state_dict_in_model(model, state, config)
         return info

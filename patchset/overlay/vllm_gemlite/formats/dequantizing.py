@@ -33,4 +33,4 @@ def _levels(tensors: layouts.Tensors, format: Format) -> torch.Tensor:
     if format.microscaled_group:
         sizes = torch.tensor(_FP4, device=codes.device)
         return torch.cat([sizes, -sizes])[codes.int()]
-    return codes.float() - 2 ** (format.bits - 1)
+    return codes.float() - (1 << format.bits - 1)

@@ -28,7 +28,7 @@ class Symmetric(NamedTuple):
 
     def values(self) -> torch.Tensor:
         groups = self.levels.unflatten(1, (self.scales.shape[1], -1))
-        return (groups * self.scales.float().unsqueeze(2)).flatten(1)
+        return torch.flatten(groups * self.scales.float().unsqueeze(2), 1)
 
     def packed(self) -> PackedIntegers:
         return PackedIntegers(packing.pack(self.levels - LOWEST, 4), self.scales, None)

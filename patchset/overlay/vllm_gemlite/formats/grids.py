@@ -14,8 +14,8 @@ LOWEST, HIGHEST = -8, 7
 
 _EXTREME_LEVELS = (-9.4, -8.9, -8.5, -8.2, -7.9, -7.6, -7.3, -7.0, -6.5, 6.5, 6.9, 7.3, 7.8)
 """The levels at which a symmetric grid is tried with the group's largest weight."""
-_MARGINS = ((0, 0), (0.4, 0), (0, 0.4), (0.4, 0.4), (-0.4, 0), (0, -0.4), (-0.4, -0.4))
-_MARGINS += ((0.4, -0.4), (-0.4, 0.4), (1, 0), (0, 1), (1, 1))
+_MARGINS = [(0.0, 0.0), (0.4, 0), (0, 0.4), (0.4, 0.4), (-0.4, 0), (0, -0.4), (-0.4, -0.4)]
+_MARGINS += [(0.4, -0.4), (-0.4, 0.4), (1, 0), (0, 1), (1, 1)]
 """By how many steps a grid with a zero point is tried short of the least and the most weight."""
 _PRIOR = 1e-9
 """The weight of the grid that spans the group, for when the codes say nothing of the step."""

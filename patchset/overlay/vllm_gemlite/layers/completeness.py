@@ -133,8 +133,11 @@ def _missing_experts(layer: RoutedExperts, calls: list[_Call]) -> Iterator[str]:
         if expert is None or shard not in ("w1", "w2", "w3") or arguments["loaded_weight"].ndim > 2:
             stacked.add(name)
         arrived[name].add((expert, shard))
-    projections = {"w1": layer.ckpt_gate_proj_name, "w2": layer.ckpt_down_proj_name}
-    projections["w3"] = layer.ckpt_up_proj_name
+    projections = {
+        "w1": layer.ckpt_gate_proj_name,
+        "w2": layer.ckpt_down_proj_name,
+        "w3": layer.ckpt_up_proj_name,
+    }
     for name in sorted(arrived.keys() - stacked):
         stem, _, suffix = name.partition("_")
         if name.endswith(_UNUSED):

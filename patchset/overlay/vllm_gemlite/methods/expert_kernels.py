@@ -46,7 +46,10 @@ def _no_limit(moe: FusedMoEConfig) -> None:
     return None
 
 
-_INTEGERS = {"MarlinExperts": _marlin_integers, "TritonWNA16Experts": _triton_integers}
+_INTEGERS: dict[str, Limit] = {
+    "MarlinExperts": _marlin_integers,
+    "TritonWNA16Experts": _triton_integers,
+}
 KERNELS: dict[str, dict[str, Limit]] = {
     "uint4.a16": _INTEGERS,
     "uint8.a16": _INTEGERS,
