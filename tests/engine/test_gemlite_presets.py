@@ -269,7 +269,7 @@ def test_a_broad_target_does_not_mean_the_head_and_a_tied_head_is_left(models, t
     ("quantization", "targets", "message"),
     [
         (INT4, {"*.q_proj": "A16W8_INT8"}, "qkv_proj: vLLM fuses several matrices into it"),
-        (INT4, {"*": "A16W8_INT8:64"}, "has a group size, which only the HQQ presets take"),
+        (INT4, {"*": "A16W8_INT8:64"}, "has a group size, which only INT4 and INT2 presets take"),
         (INT4, {"*": f"{INT4}:0"}, "must be a positive multiple of 8"),
         (INT4, {"*": "fp8_per_block"}, "can have only `ignore`, `moe`, and presets in `targets`"),
         (INT4, {"down_proj": "A16W8_INT8"}, "has down_proj, which chose no layer"),

@@ -171,6 +171,8 @@ def test_a_users_text_changes_the_result_and_how_it_was_saved_does_not(original,
     (tmp_path / "clean.jsonl").write_text("\n".join(lines))
     (tmp_path / "saved.JSONL").write_text("\r\n".join(lines) + "\r\n", "utf-8-sig")
     assert texts.read(tmp_path / "saved.JSONL") == texts.read(tmp_path / "clean.jsonl")
+    (tmp_path / "saved.txt").write_text("Grüße\r\naus Köln. \r\n\r\n", "utf-8-sig")
+    assert texts.read(tmp_path / "saved.txt") == ["Grüße\naus Köln."]
     results = []
     for name, text in ("own", tmp_path / "saved.JSONL"), ("shipped", None):
         quantize(original("qwen3"), tmp_path / name, calibration=text, measure=False)

@@ -23,7 +23,7 @@ def read(path: Path) -> list[Document]:
         content = path.read_text("utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise ValueError(f"Cannot read {path} as UTF-8 text: {error}") from error
-    documents: list[Document] = [content]
+    documents: list[Document] = [content.rstrip()]
     if path.suffix.lower() == ".jsonl":
         lines = enumerate(content.split("\n"), 1)
         documents = [_parse(line, f"{path}:{number}") for number, line in lines if line.strip()]
