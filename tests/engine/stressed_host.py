@@ -192,6 +192,18 @@ def interrupt_all_over(llm, expected, interrupt, error):
 
 
 @check
+def ctrl_c_as_the_reading_begins_aborts_the_stream(llm, expected):
+    for point in range(1, 6):
+        streams = [llm.stream(PROMPTS[2], endless())]
+        interrupted = at_point(point, lambda: signal.raise_signal(signal.SIGINT))
+        with pytest.raises(KeyboardInterrupt) as kept, interrupted:
+            list(streams.pop())
+        streams.clear()
+        assert kept.tb is not None
+        assert_works(llm, expected)
+
+
+@check
 def ctrl_c_at_any_point_aborts_the_call(llm, expected):
     interrupt_all_over(llm, expected, lambda: signal.raise_signal(signal.SIGINT), KeyboardInterrupt)
 

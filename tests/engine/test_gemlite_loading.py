@@ -128,7 +128,7 @@ def test_the_plugins_variables_become_settings_and_change_the_compile_cache_key(
     assert len({key for _, key in results}) == len(results)
     with pytest.raises(ValueError, match=r"VLLM_GEMLITE_ENABLE_LIST has A16W3\. It takes A16W2"):
         settings(ENABLE="1", ENABLE_LIST="A16W3")
-    with pytest.raises(ValueError, match=r"ONTHEFLY_QUANT is 'int3'\. It takes one of A16W2"):
+    with pytest.raises(ValueError, match=r"ONTHEFLY_QUANT is 'int3'\. It takes one of A16W4"):
         settings(ONTHEFLY_QUANT="int3")
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
+import itertools
 import weakref
 from typing import TYPE_CHECKING, Any, cast
 
@@ -18,27 +20,20 @@ if TYPE_CHECKING:
     from vllm.lora.request import LoRARequest
 
 
-class Stream:
-    """An iterator over one request's outputs, each with the text and tokens that are new."""
+class Stream(itertools.chain[RequestOutput]):
+    """An iterator over one request's outputs, each with the text and tokens that are new.
+
+    The iteration is `chain`'s. A method of ours could be interrupted as it begins, before any
+    `try`, and the traceback would then keep the stream, and so its request, alive.
+    """
+
+    def __new__(cls, engine: SharedEngine, reader: Reader) -> Stream:
+        return super().__new__(cls, iter(functools.partial(_next_output, engine, reader), None))
 
     def __init__(self, engine: SharedEngine, reader: Reader) -> None:
         self._engine = engine
         self._reader = reader
         weakref.finalize(self, engine.close_soon, reader).atexit = False
-
-    def __iter__(self) -> Stream:
-        return self
-
-    def __next__(self) -> RequestOutput:
-        """Return the next output. An exception closes the stream, as it does a generator."""
-        try:
-            self._engine.wait_for_output(self._reader)
-            with contextlib.suppress(IndexError):
-                return cast(RequestOutput, self._reader.outputs.popleft())
-        except BaseException:
-            self.close()
-            raise
-        raise StopIteration
 
     def close(self) -> None:
         """Abort the request. Any thread may call this."""
@@ -49,6 +44,18 @@ class Stream:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _next_output(engine: SharedEngine, reader: Reader) -> RequestOutput | None:
+    """None at the end. An exception closes the stream, as it does a generator."""
+    try:
+        engine.wait_for_output(reader)
+        with contextlib.suppress(IndexError):
+            return cast(RequestOutput, reader.outputs.popleft())
+    except BaseException:
+        engine.close(reader)
+        raise
+    return None
 
 
 def stream(
