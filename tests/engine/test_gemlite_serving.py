@@ -68,7 +68,8 @@ def test_one_line_says_what_gemlite_took_and_tuning_ends_before_the_server_is_re
     places = [server.log.rindex(step) for step in steps]
     assert places == sorted(places)
     assert "failed its check" not in server.log
-    assert not cache.exists(), "Only --gemlite-autotune max measures the int4 kernel."
+    modes = {result.stem.rpartition("-")[2] for result in cache.rglob("*.json")}
+    assert modes == {"fast"}, "The close calls are timed, and saved for the next start."
 
 
 def test_the_int4_kernel_ran_in_both_spawned_workers_and_nowhere_else(spawned, testbed):

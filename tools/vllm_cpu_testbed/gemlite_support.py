@@ -12,6 +12,7 @@ from vllm_cpu_testbed.import_hooks import around_import
 def install() -> None:
     """Nothing heavy is imported until vLLM or a test asks for the module in question."""
     around_import("vllm_gemlite.gemm.device", _finding_the_pretend_gpu)
+    around_import("vllm_gemlite.gemm.timing", _without_a_clock)
     around_import("vllm_gemlite.gemm.int4.kernel", _with_a_strict_interpreter)
     around_import("vllm_gemlite._vendor.gemlite", _with_a_pretend_gpu)
     around_import("gemlite", _with_a_pretend_gpu)
@@ -30,15 +31,22 @@ def _describe(record: Callable[[str, int, int, int], object]) -> object:
 
 
 @contextmanager
-def _with_a_strict_interpreter(_kernels: ModuleType) -> Iterator[None]:
+def _without_a_clock(_module: ModuleType) -> Iterator[None]:
+    """There is no GPU to time, so all configs tie and the first is chosen."""
     import triton.testing
+
+    triton.testing.do_bench_cudagraph = lambda *_, **__: 1.0
+    yield
+
+
+@contextmanager
+def _with_a_strict_interpreter(_kernels: ModuleType) -> Iterator[None]:
+    import triton
 
     from vllm_cpu_testbed import interpreter
 
     if triton.knobs.runtime.interpret:
         interpreter.adapt()
-    # There is no GPU to time, so all configs tie and the first is chosen.
-    triton.testing.do_bench_cudagraph = lambda *_, **__: 1.0
     yield
 
 
@@ -48,7 +56,7 @@ def _with_a_pretend_gpu(gemlite: ModuleType) -> Iterator[None]:
 
     from vllm_cpu_testbed import interpreter, pretend_gpu
 
-    with _with_a_strict_interpreter(gemlite), pretend_gpu.present():
+    with _without_a_clock(gemlite), _with_a_strict_interpreter(gemlite), pretend_gpu.present():
         yield
     if triton.knobs.runtime.interpret:
         gemlite.quant_utils.libdevice = interpreter.libdevice
