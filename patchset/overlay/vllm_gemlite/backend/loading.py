@@ -49,8 +49,8 @@ def _create_checked_weights(
     decision.method = method = layer.quant_method
     # vLLM fills a parameter on the meta device later, through a loader that it must know.
     if not method.uses_meta_device:
-        decision.arrivals = Arrivals(layer, decision, weight_loader)
-        weight_loader = decision.arrivals.loader
+        decision.arrivals = arrivals = Arrivals(layer, decision, weight_loader)
+        weight_loader = arrivals.loader
     create: Callable[..., None] = method.create_weights
     with decision.deciding(layer):
         create(*args, weight_loader=weight_loader, **kwargs)

@@ -9,13 +9,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     from torch.nn import Module
 
-    from vllm_gemlite.layers.weight_checks import Arrivals
-    from vllm_gemlite.linear.base import GemLiteLinearBase
+    from vllm_gemlite.formats.catalog import Format, Operands
+    from vllm_gemlite.formats.int4 import Int4Weights
 
 NO_EXPERTS = "gemlite has no kernels for mixtures of experts"
 
@@ -27,10 +27,29 @@ class Declined(Exception):
     """A layer cannot have what was asked for. The text is the cause alone."""
 
 
+class Kernel(Protocol):
+    """What the record's readers ask of a kernel of ours, a `linear.base.GemLiteLinearBase`."""
+
+    format: Format
+
+    def operands(self, layer: Module) -> Operands: ...
+    def int4_weights(self, layer: Module) -> Int4Weights | None: ...
+    def unused_parameters(self) -> tuple[str, ...]: ...
+
+
+class Watcher(Protocol):
+    """What watches the layer's tensors load, a `weight_checks.Arrivals`."""
+
+    expected: dict[str, bool]
+
+    def expect(self) -> None: ...
+    def check(self) -> None: ...
+
+
 class Taken(NamedTuple):
     """One of our kernels runs the layer."""
 
-    kernel: GemLiteLinearBase
+    kernel: Kernel
 
 
 class QuantizedExperts(NamedTuple):
@@ -61,10 +80,10 @@ class Decision:
     """What stood in the way while that was chosen, in order."""
     outcome: Taken | QuantizedExperts | Left | None = None
     """None until the layer is settled, and for one that has no matrix to quantize."""
-    arrivals: Arrivals | None = None
+    arrivals: Watcher | None = None
 
     @property
-    def kernel(self) -> GemLiteLinearBase | None:
+    def kernel(self) -> Kernel | None:
         if isinstance(self.outcome, Taken):
             return self.outcome.kernel
         return None
@@ -126,7 +145,7 @@ def among(modules: Iterable[Module]) -> Iterator[tuple[Module, Decision]]:
             yield module, decision
 
 
-def kernel_of(layer: Module) -> GemLiteLinearBase | None:
+def kernel_of(layer: Module) -> Kernel | None:
     """Our kernel or method that runs the layer, or None."""
     decision = find(layer)
     if decision is None:
