@@ -21,4 +21,12 @@ def test_every_problem_is_named_at_once_with_its_remedy(cold):
     assert compiler.startswith("The CPU testbed needs g++ 12, and old is version 11.")
     assert "Operation not permitted\nAllow user namespaces." in namespaces
     bare = cold.fails("doctor", status=1, env={"PATH": str(cold.folder)})
-    assert all(words in bare for words in ("git is not installed", "Install g++", "util-linux"))
+    assert all(
+        words in bare
+        for words in (
+            "git is not installed",
+            "Install g++",
+            "util-linux",
+            "--fuzzy` needs GNU patch",
+        )
+    )

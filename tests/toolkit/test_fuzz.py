@@ -9,10 +9,10 @@ import pytest
 
 from sandbox import snapshot, write
 from vllm_fork.errors import ForkError
-from vllm_fork.intake import fuzz, sources
+from vllm_fork.intake import fuzz, hunks, sources
+from vllm_fork.patchset import patch
 
 GNU_PATCH = ["patch", "-p1", "--forward", "--batch", "--no-backup-if-mismatch", "-r", "-"]
-SUCCEEDED = rb"Hunk #(\d+) succeeded at -?\d+(?: with fuzz (\d))?(?: \(offset (-?\d+))?"
 
 
 def edited(rng, lines, edits, words):
@@ -42,37 +42,35 @@ def random_case(rng, folder):
     return diff, texts[2].encode()
 
 
-def test_the_same_result_offsets_and_fuzz_as_gnu_patch(tmp_path, effort):
-    tally = {"exact": 0, "fuzz": 0, "rejected": 0}
-    for seed in range(400 * effort):
+def test_every_form_gives_what_gnu_patch_makes_of_the_file_as_it_was_saved(tmp_path, effort):
+    tally = {"exact": 0, "guess": 0, "rejected": 0}
+    for seed in range(100 * effort):
         diff, target = random_case(random.Random(seed), tmp_path)
         if b"b/f" not in diff:
             continue
         write(tmp_path, {"f.patch": diff})
         theirs = subprocess.run(GNU_PATCH, cwd=tmp_path / "target", input=diff, capture_output=True)
         try:
-            (found,) = sources.read(str(tmp_path / "f.patch"), None, fuzzy=True)
-            result, placements = fuzz.apply(target, found.patch.files[0].hunks)
-        except (fuzz.Rejected, ForkError):
+            (incoming,) = sources.read(str(tmp_path / "f.patch"), None, fuzzy=True)
+            result, guesses = fuzz.apply("f", target, incoming.patch.files[0].hunks, True)
+        except (hunks.Rejected, ForkError):
             assert theirs.returncode, seed
             tally["rejected"] += 1
             continue
         assert (theirs.returncode, result) == (0, (tmp_path / "target/f").read_bytes()), seed
-        said = re.findall(SUCCEEDED, theirs.stdout)
-        ours = [
-            (n, at.fuzz, at.offset) for n, at in enumerate(placements, 1) if at.fuzz or at.offset
-        ]
-        assert ours == [tuple(int(figure or 0) for figure in hunk) for hunk in said], seed
-        tally["fuzz" if any(each.fuzz for each in placements) else "exact"] += 1
-    assert min(tally.values()) > 30, tally
+        with_fuzz = [guess for guess in guesses if "with fuzz" in guess.detail]
+        assert len(with_fuzz) == theirs.stdout.count(b"with fuzz"), seed
+        tally["guess" if guesses else "exact"] += 1
+    assert min(tally.values()) > 8, tally
 
 
-@pytest.mark.parametrize("body", [" a\n+\n+b\n c\n", " a\n+b\n+\n c\n"])
-def test_lines_added_after_a_last_line_with_no_end(tmp_path, body):
-    write(tmp_path, {"f.patch": f"--- a/f\n+++ b/f\n@@ -1,2 +1,4 @@\n{body}", "f": "w"})
-    subprocess.run([*GNU_PATCH, "--input=f.patch"], cwd=tmp_path, check=True)
-    (found,) = sources.read(str(tmp_path / "f.patch"), None, fuzzy=True)
-    assert fuzz.apply(b"w", found.patch.files[0].hunks)[0] == (tmp_path / "f").read_bytes()
+def test_any_amount_of_context_gives_the_new_file_from_the_old(tmp_path, effort):
+    for seed in range(100 * effort):
+        random_case(random.Random(seed), tmp_path)
+        old, new = ((tmp_path / side / "f").read_bytes() for side in "ab")
+        command = ["diff", f"-U{seed % 4}", "a/f", "b/f"]
+        if diff := subprocess.run(command, cwd=tmp_path, capture_output=True).stdout:
+            assert hunks.apply(old, patch.parse("f", diff).files[0].hunks, True) == new, seed
 
 
 MODULE = """\

@@ -8,10 +8,12 @@ import pytest
 
 from scenarios import EMPTY_TREE
 from vllm_fork.git import Entry
-from vllm_fork.intake import foreign_paths, sources
+from vllm_fork.intake import sources
+from vllm_fork.intake.applying import Applier
 from vllm_fork.patchset import patch
+from vllm_fork.patchset.config import Pin
 from vllm_fork.patchset.patch import Description
-from vllm_fork.series import patch_files
+from vllm_fork.series import patch_files, stack
 
 LINES = [
     *("text", "", " ", "\ttab", "é 漢", "-- ", "--", "---", "--- a/x", "+++ b/x", "@@ -1 +1 @@"),
@@ -66,13 +68,13 @@ def test_export_and_import_round_trip(bench, tmp_path, effort, seed):
             bench.repository, patch_files.Commit(parent, tree, description)
         ).raw
         (tmp_path / "p.patch").write_bytes(raw)
-        (each,) = sources.read(str(tmp_path / "p.patch"), None)
-        added = foreign_paths.locate(
-            each.patch, foreign_paths.Tree(bench.repository, parent, "pkg")
-        )
-        for read in (patch.parse("p.patch", raw), added):
-            assert read.description == description, raw
-            assert bench.index.apply(parent, read.diff) == tree, raw
+        stored = patch.parse("p.patch", raw)
+        assert stored.description == description, raw
+        assert bench.index.apply(parent, stored.diff) == tree, raw
+        start = stack.commit(bench.repository, parent, None, description)
+        applier = Applier(sources.read(str(tmp_path / "p.patch"), None))
+        (added,) = applier.apply(bench.repository, Pin("pkg", start), [start]).patches
+        assert added.commit == stack.commit(bench.repository, tree, start, description), raw
 
 
 # How a container opens, writes a member, and closes. Those that do not close are blocks.

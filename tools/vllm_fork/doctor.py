@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from vllm_fork import process
 from vllm_fork.errors import ForkError
 from vllm_fork.gate import isolation
+from vllm_fork.intake import fuzz
 from vllm_fork.run import cpu_kernels, launch
 from vllm_fork.text import decode
 
@@ -15,7 +16,12 @@ _LEAST_GCC = 12
 
 def problems() -> Iterator[str]:
     """Run every check, and yield the cause and the remedy of each that fails."""
-    checks: list[Callable[[], object]] = [_check_git, _check_hardware, isolation.find_launcher]
+    checks: list[Callable[[], object]] = [
+        _check_git,
+        _check_hardware,
+        isolation.find_launcher,
+        fuzz.require_gnu_patch,
+    ]
     for check in checks:
         try:
             check()

@@ -9,8 +9,10 @@ from packaging.version import Version
 
 from vllm_fork import console
 from vllm_fork.errors import ForkError
-from vllm_fork.intake.fitting import MISFITS, Fitted, Fitter
+from vllm_fork.intake.applied import AppliedPatches
+from vllm_fork.intake.applying import Applier
 from vllm_fork.patchset.config import Pin
+from vllm_fork.series.stack import DoesNotApply
 from vllm_fork.sync import releases, remotes, resolve_pin, store
 
 AUTO = "auto"
@@ -18,22 +20,24 @@ _MOST_RELEASES = 30
 _TRIES_FOR_A_BETTER_FIT = 5
 
 
-def for_patches(root: Path, pin: Pin, fitter: Fitter, on_pin: Fitted | None) -> Fitted | None:
+def for_patches(
+    root: Path, pin: Pin, applier: Applier, on_pin: AppliedPatches | None
+) -> AppliedPatches | None:
     """Return the patches on the release that they fit best, or None if they fit none.
 
     Blob ids and line numbers that all agree end the search. Each release is a download, so only
     a few more are tried once one fits at all.
     """
     best, tries = on_pin, _TRIES_FOR_A_BETTER_FIT
-    candidates = _nearest_first(root, pin, _mentioned_versions(fitter))
+    candidates = _nearest_first(root, pin, _mentioned_versions(applier))
     while not best or (any(_doubts(best)) and (tries := tries - 1) >= 0):
         if (candidate := next(candidates, None)) is None:
             break
         console.say(f"Trying {candidate}")
-        with store.ensure(candidate).open_reader() as repository, suppress(*MISFITS):
-            fitted = fitter.fit(repository, candidate, [candidate.commit])
-            if not best or _doubts(fitted) < _doubts(best):
-                best = fitted
+        with store.ensure(candidate).open_reader() as repository, suppress(DoesNotApply):
+            applied = applier.apply(repository, candidate, [candidate.commit])
+            if not best or _doubts(applied) < _doubts(best):
+                best = applied
     return best
 
 
@@ -50,14 +54,14 @@ def for_copy(root: Path, pin: Pin, count_differences: Callable[[Pin], int]) -> P
     return best
 
 
-def _doubts(fitted: Fitted) -> tuple[int, int]:
-    return fitted.guesses, fitted.discrepancies
+def _doubts(applied: AppliedPatches) -> tuple[int, int]:
+    return applied.guesses, applied.discrepancies
 
 
-def _mentioned_versions(fitter: Fitter) -> set[Version]:
+def _mentioned_versions(applier: Applier) -> set[Version]:
     """People often name the release in a patch's message, in its file's name or in a path."""
     words: list[str] = []
-    for each in fitter.incoming:
+    for each in applier.incoming:
         words += [each.patch.name, each.patch.description.message]
         words += [name for file in each.patch.files for name in file.names]
     return set(map(Version, re.findall(r"\d{1,4}\.\d{1,4}(?:\.\d{1,4})?", " ".join(words))))

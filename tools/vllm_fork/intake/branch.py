@@ -11,8 +11,9 @@ from vllm_fork import console, credentials, git, storage
 from vllm_fork.errors import ForkError, itemize
 from vllm_fork.git import Repository
 from vllm_fork.intake import placing
+from vllm_fork.intake.applied import AppliedPatches
+from vllm_fork.intake.applying import Applier
 from vllm_fork.intake.base_search import AUTO
-from vllm_fork.intake.fitting import Fitted, Fitter
 from vllm_fork.intake.sources import IncomingPatch
 from vllm_fork.intake.tree import Tree
 from vllm_fork.patchset import patch, series
@@ -26,13 +27,15 @@ from vllm_fork.sync import remotes, store
 
 @dataclass(frozen=True)
 class Branch:
-    """The way in for a range of commits, which are merged from the commit that they start on."""
+    """A range of commits, which are merged from the commit that they start on."""
 
     remote: str
     span: str
     fuzzy: bool = False
 
-    def __call__(self, fork: Fork, pin: Pin, base: str | None, exclude: Sequence[str]) -> Fitted:
+    def __call__(
+        self, fork: Fork, pin: Pin, base: str | None, exclude: Sequence[str]
+    ) -> AppliedPatches:
         repository = _open(self.remote)
         start, tip = self._ends(repository)
         commits = repository.text(
@@ -42,10 +45,10 @@ class Branch:
         incoming = list(_patches(repository, start, tip, commits))
         if not incoming:
             raise ForkError(f"{self.span} has no commit that changes a file.")
-        fitter = Fitter(incoming, self.fuzzy, exclude)
+        applier = Applier(incoming, self.fuzzy, exclude)
         if base is not None and base != AUTO:
-            return placing.place(fork, pin, fitter, base)
-        return placing.place(fork, pin, fitter, _choose_base(repository, start, tip, pin) or base)
+            return placing.place(fork, pin, applier, base)
+        return placing.place(fork, pin, applier, _choose_base(repository, start, tip, pin) or base)
 
     def _ends(self, repository: Repository) -> tuple[str, str]:
         """A branch that is named alone starts at the nearest release's tag."""

@@ -1,6 +1,5 @@
 """Turn what was done to an installed `vllm` folder into a patch of the source."""
 
-import codecs
 import os
 import platform
 import re
@@ -17,14 +16,14 @@ from vllm_fork.errors import ForkError, itemize
 from vllm_fork.filetree import File, is_leftover
 from vllm_fork.git import Entry
 from vllm_fork.intake import exclusions, subjects
-from vllm_fork.intake.fitting import Fitted
-from vllm_fork.intake.sources import IncomingPatch
+from vllm_fork.intake.applied import AppliedPatches
 from vllm_fork.intake.tree import blob_id
-from vllm_fork.patchset import patch, series
+from vllm_fork.patchset import series
 from vllm_fork.patchset.config import VLLM, Pin
 from vllm_fork.patchset.patch import Description
-from vllm_fork.series import patch_files, stack
+from vllm_fork.series import stack
 from vllm_fork.sync import store
+from vllm_fork.text import saved_like
 
 Edits = Mapping[str, File | None]
 """The files that differ, by their path in the repository. None is one that is gone."""
@@ -95,19 +94,20 @@ def as_patch(
     exclude: Sequence[str],
     description: Description,
     stem: str | None = None,
-) -> Fitted:
+) -> AppliedPatches:
     """Return the edits as one patch on the commit `start`, or none if nothing is left of them.
 
     A description with no subject gets one that names the files.
     """
-    fitted, repository = Fitted(pin, start, start), store.ensure(pin)
+    repository = store.ensure(pin)
+    applied = AppliedPatches(pin, start, start)
     source = repository.entries(start, f"{VLLM}/")
     wanted = {}
     for path, file in sorted(edits.items()):
         if exclusions.covers(exclude, path):
-            fitted.excluded.append(path)
+            applied.excluded.append(path)
         elif path not in source and path not in wheel.members and _is_leftover(path):
-            fitted.leftovers.append(path)
+            applied.leftovers.append(path)
         else:
             wanted[path] = file
     _require_source([path for path in wanted if is_built(path, source, wheel)])
@@ -119,7 +119,7 @@ def as_patch(
             entries[path] = None
             continue
         series.check_size(path, len(file.content))
-        content = _saved_like(repository.content(source.get(path)), file.content)
+        content = saved_like(repository.content(source.get(path)), file.content)
         if content != file.content:
             converted.append(path)
         blob = blob_id(content)
@@ -129,14 +129,11 @@ def as_patch(
     if converted:
         console.say(f"These keep the line ends and encoding of the source:{itemize(converted)}")
     with stack.scratch_index(repository) as index:
-        fitted.tree = index.put(start, entries)
-    if changes := patch_files.diff(repository, start, fitted.tree):
-        paths = [change.path for change in repository.changes(start, fitted.tree)]
-        subject = description.subject or subjects.of_paths(paths)
-        described = replace(description, subject=subject)
-        found = patch.parse(f'"{subject}"', patch.render(described, changes))
-        fitted.patches.append(IncomingPatch(found, stem or subject))
-    return fitted
+        tree = index.put(start, entries)
+    if changes := repository.changes(start, tree):
+        subject = description.subject or subjects.of_paths([change.path for change in changes])
+        applied.commit(repository, tree, replace(description, subject=subject), stem or subject)
+    return applied
 
 
 def _is_leftover(path: str) -> bool:
@@ -152,16 +149,3 @@ def _require_source(built: Iterable[str]) -> None:
             f"upstream's build generates or fetches them:{itemize(paths)}",
             f"A series can change only what is in the source. To take the rest, add {options}.",
         )
-
-
-def _saved_like(original: bytes, content: bytes) -> bytes:
-    """Undo a change of line ends or a new byte-order mark, which would touch every line."""
-    if not original or b"\0" in original or b"\0" in content:
-        return content
-    if not original.startswith(codecs.BOM_UTF8):
-        content = content.removeprefix(codecs.BOM_UTF8)
-    if b"\r" not in original:
-        return content.replace(b"\r\n", b"\n")
-    if original.count(b"\r\n") == original.count(b"\n"):
-        return re.sub(rb"\r?\n", b"\r\n", content)
-    return content

@@ -1,211 +1,199 @@
-"""Find the files that someone else's diff means, and write it as a diff of the repository."""
+"""Find the files that someone else's diff means, whatever folders its paths start with."""
 
+import posixpath
 import re
-from collections.abc import Iterator
+from dataclasses import dataclass
 
-from vllm_fork import git
 from vllm_fork.errors import ForkError
 from vllm_fork.filetree import is_inside_tree
-from vllm_fork.intake import enclosing_folders
+from vllm_fork.intake import hunks
 from vllm_fork.intake.tree import Tree
-from vllm_fork.patchset import patch
 from vllm_fork.patchset.diff import NO_FILE, FileDiff
 from vllm_fork.patchset.patch import Patch
-from vllm_fork.text import encode
+from vllm_fork.series.stack import DoesNotApply
 
 _BACKUP = re.compile(r"(\.(orig|bak|old|new|patched)|~)$")
-_EPOCH = re.compile(r"\t(1970-01-01|1969-12-31|Thu Jan +1 .* 1970)")
+# How `diff -N` dates an absent file, in any time zone. Nix's files are one second younger.
+_EPOCH = re.compile(r"\t((1970-01-01|1969-12-31) [\d:]{5}:00(\.0+)?( |$)|Thu Jan +1 .*:00 1970)")
 
 
-class NoSuchFile(ForkError):
-    def __init__(self, found: Patch, guesses: list[str]) -> None:
-        super().__init__(f"{found.name} changes {guesses[0]}, which is not in the source.")
-        self.guesses = guesses
+class NoSuchFile(DoesNotApply):
+    def __init__(self, patch: Patch, candidates: list[str]) -> None:
+        super().__init__(f"{patch.name} changes {candidates[0]}, which is not in the source.")
+        self.candidates = candidates
 
 
-def locate(found: Patch, tree: Tree) -> Patch:
-    """Return the patch with git's headers, and with paths from the top of the repository."""
-    located: dict[int, str] = {}
-    files, in_package = enclosing_folders.remove(found.files, tree), False
-    for number, file in enumerate(files):
-        if not _is_new(file, tree):
-            located[number], is_prefixed = _existing(found, file, tree)
-            in_package |= is_prefixed
-    sections = []
-    for number, file in enumerate(files):
-        path = located.get(number) or _new(found, file, tree, in_package)
-        sections.append(_section(file, path, number not in located, tree))
-    text = b"".join(line + b"\n" for section in sections for line in section)
-    located_patch = patch.parse(found.name, text)
-    return Patch(
-        found.name,
-        patch.render(found.description, text),
-        found.description,
-        text,
-        located_patch.files,
-    )
+@dataclass(frozen=True)
+class LocatedFile:
+    """One file of a diff, with its paths from the top of the repository."""
+
+    diff: FileDiff
+    old_path: str
+    new_path: str
+    is_new: bool
+
+    @property
+    def is_deleted(self) -> bool:
+        if self.diff.is_git:
+            return any(line.startswith(b"deleted file") for line in self.diff.headers)
+        name = self.diff.names[1]
+        is_emptied = [hunk.header.endswith(" +0,0 @@") for hunk in self.diff.hunks] == [True]
+        return name.partition("\t")[0] == NO_FILE or (is_emptied and bool(_EPOCH.search(name)))
 
 
-def likeliest_paths(found: Patch, tree: Tree) -> list[str]:
+@dataclass(frozen=True)
+class _Reading:
+    """One way to read a name: take `prefix` off, and put `folder` in front of the `rest`."""
+
+    prefix: str
+    folder: str
+    rest: str
+
+    @property
+    def path(self) -> str:
+        return self.folder + self.rest
+
+
+def locate(patch: Patch, tree: Tree, must_exist: bool = True) -> list[LocatedFile]:
+    """Return the patch's files. Those that exist show how to read the names of the new ones.
+
+    Without `must_exist`, a file that cannot be found gets its likeliest path.
+    """
+    existing: dict[int, str] = {}
+    folders: dict[str, str] = {}
+    for number, file in enumerate(patch.files):
+        if _is_new(file, tree):
+            continue
+        if reading := _find_existing(patch, file, tree, must_exist):
+            existing[number] = reading.path
+            for name in _names(file):
+                if f"/{name}".endswith(f"/{reading.rest}"):
+                    prefix = name.removesuffix(reading.rest)
+                    folders[prefix] = reading.folder or folders.get(prefix, "")
+    located = []
+    for number, file in enumerate(patch.files):
+        if number in existing and not file.is_renamed:
+            path = existing[number]
+        elif reading := _find_new(file, tree, folders):
+            path = reading.path
+        elif must_exist:
+            raise _outside(patch, file)
+        else:
+            path = file.paths[-1]
+        located.append(LocatedFile(file, existing.get(number, path), path, number not in existing))
+    return located
+
+
+def likeliest_paths(patch: Patch, tree: Tree) -> list[str]:
     """Return the path that each file most likely has in the repository, even if it is not there."""
-
-    def likeliest(file: FileDiff) -> str:
-        if not (guesses := _guesses(file, tree)):
-            return file.paths[-1]
-        existing = (path for path, _ in guesses if tree.read(path) is not None)
-        nearest = max(guesses, key=lambda guess: tree.count_folders(guess[0]) - guess[1])
-        return next(existing, nearest[0])
-
-    return list(map(likeliest, enclosing_folders.remove(found.files, tree)))
+    return [file.old_path for file in locate(patch, tree, must_exist=False)]
 
 
-def old_lines(file: FileDiff) -> Iterator[tuple[int, bytes]]:
-    """Yield the line at which each hunk says it starts, and the text that it expects."""
-    for hunk in file.hunks:
-        yield hunk.old_start, b"".join(line.removesuffix(b"\r") + b"\n" for line in hunk.old_lines)
+def _names(file: FileDiff) -> list[str]:
+    """Return the names by which a file may exist already, the new side's first."""
+    if file.is_renamed:
+        return [f"b/{file.paths[0]}"]
+    names = [name if file.is_git else name.partition("\t")[0].rstrip() for name in file.names]
+    return [re.sub(r"(?<![^/])\./", "", name) for name in reversed(names) if name != NO_FILE]
+
+
+def _readings(names: list[str], is_git: bool, tree: Tree) -> list[_Reading]:
+    """Return the ways to read a file's names, likeliest first."""
+    package = posixpath.basename(tree.package)
+    readings = []
+    for name in dict.fromkeys([*names, *(_BACKUP.sub("", name) for name in names)]):
+        parts = name.split("/")
+        for start in _starts(parts, names, is_git, tree):
+            prefix, rest = "".join(f"{part}/" for part in parts[:start]), "/".join(parts[start:])
+            if not is_inside_tree(rest):
+                continue
+            is_at_package = rest.startswith(package) or parts[start - 1].startswith(package)
+            if start > 1 and ".." in parts and not is_at_package:
+                continue
+            readings.append(_Reading(prefix, "", rest))
+            if parts[start] != package:
+                readings.append(_Reading(prefix, f"{tree.package}/", rest))
+    return list(dict.fromkeys(readings))
+
+
+def _starts(parts: list[str], names: list[str], is_git: bool, tree: Tree) -> list[int]:
+    """Return how many folders may be in front: only those that are plainly no part of the path."""
+    package = posixpath.basename(tree.package)
+    tops = {name.partition("/")[0] for name in names}
+    side = int(len(parts) > 1 and (len(parts[0]) == 1 or len(tops) > 1))
+    folders = list(enumerate(parts[:-1]))
+    installed = [index + 1 for index, part in folders if part.endswith("-packages")]
+    named = [index for index, part in folders if part.startswith(package)]
+    named += [index + 1 for index in named]
+    if not is_git:
+        return [*installed, side, 0, *named, 1]
+    # Git writes more in front only in a repository that holds more, and with `diff --no-index`.
+    shared = posixpath.commonprefix([name.split("/")[::-1] for name in names])
+    copies = max(side, len(parts) - len(shared))
+    if tree.has_here_or_in_package(parts[side]) and parts[side : side + 2] != [package] * 2:
+        return [side, copies]
+    return [side, *installed, *named, copies]
 
 
 def _is_new(file: FileDiff, tree: Tree) -> bool:
     if file.is_git or file.is_added:
         return file.is_added
-    from_nothing = len(file.hunks) == 1 and file.hunks[0].header.startswith("@@ -0,0 ")
-    is_there = any(tree.read(path) == b"" for path, _ in _guesses(file, tree))
-    return from_nothing and (bool(_EPOCH.search(file.names[0])) or not is_there)
+    if [hunk.header.startswith("@@ -0,0 ") for hunk in file.hunks] != [True]:
+        return False
+    contents = [tree.read(reading.path) for reading in _readings(_names(file), False, tree)]
+    if _EPOCH.search(file.names[0]):
+        return b"" not in contents
+    return all(content is None for content in contents)
 
 
-def _is_deleted(file: FileDiff) -> bool:
-    if file.is_git:
-        return any(line.startswith(b"deleted file") for line in file.headers)
-    to_nothing = len(file.hunks) == 1 and file.hunks[0].header.endswith(" +0,0 @@")
-    return file.names[1].partition("\t")[0] == NO_FILE or (
-        to_nothing and bool(_EPOCH.search(file.names[1]))
-    )
+def _find_existing(patch: Patch, file: FileDiff, tree: Tree, must_exist: bool) -> _Reading | None:
+    readings = _readings(_names(file), file.is_git, tree)
+    present: dict[str, _Reading] = {}
+    for reading in readings:
+        if tree.read(reading.path) is not None:
+            present.setdefault(reading.path, reading)
+    if must_exist and not readings:
+        raise _outside(patch, file)
+    if must_exist and not present:
+        raise NoSuchFile(patch, [reading.path for reading in readings])
+    paths = list(present)
+    if len(paths) > 1:
+        matching = [path for path in paths if _has_context(tree.read(path) or b"", file)]
+        if must_exist and len(matching) > 1 and not file.is_git:
+            raise ForkError(
+                f"{patch.name} could be meant for {' or '.join(matching)}.",
+                "Write its path from the top of the repository.",
+            )
+        paths = matching or paths
+    return present[paths[0]] if paths else None
 
 
-def _guesses(file: FileDiff, tree: Tree) -> list[tuple[str, bool]]:
-    """The file's possible paths, likeliest first, and whether the package was put in front."""
-    if file.is_renamed:
-        return [(file.paths[0], False), (f"{tree.package}/{file.paths[0]}", True)]
-    written = [name if file.is_git else name.partition("\t")[0] for name in file.names]
-    names = [name for name in reversed(written) if name != NO_FILE]
-    leaf, found = tree.package.rpartition("/")[2], []
-    for name in dict.fromkeys([*names, *(_BACKUP.sub("", name) for name in names)]):
-        parts = [part for part in name.split("/") if part != "."]
-        is_prefix = len(parts) > 1 and (
-            len(parts[0]) == 1 or len({n.partition("/")[0] for n in names}) > 1
-        )
-        # A folder in front is dropped only where it is plainly not part of the path.
-        if file.is_git:
-            starts = [int(is_prefix)]
-        else:
-            installed = [n + 1 for n, part in enumerate(parts) if part.endswith("-packages")]
-            named = [n for n, part in enumerate(parts[:-1]) if part.startswith(leaf)]
-            starts = [*installed, int(is_prefix), 0, *named, *(n + 1 for n in named), 1]
-        for start in starts:
-            path = "/".join(parts[start:])
-            if is_inside_tree(path) and (
-                start <= 1
-                or ".." not in parts
-                or path.startswith(leaf)
-                or parts[start - 1].startswith(leaf)
-            ):
-                found.append((path, False))
-                if parts[start] != leaf:
-                    found.append((f"{tree.package}/{path}", True))
-    return list(dict.fromkeys(found))
+def _has_context(content: bytes, file: FileDiff) -> bool:
+    lines = hunks.Lines(content)
+    expected = map(hunks.old_side, hunks.with_line_ends_of(content, file.hunks))
+    return all(lines.find(run) for run in expected if run)
 
 
-def _existing(found: Patch, file: FileDiff, tree: Tree) -> tuple[str, bool]:
-    guesses = _inside(found, file, tree)
-    present = {
-        path: prefixed for path, prefixed in reversed(guesses) if tree.read(path) is not None
-    }
-    if not present:
-        raise NoSuchFile(found, [path for path, _ in guesses])
-    order = [path for path, _ in guesses if path in present]
-    fitting = [
-        path
-        for path in dict.fromkeys(order)
-        if all(
-            text in (tree.read(path) or b"").replace(b"\r\n", b"\n") + b"\n"
-            for _, text in old_lines(file)
-        )
-    ]
-    if len(fitting) > 1 and not file.is_git:
-        raise ForkError(
-            f"{found.name} could be meant for {' or '.join(fitting)}.",
-            "Write its path from the top of the repository.",
-        )
-    path = (fitting or order)[0]
-    return path, present[path]
+def _find_new(file: FileDiff, tree: Tree, folders: dict[str, str]) -> _Reading | None:
+    """Put a file where the patch's others are, or else where the most of its folders exist."""
+    names = [f"b/{file.paths[1]}"] if file.is_renamed else _names(file)
+    name, package = names[0], posixpath.basename(tree.package)
+    for prefix in sorted(folders, key=len, reverse=True):
+        rest = name.removeprefix(prefix)
+        if name.startswith(prefix) and is_inside_tree(rest):
+            return _Reading(prefix, "" if rest.startswith(f"{package}/") else folders[prefix], rest)
+    readings = _readings(names, file.is_git, tree)
+    if name.startswith("/") or ".." in name.split("/"):
+        if f"/{package}" not in name:
+            return None
+        readings = [reading for reading in readings if reading.path.startswith(f"{tree.package}/")]
+
+    def score(reading: _Reading) -> tuple[int, bool]:
+        depth = tree.count_folders(reading.path) - bool(reading.folder)
+        return depth, reading.prefix.endswith("-packages/")
+
+    return max(readings, key=score, default=None)
 
 
-def _new(found: Patch, file: FileDiff, tree: Tree, in_package: bool) -> str:
-    """Where the patch's other files are, or else where the most of its folders already exist."""
-    guesses = _inside(found, file, tree)
-    written = file.paths[-1]
-    if not file.is_git and (written.startswith("/") or ".." in written.split("/")):
-        guesses = [
-            (p, x)
-            for p, x in guesses
-            if f"/{tree.package.rpartition('/')[2]}" in written and p.startswith(f"{tree.package}/")
-        ]
-        if not guesses:
-            raise _outside(found, file)
-
-    def score(guess: tuple[str, bool]) -> tuple[bool, int]:
-        path, prefixed = guess
-        return prefixed and in_package, tree.count_folders(path) - prefixed
-
-    return max(guesses, key=score)[0]
-
-
-def _inside(found: Patch, file: FileDiff, tree: Tree) -> list[tuple[str, bool]]:
-    if guesses := _guesses(file, tree):
-        return guesses
-    raise _outside(found, file)
-
-
-def _outside(found: Patch, file: FileDiff) -> ForkError:
-    return ForkError(f"{found.name}: the path {file.paths[-1]} reaches outside the source tree.")
-
-
-def _section(file: FileDiff, path: str, is_new: bool, tree: Tree) -> list[bytes]:
-    new_path, headers, body = path, file.headers, file.body
-    if file.is_renamed:
-        new_path = path.removesuffix(file.paths[0]) + file.paths[1]
-        verb = b"copy" if any(line.startswith(b"copy ") for line in headers) else b"rename"
-        headers = [line for line in headers if not line.startswith(verb)]
-        headers += [b"%b from %b" % (verb, _quoted(path)), b"%b to %b" % (verb, _quoted(new_path))]
-    elif is_new and not any(line.startswith(b"new file") for line in headers):
-        headers = [b"new file mode %b" % git.FILE.encode()]
-    elif _is_deleted(file) and not file.is_git:
-        headers = [
-            b"deleted file mode %b" % tree.repository.entries(tree.id, path)[path].mode.encode()
-        ]
-    old, new = _quoted(f"a/{path}"), _quoted(f"b/{new_path}")
-    lines = [b"diff --git %b %b" % (old, new), *headers]
-    if file.hunks:
-        lines.append(b"--- " + (NO_FILE.encode() if is_new else old))
-        lines.append(b"+++ " + (NO_FILE.encode() if _is_deleted(file) else new))
-        body = _with_line_ends_of(b"" if is_new else tree.read(path) or b"", body)
-    return lines + body
-
-
-def _with_line_ends_of(target: bytes, body: list[bytes]) -> list[bytes]:
-    """A patch that was saved with other line ends has lost those of a CRLF file."""
-    if not 0 < target.count(b"\r\n") == target.count(b"\n") or any(
-        line.endswith(b"\r") for line in body
-    ):
-        return body
-    following = [*body[1:], b""]
-    return [
-        line if line[:1] in (b"@", b"\\") or after[:1] == b"\\" else (line or b" ") + b"\r"
-        for line, after in zip(body, following, strict=True)
-    ]
-
-
-def _quoted(path: str) -> bytes:
-    raw = encode(path)
-    escaped = re.sub(rb'[\x00-\x1f"\\]', lambda found: b"\\%03o" % found[0][0], raw)
-    return b'"%b"' % escaped if escaped != raw else raw
+def _outside(patch: Patch, file: FileDiff) -> ForkError:
+    return ForkError(f"{patch.name}: the path {file.paths[-1]} reaches outside the source tree.")

@@ -19,27 +19,29 @@ from vllm_fork.errors import ForkError, itemize
 from vllm_fork.filetree import File
 from vllm_fork.git import Entry
 from vllm_fork.intake import base_search, edited_package
+from vllm_fork.intake.applied import AppliedPatches
 from vllm_fork.intake.base_search import AUTO
 from vllm_fork.intake.edited_package import Edits
-from vllm_fork.intake.fitting import Fitted
 from vllm_fork.intake.tree import blob_id
 from vllm_fork.patchset.config import VLLM, Pin
 from vllm_fork.patchset.fork import Fork
 from vllm_fork.patchset.patch import Description
 from vllm_fork.series import stack
 from vllm_fork.sync import releases, resolve_pin, store
-from vllm_fork.text import decode
+from vllm_fork.text import decode, to_lf
 
 _PLACES = ("vllm", "lib*/python*/*-packages/vllm", "local/lib/python*/*-packages/vllm")
 
 
 @dataclass(frozen=True)
 class Installed:
-    """The way in for a `vllm` folder, or the site-packages or environment that holds one."""
+    """A `vllm` folder, or the site-packages or environment that holds one."""
 
     path: Path
 
-    def __call__(self, fork: Fork, pin: Pin, base: str | None, exclude: Sequence[str]) -> Fitted:
+    def __call__(
+        self, fork: Fork, pin: Pin, base: str | None, exclude: Sequence[str]
+    ) -> AppliedPatches:
         edited_package.require_vllm(pin, "--installed")
         copy = _Copy(_find_package(self.path))
         release = _find_release(fork, pin, copy, base)
@@ -50,13 +52,13 @@ class Installed:
             edits = {path: file for path, file in edits.items() if path not in ours}
             body = f"Taken from an installed {release} that was edited in place."
             description = Description(git.NAME, git.EMAIL, git.DATE, "", body)
-            fitted = edited_package.as_patch(
+            applied = edited_package.as_patch(
                 release, release.commit, wheel, edits, exclude, description
             )
-        if not (fitted.patches or fitted.excluded):
+        if not (applied.patches or applied.excluded):
             patched = " with this fork's patches" if ours else ""
             raise ForkError(f"{copy.folder} does not differ from {release}{patched}.")
-        return fitted
+        return applied
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,7 @@ class _Copy:
     @cached_property
     def _ids(self) -> dict[str, str]:
         return {
-            path: blob_id(file.read_bytes().replace(b"\r\n", b"\n"))
+            path: blob_id(to_lf(file.read_bytes()))
             for path, file in self.files.items()
             if path.endswith(".py")
         }

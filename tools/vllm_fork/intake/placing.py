@@ -9,17 +9,19 @@ from vllm_fork.errors import ForkError
 from vllm_fork.filetree import is_inside_tree
 from vllm_fork.git import Repository
 from vllm_fork.intake import base_search, exclusions, foreign_paths
+from vllm_fork.intake.applied import AppliedPatches
+from vllm_fork.intake.applying import Applier
 from vllm_fork.intake.base_search import AUTO
-from vllm_fork.intake.fitting import MISFITS, Fitted, Fitter
 from vllm_fork.intake.foreign_paths import NoSuchFile
 from vllm_fork.intake.tree import Tree
 from vllm_fork.patchset.config import VLLM, Pin
 from vllm_fork.patchset.fork import Fork
 from vllm_fork.series import stack
+from vllm_fork.series.stack import DoesNotApply
 from vllm_fork.sync import resolve_pin, store
 
 
-def place(fork: Fork, pin: Pin, fitter: Fitter, base: str | Pin | None) -> Fitted:
+def place(fork: Fork, pin: Pin, applier: Applier, base: str | Pin | None) -> AppliedPatches:
     """Apply patches to `base`, which is by default the pin with or without its series."""
     source = pin
     if isinstance(base, Pin):
@@ -30,30 +32,30 @@ def place(fork: Fork, pin: Pin, fitter: Fitter, base: str | Pin | None) -> Fitte
         starts = [source.commit]
         if source == pin and (current := fork.series(pin.name)).patches:
             tip = stack.apply(repository, pin, current).tip
-            starts.insert(0 if _names_blobs_of(repository, tip, pin, fitter) else 1, tip)
-        fitted: Fitted | None
+            starts.insert(0 if _names_blobs_of(repository, tip, pin, applier) else 1, tip)
+        applied: AppliedPatches | None
         try:
-            fitted = fitter.fit(repository, source, starts)
-        except MISFITS as failure:
-            refusal = _explain(failure, repository, source, starts, fitter, base == AUTO)
+            applied = applier.apply(repository, source, starts)
+        except DoesNotApply as failure:
+            refusal = _explain(failure, repository, source, starts, applier, base == AUTO)
             if base != AUTO:
                 raise refusal from None
-            fitted = None
+            applied = None
     if base == AUTO:
-        fitted = base_search.for_patches(fork.root, pin, fitter, fitted)
-        if fitted is None:
+        applied = base_search.for_patches(fork.root, pin, applier, applied)
+        if applied is None:
             cause = f"None of the releases that were tried takes every patch. {refusal.cause}"
             raise ForkError(cause, refusal.remedy)
-        how = "best, though not line for line" if fitted.discrepancies else "exactly"
-        console.say(f"The base is {fitted.pin}, which fits {how}.")
-    assert fitted is not None
-    return fitted
+        how = "best, though not line for line" if applied.discrepancies else "exactly"
+        console.say(f"The base is {applied.pin}, which fits {how}.")
+    assert applied is not None
+    return applied
 
 
-def _names_blobs_of(repository: Repository, tip: str, pin: Pin, fitter: Fitter) -> bool:
+def _names_blobs_of(repository: Repository, tip: str, pin: Pin, applier: Applier) -> bool:
     """Whether the `index` lines show that the patches were made on our patched files."""
     patched = [change.new.id for change in repository.changes(pin.commit, tip) if change.new]
-    named = {file.blobs[0] for each in fitter.incoming for file in each.patch.files if file.blobs}
+    named = {file.blobs[0] for each in applier.incoming for file in each.patch.files if file.blobs}
     return any(blob.startswith(prefix) for blob in patched for prefix in named)
 
 
@@ -62,18 +64,18 @@ def _explain(
     repository: Repository,
     pin: Pin,
     starts: list[str],
-    fitter: Fitter,
+    applier: Applier,
     is_searching: bool,
 ) -> ForkError:
     """Return the refusal, with each option that has been found to get past it."""
 
-    def fits(other: Fitter) -> bool:
+    def fits(other: Applier) -> bool:
         try:
-            return bool(other.fit(repository, pin, starts).patches)
+            return bool(other.apply(repository, pin, starts).patches)
         except ForkError:
             return False
 
-    if isinstance(failure, NoSuchFile) and (path := _only_in_the_wheel(pin, failure.guesses)):
+    if isinstance(failure, NoSuchFile) and (path := _only_in_the_wheel(pin, failure.candidates)):
         return ForkError(
             f"The patch changes {path}, which the wheel has but the source lacks: upstream's build "
             "generates it, or fetches it from another repository.",
@@ -87,16 +89,18 @@ def _explain(
     else:
         remedies = ["If it was written for another release, use --base VERSION or --base auto."]
     tree = Tree.of(repository, pin.commit, pin)
-    paths = [p for each in fitter.incoming for p in foreign_paths.likeliest_paths(each.patch, tree)]
+    paths = [
+        p for each in applier.incoming for p in foreign_paths.likeliest_paths(each.patch, tree)
+    ]
     unshipped = exclusions.unshipped_globs(pin, paths)
     foreign = _absent_folders(tree, paths)
-    if globs := _enough_to_exclude(fitter, unshipped, fits):
+    if globs := _enough_to_exclude(applier, unshipped, fits):
         options = exclusions.as_options(globs)
         remedies.insert(0, f"Only files that do not ship are at fault: it applies with {options}.")
-    elif foreign and (globs := _enough_to_exclude(fitter, sorted({*unshipped, *foreign}), fits)):
+    elif foreign and (globs := _enough_to_exclude(applier, sorted({*unshipped, *foreign}), fits)):
         options = exclusions.as_options(globs)
         remedies.append(f"If it also patches another package, the rest applies with {options}.")
-    elif not (fitter.fuzzy or failure.remedy) and fits(replace(fitter, fuzzy=True)):
+    elif not (applier.fuzzy or failure.remedy) and fits(replace(applier, fuzzy=True)):
         remedies.append("`patch` would take it, and so does --fuzzy, which reports each guess.")
     return ForkError(failure.cause, "\n".join(remedies))
 
@@ -108,14 +112,14 @@ def _absent_folders(tree: Tree, paths: list[str]) -> list[str]:
 
 
 def _enough_to_exclude(
-    fitter: Fitter, globs: list[str], fits: Callable[[Fitter], bool]
+    applier: Applier, globs: list[str], fits: Callable[[Applier], bool]
 ) -> list[str]:
     """Return the fewest of the globs with which the patches fit, or none if all are too few."""
-    if not (globs and fits(replace(fitter, exclude=[*fitter.exclude, *globs]))):
+    if not (globs and fits(replace(applier, exclude=[*applier.exclude, *globs]))):
         return []
     for glob in list(globs):
         fewer = [other for other in globs if other != glob]
-        if fewer and fits(replace(fitter, exclude=[*fitter.exclude, *fewer])):
+        if fewer and fits(replace(applier, exclude=[*applier.exclude, *fewer])):
             globs = fewer
     return globs
 

@@ -16,8 +16,8 @@ from vllm_fork.errors import ForkError, itemize
 from vllm_fork.filetree import File, is_leftover
 from vllm_fork.git import Repository
 from vllm_fork.intake import edited_package, real_installs, scratch_install
+from vllm_fork.intake.applied import AppliedPatches
 from vllm_fork.intake.edited_package import Edits
-from vllm_fork.intake.fitting import Fitted
 from vllm_fork.intake.scratch_install import ScratchInstall, Stamps
 from vllm_fork.intake.script_file import ScriptFile
 from vllm_fork.patchset.config import VLLM, Pin
@@ -37,14 +37,16 @@ _FINDING_VLLM = (
 
 @dataclass(frozen=True)
 class Script:
-    """The way in for a Python or shell script. It runs with the user's rights."""
+    """A Python or shell script. It runs with the user's rights."""
 
     path: Path
     args: Sequence[str] = ()
     requirements: Sequence[str] = ()
     cwd: Path | None = None
 
-    def __call__(self, fork: Fork, pin: Pin, base: str | None, exclude: Sequence[str]) -> Fitted:
+    def __call__(
+        self, fork: Fork, pin: Pin, base: str | None, exclude: Sequence[str]
+    ) -> AppliedPatches:
         edited_package.require_vllm(pin, "--script")
         source = pin if base is None else resolve_pin.resolve(fork.root, pin, base)
         repository, start, beside = store.ensure(source), source.commit, {}
@@ -64,7 +66,7 @@ class Script:
             output = self._run(scratch, rewritten)
             edits, outside = _read_edits(scratch, before, wheel, repository.entries(start, VLLM))
             edits = _as_saved(edits, rewritten)
-            fitted = edited_package.as_patch(
+            applied = edited_package.as_patch(
                 source, start, wheel, edits, exclude, self._file.description, self._file.stem
             )
         if outside:
@@ -72,15 +74,15 @@ class Script:
                 f"{self.path.name} also changed these, which are not vLLM's, so no patch has them. "
                 f"A package of your own belongs in patchset/overlay/:{itemize(outside)}"
             )
-        if not (fitted.patches or fitted.excluded):
+        if not (applied.patches or applied.excluded):
             raise ForkError(
                 f"{self.path.name} changed nothing in vLLM.{_quote(output)}",
                 f"Is it applied already, or meant for another release (--base)? {_FINDING_VLLM}",
             )
         if output:
             console.say(f"{self.path.name} has ended.{_quote(output)}")
-        self._check(fitted, scratch)
-        return fitted
+        self._check(applied, scratch)
+        return applied
 
     @cached_property
     def _file(self) -> ScriptFile:
@@ -128,14 +130,14 @@ class Script:
         is_path = "/" in arg or os.path.isfile(arg)
         return scratch.redirect(os.path.abspath(arg)) if is_path else arg
 
-    def _check(self, fitted: Fitted, scratch: ScratchInstall) -> None:
-        if any(encode(str(scratch.folder)) in each.patch.diff for each in fitted.patches):
+    def _check(self, applied: AppliedPatches, scratch: ScratchInstall) -> None:
+        if any(encode(str(scratch.folder)) in each.patch.diff for each in applied.patches):
             raise ForkError(
                 f"{self.path.name} wrote the path of its site-packages into vLLM, which would be "
                 "wrong wherever the wheel is installed.",
                 "Make the code that it adds find its files through `__file__`.",
             )
-        if any(path.endswith(".rej") for path in fitted.leftovers):
+        if any(path.endswith(".rej") for path in applied.leftovers):
             console.warn(f"{self.path.name} left .rej files, so some of its hunks did not apply.")
 
 

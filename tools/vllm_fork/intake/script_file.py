@@ -13,7 +13,7 @@ from vllm_fork.intake import subjects
 from vllm_fork.intake.sources import unnumbered
 from vllm_fork.patchset.patch import Description
 from vllm_fork.pysource import parsing
-from vllm_fork.text import as_utf8, decode, encode
+from vllm_fork.text import as_utf8, decode, encode, to_lf
 
 _SAYS_NOTHING = re.compile(r"(apply|install|main|run|setup|patch)([-_](all|patch(es)?|vllm))?")
 _OPENING_COMMENT = re.compile(r"(?:#!.*\n|#.*(?:coding[:=]|SPDX).*\n|\n)*((?:#.*\n)*)")
@@ -98,5 +98,4 @@ class ScriptFile:
 
 def _read(path: Path) -> str:
     """A shell takes a byte-order mark or a CR for part of a word."""
-    text = decode(as_utf8(path.read_bytes()))
-    return text.replace("\r\n" if "\n" in text else "\r", "\n")
+    return decode(to_lf(as_utf8(path.read_bytes())))

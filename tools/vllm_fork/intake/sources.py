@@ -27,6 +27,8 @@ class IncomingPatch:
     """Its paths are still as its author's tools wrote them."""
     stem: str
     """What to name its file after."""
+    total: "IncomingPatch | None" = None
+    """For a commit of a history that may have merges, the net change of that whole history."""
 
 
 def read(source: str, remote: str | None, fuzzy: bool = False) -> list[IncomingPatch]:

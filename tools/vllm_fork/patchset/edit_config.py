@@ -7,15 +7,14 @@ import tomlkit
 from vllm_fork.errors import ForkError
 from vllm_fork.patchset import config
 from vllm_fork.patchset.config import Pin
-from vllm_fork.text import as_text
+from vllm_fork.text import as_text, line_end, to_lf
 
 _NAME = "patchset/fork.toml"
 
 
 def with_pin(raw: bytes, pin: Pin) -> bytes:
     """Return the bytes of `fork.toml` with one pin replaced."""
-    text = as_text(raw, _NAME)
-    document: Any = tomlkit.parse(text.replace("\r\n", "\n"))
+    document = _read(raw)
     values = {key: getattr(pin, key) for key in ("version", "sha256", "git", "rev", "commit")}
     _update(document["pins"][pin.name], values)
     if pin.wheels:
@@ -26,7 +25,7 @@ def with_pin(raw: bytes, pin: Pin) -> bytes:
             document["pins"][pin.name]["wheels"] = pin.wheels
     else:
         document["pins"][pin.name].pop("wheels", None)
-    written = tomlkit.dumps(document).replace("\n", "\r\n" if "\r\n" in text else "\n").encode()
+    written = _write(document, raw)
     if config.parse(written, _NAME).pins[pin.name] != pin:
         raise ForkError(
             f"The pin cannot be written into {_NAME} as it is laid out.",
@@ -37,26 +36,33 @@ def with_pin(raw: bytes, pin: Pin) -> bytes:
 
 def with_release(raw: bytes, key: str, value: str | int) -> bytes:
     """Return the bytes of `fork.toml` with one key of `[release]` set."""
-    document: Any = tomlkit.parse(as_text(raw, _NAME))
+    document = _read(raw)
     document["release"][key] = value
-    written = tomlkit.dumps(document).encode()
+    written = _write(document, raw)
     config.parse(written, "The new fork.toml")
     return written
 
 
 def with_feature_patches(raw: bytes, patches: dict[str, list[str]]) -> bytes:
     """Return the bytes of `fork.toml` with the `patches` of some features replaced."""
-    text = as_text(raw, _NAME)
-    document: Any = tomlkit.parse(text.replace("\r\n", "\n"))
+    document = _read(raw)
     for name, wanted in patches.items():
         entries = document["features"][name]["patches"]
         for position in reversed(range(len(entries))):
             if entries[position] not in wanted:
                 del entries[position]
         entries.extend([entry for entry in wanted if entry not in entries])
-    written = tomlkit.dumps(document).replace("\n", "\r\n" if "\r\n" in text else "\n").encode()
+    written = _write(document, raw)
     config.parse(written, "The new fork.toml")
     return written
+
+
+def _read(raw: bytes) -> Any:
+    return tomlkit.parse(to_lf(as_text(raw, _NAME).encode()))
+
+
+def _write(document: Any, original: bytes) -> bytes:
+    return tomlkit.dumps(document).replace("\n", line_end(as_text(original, _NAME))).encode()
 
 
 def _update(table: Any, values: dict[str, str | None]) -> None:

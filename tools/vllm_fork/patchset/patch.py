@@ -14,7 +14,7 @@ from vllm_fork import git
 from vllm_fork.errors import ForkError
 from vllm_fork.patchset import diff
 from vllm_fork.patchset.diff import Dialect, FileDiff
-from vllm_fork.text import as_utf8, decode, encode
+from vllm_fork.text import as_utf8, convention, decode, encode, to_lf
 
 _MAIL_START = re.compile(rb"From \S+ +\w{3} \w{3} |From [0-9a-f]{40} |(From|Date|Subject): ")
 # No diff program ends these lines with a CR, so one there says that none can be trusted.
@@ -82,8 +82,8 @@ class Patch:
 def as_written(raw: bytes) -> bytes:
     """Undo what an editor or a download did to the file as a whole."""
     content = as_utf8(raw)
-    if content.count(b"\r\n") == content.count(b"\n") or _CONVERTED.search(content):
-        content = content.replace(b"\r\n", b"\n")
+    if b"\n" not in content or convention(content).has_crlf or _CONVERTED.search(content):
+        content = to_lf(content)
     content = content.lstrip(b"\n")
     return content if content.endswith(b"\n") else content + b"\n"
 

@@ -11,7 +11,7 @@ from vllm_fork.errors import ForkError, itemize
 from vllm_fork.patchset import patch
 from vllm_fork.patchset.parked import SUFFIX, ParkedPatch
 from vllm_fork.patchset.patch import Patch
-from vllm_fork.text import as_text
+from vllm_fork.text import as_text, line_end
 
 LISTING = "series"
 MAX_PATCHES = 2000
@@ -93,7 +93,7 @@ class Series:
         return [*lines, name]
 
     def _listing_of(self, lines: list[str]) -> bytes:
-        ending = "\r\n" if b"\r\n" in self.listing else "\n"
+        ending = line_end(as_text(self.listing, LISTING))
         return "".join(line + ending for line in lines).encode()
 
 

@@ -1,13 +1,12 @@
 """Replace the items of a TOML list, or the keys of a table, and leave every other byte as it is."""
 
-import codecs
 import json
 import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from vllm_fork.text import as_text
+from vllm_fork.text import as_text, encode_like, line_end
 
 Replacements = Mapping[str, Sequence[str]]
 """For each entry that changes, those that take its place. With none, it is removed."""
@@ -20,11 +19,6 @@ _TOKEN = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 _PROBE = "\0"
-_MARKS = {
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
 
 
 def successors(
@@ -52,10 +46,7 @@ def replace(raw: bytes, name: str, key: Sequence[str], replacements: Replacement
     ]
     for position, new_entries in sorted(edits, reverse=True):
         text = _rewrite(text, position, new_entries, is_key=isinstance(entries, dict))
-    for mark, encoding in _MARKS.items():
-        if raw.startswith(mark):
-            return mark + text.encode(encoding)
-    return text.encode()
+    return encode_like(raw, text)
 
 
 def _tokens(text: str) -> list[re.Match[str]]:
@@ -104,9 +95,8 @@ def _rewrite(text: str, position: int, new_entries: Sequence[str], is_key: bool)
             text = _cut(text, *tokens[first - 1].span())
         return text
 
-    newline = "\r\n" if "\r\n" in text else "\n"
     indent = text[text.rfind("\n", 0, start) + 1 : start]
-    separator = " " if indent.strip() else newline + indent
+    separator = " " if indent.strip() else line_end(text) + indent
     if has_commas:
         separator = f",{separator}"
     before, after = text[start : tokens[position].start()], text[tokens[position].end() : end]

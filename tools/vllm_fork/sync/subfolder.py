@@ -7,7 +7,7 @@
 from vllm_fork import console, git, storage
 from vllm_fork.git import Repository
 from vllm_fork.patchset.fork import LOCAL_STATE, Fork
-from vllm_fork.text import as_utf8, decode, encode
+from vllm_fork.text import as_utf8, decode, encode, line_end
 
 _GITIGNORE = ".gitignore"
 _CHECKOUTS = ("upstream", "work")
@@ -32,7 +32,7 @@ def keep_out(fork: Fork, repository: Repository) -> None:
     """Have git ignore what the toolkit writes, and stop tracking any of it. No file is deleted."""
     if names := _not_ignored(fork, repository):
         text = _gitignore(fork)
-        newline = "\r\n" if "\r\n" in text else "\n"
+        newline = line_end(text)
         if text and not text.endswith("\n"):
             text += newline
         lines = [f"/{name}/" for name in names]
