@@ -164,7 +164,9 @@ def test_a_mailbox_a_url_and_a_pull_request_number(fork):
     mailbox = committed(fork) + committed(fork, engine_with(line_2="again"), "Do it again")
     fork.index.pages = {
         "/org/vllm/pull/12.patch": mailbox.encode(),
+        "/org/vllm/pull/12.diff": fork.git("diff", "HEAD~2", cwd=fork.source()).encode(),
         "/org/vllm/pull/13.patch": committed(fork, {"vllm/b.py": "b = 1\n"}, "Add b").encode(),
+        "/org/vllm/pull/13.diff": fork.git("diff", "HEAD~1", cwd=fork.source()).encode(),
         "/c.diff": committed(fork, {"vllm/c.py": "c = 1\n"}, "Add c").encode(),
         "/login": b"<html>Sign in</html>",
     }

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 # After a colon, anything up to an @ may be a password. Unless it starts as a port, so may spaces.
 _CREDENTIALS = re.compile(r"(?<=://)(?:[^/\s:\[]*:(?:(?!\d+\b)(?:[^\s@]+ +)*)?\S*|[^/\s]*)@")
+_QUERY = re.compile(r"(https?://[^\s?]*)\?\S*[^\s.,:;)'\"`]")
 
 
 def printable(text: str) -> str:
@@ -16,8 +17,9 @@ def printable(text: str) -> str:
 
 
 def redact(text: str) -> str:
-    """Remove the credentials from any URL in `text`."""
-    return _CREDENTIALS.sub(lambda found: "...@" if "/" in found[0] else "", text)
+    """Remove the credentials from any URL in `text`, and its query, where a token may be."""
+    text = _CREDENTIALS.sub(lambda login: "...@" if "/" in login[0] else "", text)
+    return _QUERY.sub(r"\1", text)
 
 
 def count(number: int, noun: str) -> str:

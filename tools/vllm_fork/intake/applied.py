@@ -80,7 +80,6 @@ class AppliedPatches:
         for heading, names in {
             "these leftovers are left out": self.leftovers,
             "the diff lacks the content of these, which are left out": self.without_content,
-            "these commits apply only as part of what the merges changed": self.folded,
         }.items():
             if names:
                 console.warn(f"{heading}:{itemize(names, len(names))}")

@@ -6,7 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from vllm_fork.errors import ForkError, itemize
-from vllm_fork.git import Repository
+from vllm_fork.filetree import is_leftover
+from vllm_fork.git import Entry, Repository
 from vllm_fork.intake import exclusions, foreign_paths, fuzz, git_diff, hunks, leftovers
 from vllm_fork.intake.applied import AppliedPatches, Fuzz
 from vllm_fork.intake.foreign_paths import LocatedFile, NoSuchFile
@@ -27,6 +28,8 @@ class Applier:
     incoming: Sequence[IncomingPatch]
     fuzzy: bool = False
     exclude: Sequence[str] = ()
+    has_exact_paths: bool = False
+    """Whether they come from a clone of this very project, so that no path needs guessing."""
 
     def apply(self, repository: Repository, pin: Pin, starts: Sequence[str]) -> AppliedPatches:
         """Apply the patches to the first of the commits that needs the least fuzz."""
@@ -68,7 +71,9 @@ class Applier:
         applied: AppliedPatches,
     ) -> None:
         """Apply commits that lack their merges, and end on the tree that their net change gives."""
-        goal = self._apply_patch(index, total.patch, applied) or (applied.tree, [])
+        binaries = [file for file in total.patch.files if file.lacks_content]
+        texts = replace(total.patch, files=[f for f in total.patch.files if not f.lacks_content])
+        goal, guesses = self._apply_patch(index, texts, applied) or (applied.tree, [])
         folded = []
         for incoming in commits:
             try:
@@ -79,18 +84,38 @@ class Applier:
                 continue
             if outcome and outcome[0] != applied.tree:
                 _commit(index, incoming, *outcome, applied)
-        if goal[0] != applied.tree:
+        goal = index.put(goal, self._binaries(index, replace(texts, files=binaries), applied))
+        if goal != applied.tree:
             applied.folded += folded
             lines = [*(f"Includes {commit}" for commit in folded), total.patch.description.body]
             description = replace(total.patch.description, body="\n".join(lines).strip())
             rest = replace(total, patch=replace(total.patch, description=description))
-            _commit(index, rest, *goal, applied)
+            _commit(index, rest, goal, guesses, applied)
+
+    def _binaries(
+        self, index: Index, total: Patch, applied: AppliedPatches
+    ) -> dict[str, Entry | None]:
+        """A forge's net change has a binary file's id alone, so the commits must have given it."""
+        entries: dict[str, Entry | None] = {}
+        for file in total.files:
+            path = file.paths[-1]
+            if exclusions.covers(self.exclude, path) or is_leftover(path):
+                continue
+            present = index.repository.entries(applied.tree, *file.paths)
+            blob = present[path].id if path in present else "0" * 40
+            if not (file.blobs and blob.startswith(file.blobs[1])):
+                raise DoesNotApply(
+                    f"The commits of {total.name} do not give its version of {path}.",
+                    "Fetch its branch, and add that with --git.",
+                )
+            entries |= {name: present.get(name) for name in file.paths}
+        return entries
 
     def _apply_patch(
         self, index: Index, patch: Patch, applied: AppliedPatches
     ) -> tuple[str, list[Fuzz]] | None:
         """Return the tree that a patch gives, and its guesses. None if all of it is left out."""
-        tree = Tree.of(index.repository, applied.tree, applied.pin)
+        tree = Tree.of(index.repository, applied.tree, applied.pin, self.has_exact_paths)
         patch = self._without_omissions(patch, tree, applied)
         if not patch.files:
             return None

@@ -44,14 +44,24 @@ def for_patches(
 def for_copy(root: Path, pin: Pin, count_differences: Callable[[Pin], int]) -> Pin:
     """Return the release from which a copy differs least, going from the pin while that falls."""
     versions, best, least = _fetch_versions(pin), pin, count_differences(pin)
-    own = releases.as_version(pin.version) or versions[-1]
-    for direction in [v for v in reversed(versions) if v < own], [v for v in versions if v > own]:
+    pinned = releases.as_version(pin.version) or versions[-1]
+    for direction in (
+        [v for v in reversed(versions) if v < pinned],
+        [v for v in versions if v > pinned],
+    ):
         for candidate in _fetch_each(root, pin, direction):
             if (differences := count_differences(candidate)) > least:
                 break
             if differences < least:
                 best, least = candidate, differences
     return best
+
+
+def older_releases(root: Path, pin: Pin, most: int) -> Iterator[Pin]:
+    """Fetch the releases before the pin, the newest first. A pin that is no release has none."""
+    if pinned := releases.as_version(pin.version):
+        older = [version for version in reversed(_fetch_versions(pin)) if version < pinned]
+        yield from _fetch_each(root, pin, older[:most])
 
 
 def _doubts(applied: AppliedPatches) -> tuple[int, int]:
@@ -61,17 +71,17 @@ def _doubts(applied: AppliedPatches) -> tuple[int, int]:
 def _mentioned_versions(applier: Applier) -> set[Version]:
     """People often name the release in a patch's message, in its file's name or in a path."""
     words: list[str] = []
-    for each in applier.incoming:
-        words += [each.patch.name, each.patch.description.message]
-        words += [name for file in each.patch.files for name in file.names]
+    for incoming in applier.incoming:
+        words += [incoming.patch.name, incoming.patch.description.message]
+        words += [name for file in incoming.patch.files for name in file.names]
     return set(map(Version, re.findall(r"\d{1,4}\.\d{1,4}(?:\.\d{1,4})?", " ".join(words))))
 
 
 def _nearest_first(root: Path, pin: Pin, mentioned: set[Version]) -> Iterator[Pin]:
-    versions, own = _fetch_versions(pin), releases.as_version(pin.version)
-    place = sum(version < own for version in versions) if own else len(versions)
+    versions, pinned = _fetch_versions(pin), releases.as_version(pin.version)
+    place = sum(version < pinned for version in versions) if pinned else len(versions)
     ranked = sorted(
-        (version for version in versions if version != own),
+        (version for version in versions if version != pinned),
         key=lambda version: (version not in mentioned, abs(versions.index(version) - place)),
     )
     yield from _fetch_each(root, pin, ranked[:_MOST_RELEASES])
@@ -83,7 +93,7 @@ def _fetch_each(root: Path, pin: Pin, versions: list[Version]) -> Iterator[Pin]:
 
 
 def _fetch_versions(pin: Pin) -> list[Version]:
-    found = remotes.fetch_release_tags(pin.git) if pin.git else releases.fetch_versions(pin.name)
-    if not found:
+    versions = remotes.fetch_release_tags(pin.git) if pin.git else releases.fetch_versions(pin.name)
+    if not versions:
         raise ForkError(f"{pin.name} has no releases to search.", "Name a commit with --base.")
-    return sorted(found)
+    return sorted(versions)

@@ -1,27 +1,26 @@
 """`add --git`: the commits of a branch, with their authors and messages."""
 
 import re
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from vllm_fork import console, credentials, git, storage
-from vllm_fork.errors import ForkError, itemize
+from vllm_fork.errors import ForkError
 from vllm_fork.git import Repository
 from vllm_fork.intake import placing
 from vllm_fork.intake.applied import AppliedPatches
 from vllm_fork.intake.applying import Applier
 from vllm_fork.intake.base_search import AUTO
-from vllm_fork.intake.sources import IncomingPatch
+from vllm_fork.intake.sources import MERGES_SUBJECT, IncomingPatch
 from vllm_fork.intake.tree import Tree
-from vllm_fork.patchset import patch, series
+from vllm_fork.patchset import diff, series
 from vllm_fork.patchset.config import Pin
+from vllm_fork.patchset.diff import Dialect
 from vllm_fork.patchset.fork import Fork
-from vllm_fork.patchset.patch import Description
+from vllm_fork.patchset.patch import Description, Patch
 from vllm_fork.process import CommandFailed
-from vllm_fork.series import patch_files, stack
+from vllm_fork.series import patch_files
 from vllm_fork.sync import remotes, store
 
 
@@ -39,16 +38,22 @@ class Branch:
         repository = _open(self.remote)
         start, tip = self._ends(repository)
         commits = repository.text(
-            "rev-list", "--reverse", "--topo-order", "--no-merges", f"{start}..{tip}"
+            "rev-list",
+            "--reverse",
+            "--topo-order",
+            "--no-merges",
+            "--min-parents=1",
+            f"{start}..{tip}",
         ).split()
         series.check_length(self.span, len(commits))
-        incoming = list(_patches(repository, start, tip, commits))
+        incoming = _patches(repository, start, tip, commits)
         if not incoming:
             raise ForkError(f"{self.span} has no commit that changes a file.")
-        applier = Applier(incoming, self.fuzzy, exclude)
-        if base is not None and base != AUTO:
-            return placing.place(fork, pin, applier, base)
-        return placing.place(fork, pin, applier, _choose_base(repository, start, tip, pin) or base)
+        is_clone = _is_clone(repository, start, pin)
+        applier = Applier(incoming, self.fuzzy, exclude, has_exact_paths=is_clone)
+        if is_clone and base in (None, AUTO):
+            return placing.place(fork, pin, applier, _base_of(repository, start, tip, pin) or base)
+        return placing.place(fork, pin, applier, base)
 
     def _ends(self, repository: Repository) -> tuple[str, str]:
         """A branch that is named alone starts at the nearest release's tag."""
@@ -80,8 +85,8 @@ def _open(remote: str) -> Repository:
     """Return a local repository as it is, and any other as a mirror in the cache."""
     address = remotes.address(remote)
     if (folder := Path(address)).is_dir():
-        if found := Repository.of(folder):
-            return Repository(found.git_dir)
+        if clone := Repository.of(folder):
+            return Repository(clone.git_dir)
         if (folder / "objects").is_dir():
             return Repository(folder)
         raise ForkError(f"{remote} is not the top folder of a git repository.")
@@ -108,36 +113,20 @@ def _nearest_release(repository: Repository, commit: str, *options: str) -> str 
 
 def _patches(
     repository: Repository, start: str, tip: str, commits: list[str]
-) -> Iterator[IncomingPatch]:
-    """Yield patches that lead from `start` to exactly the files of `tip`.
-
-    What merge commits changed, and any commit that fits only through a merge, is the last patch.
-    """
-    objects = repository.text("rev-parse", "--path-format=absolute", "--git-path", "objects")
-    with tempfile.TemporaryDirectory(prefix="vllm-fork-") as folder:
-        scratch = Repository(Path(folder))  # So that nothing is written to the user's repository.
-        scratch.create()
-        Path(folder, "objects/info/alternates").write_text(f"{objects}\n")
-        tree, folded = start, []
-        with stack.scratch_index(scratch) as index:
-            for commit in commits:
-                description = _describe(repository, commit)
-                try:
-                    changes = patch_files.diff(repository, f"{commit}^", commit)
-                    result = index.apply(tree, changes) if changes else tree
-                except CommandFailed:
-                    folded.append(f"{commit[:12]} {description.subject} ({description.author})")
-                    continue
-                if changes:
-                    yield _incoming(commit, description, patch_files.diff(scratch, tree, result))
-                tree = result
-        if rest := patch_files.diff(scratch, tree, tip):
-            subject = "Keep what the branch's merges changed"
-            body = "".join(f"Includes {each}\n" for each in folded)
-            if folded:
-                console.warn(f'these commits fit only as part of "{subject}":{itemize(folded)}')
-            last = _describe(repository, tip)
-            yield _incoming(tip, replace(last, subject=subject, body=body.strip()), rest)
+) -> list[IncomingPatch]:
+    """Return the commits that change a file. If there are merges, each has the net change too."""
+    patches = [
+        _incoming(repository, f"{commit}^", commit, _describe(repository, commit))
+        for commit in commits
+    ]
+    patches = [incoming for incoming in patches if incoming.patch.files]
+    if not repository.run("rev-list", "--merges", "-1", f"{start}..{tip}"):
+        return patches
+    description = replace(_describe(repository, tip), subject=MERGES_SUBJECT, body="")
+    total = _incoming(repository, start, tip, description)
+    if not patches and total.patch.files:
+        return [total]
+    return [replace(incoming, total=total) for incoming in patches]
 
 
 def _describe(repository: Repository, commit: str) -> Description:
@@ -147,29 +136,48 @@ def _describe(repository: Repository, commit: str) -> Description:
     return replace(description, subject=description.subject or f"Commit {commit[:12]}")
 
 
-def _incoming(commit: str, description: Description, changes: bytes) -> IncomingPatch:
-    name = f"commit {commit[:12]}"
+def _incoming(
+    repository: Repository, parent: str, commit: str, description: Description
+) -> IncomingPatch:
+    name, changes = f"commit {commit[:12]}", patch_files.diff(repository, parent, commit)
     series.check_size(name, len(changes))
-    found = patch.parse(name, patch.render(description, changes), foreign=True)
-    return IncomingPatch(found, description.subject)
+    files = diff.parse(changes, Dialect.FOREIGN)
+    return IncomingPatch(Patch(name, changes, description, changes, files), description.subject)
 
 
-def _choose_base(repository: Repository, start: str, tip: str, pin: Pin) -> Pin | None:
+def _is_clone(repository: Repository, start: str, pin: Pin) -> bool:
+    """Whether it is a clone of upstream. The commits of any other are applied as patches are."""
+    upstream = store.ensure(pin)
+    pinned = upstream.entries(pin.commit)
+    if len(pinned.keys() & repository.entries(start).keys()) < len(pinned) / 2:
+        return False
+    return bool(repository.entries(start, Tree.of(upstream, pin.commit, pin).package))
+
+
+def _base_of(repository: Repository, start: str, tip: str, pin: Pin) -> Pin | None:
     """Return the commit that the branch starts on, which need not be a release, as a pin.
 
-    None stands for our own pin: it has the same files where they matter, or the repository is no
-    clone of upstream, and its patches are applied as any others.
+    None stands for our own pin, if it has the same files where they matter.
     """
-    upstream = store.ensure(pin)
-    ours = upstream.entries(pin.commit)
-    if all(change.old == ours.get(change.path) for change in repository.changes(start, tip)):
+    pinned = store.ensure(pin).entries(pin.commit)
+    if all(change.old == pinned.get(change.path) for change in repository.changes(start, tip)):
         return None
-    package = Tree.of(upstream, pin.commit, pin).package
-    if len(ours.keys() & repository.entries(start).keys()) < len(ours) / 2 or not (
-        repository.entries(start, package)
-    ):
+    promisor = _promisor(repository)
+    try:
+        base = remotes.fetch_pin(pin, promisor or str(repository.git_dir), start)
+    except ForkError as error:
+        if not promisor:
+            raise
+        raise ForkError(
+            f"This is a partial clone, which lacks files of the branch's base. {error.cause}",
+            "Use a full clone, or name the release that the branch starts on with --base.",
+        ) from None
+    return replace(base, rev=_nearest_release(repository, start, "--exact-match"))
+
+
+def _promisor(repository: Repository) -> str | None:
+    """Return the address of the remote that has what a partial clone lacks."""
+    settings = repository.text_or_none("config", "--get-regexp", r"^remote\..*\.promisor$", "true")
+    if not settings:
         return None
-    with suppress(ForkError):  # A partial clone cannot hand the commit over.
-        found = remotes.fetch_pin(pin, str(repository.git_dir), start)
-        return replace(found, rev=_nearest_release(repository, start, "--exact-match"))
-    return None
+    return repository.text_or_none("config", settings.split()[0].removesuffix("promisor") + "url")

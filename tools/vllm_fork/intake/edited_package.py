@@ -3,29 +3,44 @@
 import os
 import platform
 import re
-import stat
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from vllm_fork import console, git
-from vllm_fork.build import official
+from vllm_fork.build import official, vendoring
 from vllm_fork.build.official import FETCHED_FOLDERS, OfficialWheel
 from vllm_fork.errors import ForkError, itemize
-from vllm_fork.filetree import File, is_leftover
+from vllm_fork.filetree import File, is_leftover, read_at_most
 from vllm_fork.git import Entry
 from vllm_fork.intake import exclusions, subjects
 from vllm_fork.intake.applied import AppliedPatches
-from vllm_fork.intake.tree import blob_id
+from vllm_fork.intake.tree import blob_id, file_id
 from vllm_fork.patchset import series
 from vllm_fork.patchset.config import VLLM, Pin
+from vllm_fork.patchset.fork import Fork
 from vllm_fork.patchset.patch import Description
 from vllm_fork.series import stack
 from vllm_fork.sync import store
 from vllm_fork.text import saved_like
 
-Edits = Mapping[str, File | None]
+
+@dataclass(frozen=True)
+class Edit:
+    """A changed file. It is read only once it is wanted, since a stray one may be huge."""
+
+    location: Path
+    executable: bool
+
+    @cached_property
+    def blob(self) -> str:
+        return file_id(self.location)
+
+
+Edits = Mapping[str, Edit | None]
 """The files that differ, by their path in the repository. None is one that is gone."""
 
 _COMPILED = re.compile(r".*\.(so(\.\d+)*|a|o|cubin|hsaco)")
@@ -49,24 +64,40 @@ def open_official_wheel(pin: Pin) -> AbstractContextManager[OfficialWheel]:
     return official.open_wheel(official.resolve_artifact(pin, architecture))
 
 
-def list_files(folder: Path, prefix: str = "") -> dict[str, Path]:
+def list_files(folder: Path, prefix: str = "", above: Sequence[Path] = ()) -> dict[str, Path]:
     """Return the files under a folder by relative path, without bytecode. Links are followed."""
+    real = folder.resolve()
+    if any(visited.is_relative_to(real) for visited in above):
+        console.warn(f"{folder} is a link to a folder that it lies in, and is left out.")
+        return {}
+    files = {}
+    for path in folder.iterdir():
+        if path.is_file():
+            files[prefix + path.name] = path
+        elif path.is_dir() and path.name not in ("__pycache__", ".git"):
+            files |= list_files(path, f"{prefix}{path.name}/", [*above, real])
+    return files
 
-    def fail(error: OSError) -> None:
-        raise error  # The files of a folder that cannot be read would count as deleted.
 
-    found = {}
-    for parent, folders, names in os.walk(folder, onerror=fail, followlinks=True):
-        folders[:] = [name for name in folders if name not in ("__pycache__", ".git")]
-        inner = parent.removeprefix(str(folder)).strip("/")
-        for name in names:
-            if (file := Path(parent, name)).is_file():
-                found[prefix + (f"{inner}/{name}" if inner else name)] = file
-    return found
+def other_packages(fork: Fork) -> dict[str, File]:
+    """Return the overlay and the vendored packages, which the wheel has beside vLLM."""
+    patchset = fork.load()
+    files = dict(patchset.overlay)
+    for name, pin in patchset.config.pins.items():
+        if pin.vendor:
+            files |= vendoring.files(stack.squash(store.ensure(pin), pin, patchset.series[name]))
+    return files
 
 
-def read_file(file: Path) -> File:
-    return File(file.read_bytes(), bool(file.stat().st_mode & stat.S_IXUSR))
+def is_as_in_wheel(file: Path, wheel: OfficialWheel, path: str) -> bool:
+    """Return whether a file has the content of the wheel's member, without holding either."""
+    if path not in wheel.members or file.stat().st_size != wheel.members[path].file_size:
+        return False
+    checksum = 0
+    with file.open("rb") as stream:
+        while chunk := stream.read(2**20):
+            checksum = zlib.crc32(chunk, checksum)
+    return checksum == wheel.members[path].CRC
 
 
 def is_compiled(path: str) -> bool:
@@ -82,7 +113,7 @@ def is_built(path: str, source: Mapping[str, Entry], wheel: OfficialWheel) -> bo
     for folder in FETCHED_FOLDERS:
         project, is_folder, _ = path.removeprefix(folder).partition("/")
         if path.startswith(folder) and is_folder:
-            return not any(each.startswith(f"{folder}{project}/") for each in source)
+            return not any(name.startswith(f"{folder}{project}/") for name in source)
     return False
 
 
@@ -100,7 +131,7 @@ def as_patch(
     A description with no subject gets one that names the files.
     """
     repository = store.ensure(pin)
-    applied = AppliedPatches(pin, start, start)
+    applied = AppliedPatches(pin, start, repository.tree_of(start))
     source = repository.entries(start, f"{VLLM}/")
     wanted = {}
     for path, file in sorted(edits.items()):
@@ -118,9 +149,9 @@ def as_patch(
         if file is None:
             entries[path] = None
             continue
-        series.check_size(path, len(file.content))
-        content = saved_like(repository.content(source.get(path)), file.content)
-        if content != file.content:
+        saved = read_at_most(file.location, series.MAX_PATCH_BYTES)
+        content = saved_like(repository.content(source.get(path)), saved)
+        if content != saved:
             converted.append(path)
         blob = blob_id(content)
         if path not in source or blob != source[path].id:
@@ -146,6 +177,6 @@ def _require_source(built: Iterable[str]) -> None:
         options = exclusions.as_options(globs) if globs != [f"{VLLM}/*"] else "--exclude GLOB"
         raise ForkError(
             "These files were changed, but they are not in the source: they are compiled, or "
-            f"upstream's build generates or fetches them:{itemize(paths)}",
+            f"upstream's build generates or fetches them:{itemize(paths, len(paths))}",
             f"A series can change only what is in the source. To take the rest, add {options}.",
         )

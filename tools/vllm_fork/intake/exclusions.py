@@ -22,20 +22,20 @@ def covers(globs: Iterable[str], path: str) -> bool:
         candidates = [path[: end.start()] for end in re.finditer("/|$", path)]
         if "/" not in glob:
             candidates.append(path.rpartition("/")[2])
-        if path == glob or any(fnmatch.fnmatchcase(each, pattern) for each in candidates):
+        if path == glob or any(fnmatch.fnmatchcase(name, pattern) for name in candidates):
             return True
     return False
 
 
 def unshipped_globs(pin: Pin, paths: Iterable[str]) -> list[str]:
     """Return globs for those of the paths that have no effect on the wheel."""
-    found = []
+    globs = []
     for path in paths:
         if folders := [glob for glob in _UNSHIPPED_FOLDERS if covers([glob], path)]:
-            found += folders
+            globs += folders
         elif _UNSHIPPED_FILE.fullmatch(path) or (pin.vendor and not pin.vendor.includes(path)):
-            found.append(f"/{path}")
-    return list(dict.fromkeys(found))
+            globs.append(f"/{path}")
+    return list(dict.fromkeys(globs))
 
 
 def as_options(globs: Iterable[str]) -> str:
@@ -45,7 +45,7 @@ def as_options(globs: Iterable[str]) -> str:
 def report(globs: Sequence[str], excluded: list[str]) -> None:
     """Say what was left out, and which globs had no effect."""
     if excluded:
-        console.say(f"Excluded:{itemize(list(dict.fromkeys(excluded)))}")
+        console.say(f"Excluded:{itemize(list(dict.fromkeys(excluded)), len(excluded))}")
     for glob in globs:
         if not any(covers([glob], path) for path in excluded):
             console.warn(f"{as_options([glob])} matches no file that changes.")

@@ -103,6 +103,8 @@ def _readings(names: list[str], is_git: bool, tree: Tree) -> list[_Reading]:
     readings = []
     for name in dict.fromkeys([*names, *(_BACKUP.sub("", name) for name in names)]):
         parts = name.split("/")
+        if tree.is_origin:
+            return [_Reading(f"{parts[0]}/", "", "/".join(parts[1:]))]
         for start in _starts(parts, names, is_git, tree):
             prefix, rest = "".join(f"{part}/" for part in parts[:start]), "/".join(parts[start:])
             if not is_inside_tree(rest):

@@ -2,27 +2,25 @@
 
 import base64
 import csv
-import hashlib
 import itertools
 import re
-import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from packaging.version import Version
 
-from vllm_fork import console, git
+from vllm_fork import console, git, storage
 from vllm_fork.build.official import VERSION_MODULE, OfficialWheel
 from vllm_fork.errors import ForkError, itemize
-from vllm_fork.filetree import File
+from vllm_fork.filetree import File, is_leftover
 from vllm_fork.git import Entry
-from vllm_fork.intake import base_search, edited_package
+from vllm_fork.intake import base_search, edited_package, stale_files
 from vllm_fork.intake.applied import AppliedPatches
 from vllm_fork.intake.base_search import AUTO
-from vllm_fork.intake.edited_package import Edits
-from vllm_fork.intake.tree import blob_id
+from vllm_fork.intake.edited_package import Edit, Edits
+from vllm_fork.intake.tree import blob_id, file_id
 from vllm_fork.patchset.config import VLLM, Pin
 from vllm_fork.patchset.fork import Fork
 from vllm_fork.patchset.patch import Description
@@ -48,16 +46,23 @@ class Installed:
         with edited_package.open_official_wheel(release) as wheel:
             with console.progress(f"Comparing {copy.folder} with {release}"):
                 edits = copy.edits(_source_of(release), wheel)
-            ours = _written_by_the_series(fork, pin, edits) if release == pin else set()
-            edits = {path: file for path, file in edits.items() if path not in ours}
+            patched = _written_by_the_series(fork, pin, edits) if release == pin else set()
+            edits = {path: file for path, file in edits.items() if path not in patched}
             body = f"Taken from an installed {release} that was edited in place."
             description = Description(git.NAME, git.EMAIL, git.DATE, "", body)
             applied = edited_package.as_patch(
                 release, release.commit, wheel, edits, exclude, description
             )
+        _warn_of_omitted(
+            "these were changed outside vllm/. They belong in patchset/overlay/ or in a vendored "
+            "package's series",
+            copy.edits_beside(edited_package.other_packages(fork)),
+        )
+        if base is None:
+            stale_files.refuse(fork, applied)
         if not (applied.patches or applied.excluded):
-            patched = " with this fork's patches" if ours else ""
-            raise ForkError(f"{copy.folder} does not differ from {release}{patched}.")
+            patches = " with this fork's patches" if patched else ""
+            raise ForkError(f"{copy.folder} does not differ from {release}{patches}.")
         return applied
 
 
@@ -81,7 +86,7 @@ class _Copy:
     @cached_property
     def _dist_infos(self) -> dict[Version | None, Path]:
         folders = self.folder.parent.glob(f"{VLLM}-*.dist-info")
-        return {releases.as_version(each.stem.partition("-")[2]): each for each in folders}
+        return {releases.as_version(folder.stem.partition("-")[2]): folder for folder in folders}
 
     @cached_property
     def _record(self) -> dict[str, str]:
@@ -107,51 +112,94 @@ class _Copy:
             if path.endswith(".py")
         }
 
-    def edits(self, source: Mapping[str, Entry], wheel: OfficialWheel) -> dict[str, File | None]:
+    def edits(self, source: Mapping[str, Entry], wheel: OfficialWheel) -> dict[str, Edit | None]:
         """Return the files that were changed. Modes are ignored, as copying often loses them."""
-        edits: dict[str, File | None] = {
+        edits: dict[str, Edit | None] = {
             path: None for path in source if path in wheel.members and path not in self.files
         }
         of_another_build = []
         for path, location in self.files.items():
             if path == VERSION_MODULE:
                 continue
-            file = edited_package.read_file(location)
             if entry := source.get(path):
-                if blob_id(file.content) != entry.id:
-                    edits[path] = replace(file, executable=entry.mode == git.EXECUTABLE)
+                edit = Edit(location, entry.mode == git.EXECUTABLE)
+                if edit.blob != entry.id:
+                    edits[path] = edit
             elif not edited_package.is_built(path, source, wheel):
-                edits[path] = replace(file, executable=file.content.startswith(b"#!"))
-            elif path not in wheel.members or zlib.crc32(file.content) != wheel.members[path].CRC:
-                if self._was_edited(path, file.content):
-                    edits[path] = file
+                edits[path] = Edit(location, _start_of(location).startswith(b"#!"))
+            elif not edited_package.is_as_in_wheel(location, wheel, path):
+                if self._was_edited(path, location):
+                    edits[path] = Edit(location, executable=False)
                 else:
                     of_another_build.append(path)
-        if of_another_build:
-            console.warn(
-                f"these are compiled or generated, and are not as in {wheel.path.name}. They seem "
-                f"to come from another build, and are left out:{itemize(sorted(of_another_build))}"
-            )
+        of_another_build.sort(key=lambda path: (edited_package.is_compiled(path), path))
+        _warn_of_omitted(
+            f"these are compiled or generated, and are not as in {wheel.path.name}. They may come "
+            "from another build",
+            of_another_build,
+        )
+        deleted = [
+            path
+            for path in self._record.keys() - self.files.keys() - source.keys()
+            if path in wheel.members and path.startswith(f"{VLLM}/")
+        ]
+        _warn_of_omitted("these were deleted, but the source never had them", sorted(deleted))
         return edits
 
-    def _was_edited(self, path: str, content: bytes) -> bool:
+    def edits_beside(self, shipped: Mapping[str, File]) -> list[str]:
+        """Return what was changed in the other packages of the wheel, such as the overlay's."""
+        site, edited = self.folder.parent, set()
+        tops = {path.partition("/")[0] for path in (*shipped, *self._record)}
+        for top in tops - {VLLM, "", "..", "__pycache__"}:
+            if top.endswith(".dist-info") or not (site / top).exists():
+                continue
+            files = {top: site / top}
+            if (site / top).is_dir():
+                files = edited_package.list_files(site / top, f"{top}/")
+            for path, location in files.items():
+                is_same = path in shipped and file_id(location) == blob_id(shipped[path].content)
+                if not (is_same or is_leftover(path) or self._is_as_installed(path, location)):
+                    edited.add(path)
+            for path in (self._record.keys() & shipped.keys()) - files.keys():
+                if path.startswith(f"{top}/"):
+                    edited.add(path)
+        return sorted(edited)
+
+    def _was_edited(self, path: str, location: Path) -> bool:
         """Whether a file that the source lacks has changed since it was installed."""
         if self._record:
-            digest = base64.urlsafe_b64encode(hashlib.sha256(content).digest()).rstrip(b"=")
-            return self._record.get(path) != f"sha256={digest.decode()}"
-        is_default_build = not (self.version and self.version.local)
-        return is_default_build and b"\0" not in content and not edited_package.is_compiled(path)
+            return not self._is_as_installed(path, location)
+        if self.version and self.version.local:
+            return False
+        return b"\0" not in _start_of(location) and not edited_package.is_compiled(path)
+
+    def _is_as_installed(self, path: str, location: Path) -> bool:
+        if path not in self._record:
+            return False
+        digest = base64.urlsafe_b64encode(bytes.fromhex(storage.sha256_of(location)))
+        return self._record[path] == f"sha256={digest.decode().rstrip('=')}"
+
+
+def _start_of(file: Path) -> bytes:
+    """Return as much of a file as git reads to tell text from binary."""
+    with file.open("rb") as stream:
+        return stream.read(8000)
+
+
+def _warn_of_omitted(reason: str, paths: list[str]) -> None:
+    if paths:
+        console.warn(f"{reason}, so they are left out:{itemize(paths, len(paths))}")
 
 
 def _written_by_the_series(fork: Fork, pin: Pin, edits: Edits) -> set[str]:
     """Return the paths that are as one of our patches leaves them, as in our own wheel."""
-    repository, found = store.ensure(pin), set()
+    repository, paths = store.ensure(pin), set()
     for commits in itertools.pairwise(stack.apply(repository, pin, fork.series(VLLM)).commits):
         for change in repository.changes(*commits):
-            file = edits.get(change.path)
-            if file and change.new and blob_id(file.content) == change.new.id:
-                found.add(change.path)
-    return found
+            edit = edits.get(change.path)
+            if edit and change.new and edit.blob == change.new.id:
+                paths.add(change.path)
+    return paths
 
 
 def _source_of(release: Pin) -> dict[str, Entry]:
@@ -160,11 +208,11 @@ def _source_of(release: Pin) -> dict[str, Entry]:
 
 def _find_package(path: Path) -> Path:
     folders = [folder for place in _PLACES for folder in path.glob(place)]
-    found = {folder.resolve() for folder in folders if (folder / "__init__.py").is_file()}
-    if len(found) > 1:
-        raise ForkError(f"{path} holds several:{itemize(sorted(map(str, found)))}", "Name one.")
-    if found:
-        return found.pop()
+    packages = {folder.resolve() for folder in folders if (folder / "__init__.py").is_file()}
+    if len(packages) > 1:
+        raise ForkError(f"{path} holds several:{itemize(sorted(map(str, packages)))}", "Name one.")
+    if packages:
+        return packages.pop()
     if (path / "__init__.py").is_file():
         return path.resolve()
     raise ForkError(

@@ -10,11 +10,11 @@ from vllm_fork.patchset.patch import Patch
 from vllm_fork.series.stack import Index
 
 
-def omit(found: Patch, tree: Tree) -> tuple[Patch, list[str]]:
+def omit(patch: Patch, tree: Tree) -> tuple[Patch, list[str]]:
     """Return the patch without its sections on leftovers, and their paths as it writes them."""
-    omitted = [file for file in found.files if _is_on_a_leftover(file, tree)]
-    kept = [file for file in found.files if file not in omitted]
-    return replace(found, files=kept), [file.paths[-1] for file in omitted]
+    omitted = [file for file in patch.files if _is_on_a_leftover(file, tree)]
+    kept = [file for file in patch.files if file not in omitted]
+    return replace(patch, files=kept), [file.paths[-1] for file in omitted]
 
 
 def delete(index: Index, before: str, after: str) -> tuple[str, list[str]]:

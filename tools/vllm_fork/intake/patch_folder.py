@@ -6,8 +6,8 @@ from pathlib import Path
 
 from vllm_fork import console
 from vllm_fork.errors import ForkError, itemize
-from vllm_fork.filetree import is_leftover
-from vllm_fork.patchset import series
+from vllm_fork.filetree import is_leftover, read_at_most
+from vllm_fork.patchset import patch, series
 from vllm_fork.text import encode
 
 _SUFFIXES = (".patch", ".diff", ".mbox", ".eml")
@@ -23,18 +23,22 @@ def list_patches(folder: Path) -> list[Path]:
         and not path.name.endswith("0000-cover-letter.patch")
     ]
     if listing.is_file():
-        entries = series.listed(listing.read_bytes(), str(listing))
+        entries = series.listed(read_at_most(listing), str(listing))
         if not entries:
             raise ForkError(f"{listing} lists no patch.", "Remove it to add them all by name.")
         patches = [_listed_file(listing, entry) for entry in entries]
     else:
         patches = [p for p in present if p.suffix.lower() in _SUFFIXES and p.is_file()]
+    series.check_length(str(folder), len(patches))
+    used = {*patches, *(parent for file in patches for parent in file.parents)}
     others = [
         str(path)
         for path in present
-        if not any(patch.is_relative_to(path) for patch in patches)
-        and path.suffix.lower() not in (".md", ".rst")
+        if path not in used and path.suffix.lower() not in (".md", ".rst")
     ]
+    empty = list(filter(_is_placeholder, patches))
+    patches = [file for file in patches if file not in empty]
+    others += [f"{file}, which is an empty patch" for file in empty]
     if not patches:
         raise ForkError(
             f"{folder} has no {' or '.join(_SUFFIXES[:2])} files to add"
@@ -43,8 +47,17 @@ def list_patches(folder: Path) -> list[Path]:
             "for a repository, --git.",
         )
     if others:
-        console.warn(f"these are in the folder, but are not added:{itemize(others)}")
+        console.warn(f"these are in the folder, but are not added:{itemize(others, len(others))}")
     return patches
+
+
+def _is_placeholder(file: Path) -> bool:
+    """Quilt and StGit keep a patch that changes nothing, as an empty file or a bare message."""
+    content = patch.as_written(read_at_most(file, series.MAX_PATCH_BYTES))
+    message, separator, rest = content.rpartition(b"\n---\n")
+    if not re.fullmatch(rb"\s*(0 files changed.*\s*)?", rest):
+        return False
+    return not (separator and re.search(rb"(?m)^(diff |@@ |\*{15})", message))
 
 
 def _numbers_by_value(path: Path) -> list[str | int]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from vllm_fork import console
 from vllm_fork.build import official
-from vllm_fork.errors import ForkError
+from vllm_fork.errors import ForkError, itemize
 from vllm_fork.filetree import is_inside_tree
 from vllm_fork.git import Repository
 from vllm_fork.intake import base_search, exclusions, foreign_paths
@@ -13,6 +13,7 @@ from vllm_fork.intake.applied import AppliedPatches
 from vllm_fork.intake.applying import Applier
 from vllm_fork.intake.base_search import AUTO
 from vllm_fork.intake.foreign_paths import NoSuchFile
+from vllm_fork.intake.sources import MERGES_SUBJECT
 from vllm_fork.intake.tree import Tree
 from vllm_fork.patchset.config import VLLM, Pin
 from vllm_fork.patchset.fork import Fork
@@ -49,13 +50,22 @@ def place(fork: Fork, pin: Pin, applier: Applier, base: str | Pin | None) -> App
         how = "best, though not line for line" if applied.discrepancies else "exactly"
         console.say(f"The base is {applied.pin}, which fits {how}.")
     assert applied is not None
+    if folded := applied.folded:
+        console.warn(
+            f'these commits fit only as part of "{MERGES_SUBJECT}":{itemize(folded, len(folded))}'
+        )
     return applied
 
 
 def _names_blobs_of(repository: Repository, tip: str, pin: Pin, applier: Applier) -> bool:
     """Whether the `index` lines show that the patches were made on our patched files."""
     patched = [change.new.id for change in repository.changes(pin.commit, tip) if change.new]
-    named = {file.blobs[0] for each in applier.incoming for file in each.patch.files if file.blobs}
+    named = {
+        file.blobs[0]
+        for incoming in applier.incoming
+        for file in incoming.patch.files
+        if file.blobs
+    }
     return any(blob.startswith(prefix) for blob in patched for prefix in named)
 
 
@@ -75,7 +85,10 @@ def _explain(
         except ForkError:
             return False
 
-    if isinstance(failure, NoSuchFile) and (path := _only_in_the_wheel(pin, failure.candidates)):
+    tree = Tree.of(repository, pin.commit, pin)
+    missing = failure.candidates if isinstance(failure, NoSuchFile) else []
+    is_foreign = bool(missing) and _is_of_another_package(tree, missing[0])
+    if not is_foreign and (path := _only_in_the_wheel(pin, missing)):
         return ForkError(
             f"The patch changes {path}, which the wheel has but the source lacks: upstream's build "
             "generates it, or fetches it from another repository.",
@@ -84,13 +97,20 @@ def _explain(
         )
     if failure.remedy:
         remedies = [failure.remedy]
+    elif is_foreign:
+        remedies = [
+            f"{pin} has no folder {missing[0].partition('/')[0]}, so that seems to be a file of "
+            "another package. A vendored package has its own series: name it with --series. Any "
+            "other must be patched where it is installed."
+        ]
     elif is_searching:
         remedies = ["If it was written for a commit or a distant release, name that with --base."]
     else:
         remedies = ["If it was written for another release, use --base VERSION or --base auto."]
-    tree = Tree.of(repository, pin.commit, pin)
     paths = [
-        p for each in applier.incoming for p in foreign_paths.likeliest_paths(each.patch, tree)
+        p
+        for incoming in applier.incoming
+        for p in foreign_paths.likeliest_paths(incoming.patch, tree)
     ]
     unshipped = exclusions.unshipped_globs(pin, paths)
     foreign = _absent_folders(tree, paths)
@@ -103,6 +123,10 @@ def _explain(
     elif not (applier.fuzzy or failure.remedy) and fits(replace(applier, fuzzy=True)):
         remedies.append("`patch` would take it, and so does --fuzzy, which reports each guess.")
     return ForkError(failure.cause, "\n".join(remedies))
+
+
+def _is_of_another_package(tree: Tree, path: str) -> bool:
+    return bool(_absent_folders(tree, [path])) and f"/{tree.package}/" not in path
 
 
 def _absent_folders(tree: Tree, paths: list[str]) -> list[str]:
@@ -124,12 +148,12 @@ def _enough_to_exclude(
     return globs
 
 
-def _only_in_the_wheel(pin: Pin, guesses: list[str]) -> str | None:
+def _only_in_the_wheel(pin: Pin, paths: list[str]) -> str | None:
     if pin.name != VLLM:
         return None
-    if official.VERSION_MODULE in guesses:
+    if official.VERSION_MODULE in paths:
         return official.VERSION_MODULE
-    if pin.version and pin.wheels and any(path.startswith(f"{VLLM}/") for path in guesses):
+    if pin.version and pin.wheels and any(path.startswith(f"{VLLM}/") for path in paths):
         with official.open_wheel(official.resolve_artifact(pin, next(iter(pin.wheels)))) as wheel:
-            return next((path for path in guesses if path in wheel.members), None)
+            return next((path for path in paths if path in wheel.members), None)
     return None

@@ -10,16 +10,17 @@ from functools import cached_property
 from pathlib import Path
 
 from vllm_fork import console, git, process
-from vllm_fork.build import spliceability, vendoring
+from vllm_fork.build import spliceability
 from vllm_fork.build.official import OfficialWheel
 from vllm_fork.errors import ForkError, itemize
 from vllm_fork.filetree import File, is_leftover
 from vllm_fork.git import Repository
-from vllm_fork.intake import edited_package, real_installs, scratch_install
+from vllm_fork.intake import edited_package, real_installs, scratch_install, stale_files
 from vllm_fork.intake.applied import AppliedPatches
-from vllm_fork.intake.edited_package import Edits
+from vllm_fork.intake.edited_package import Edit, Edits
 from vllm_fork.intake.scratch_install import ScratchInstall, Stamps
 from vllm_fork.intake.script_file import ScriptFile
+from vllm_fork.intake.tree import blob_id
 from vllm_fork.patchset.config import VLLM, Pin
 from vllm_fork.patchset.fork import Fork
 from vllm_fork.process import CommandFailed
@@ -50,9 +51,9 @@ class Script:
         edited_package.require_vllm(pin, "--script")
         source = pin if base is None else resolve_pin.resolve(fork.root, pin, base)
         repository, start, beside = store.ensure(source), source.commit, {}
-        if source == pin:
+        if base is None:
             start = stack.apply(repository, pin, fork.series(VLLM)).tip
-            beside = _other_packages(fork)
+            beside = edited_package.other_packages(fork)
         with (
             edited_package.open_official_wheel(source) as wheel,
             tempfile.TemporaryDirectory(prefix="vllm-fork-") as folder,
@@ -72,7 +73,8 @@ class Script:
         if outside:
             console.warn(
                 f"{self.path.name} also changed these, which are not vLLM's, so no patch has them. "
-                f"A package of your own belongs in patchset/overlay/:{itemize(outside)}"
+                "A package of your own belongs in patchset/overlay/:"
+                + itemize(outside, len(outside))
             )
         if not (applied.patches or applied.excluded):
             raise ForkError(
@@ -82,6 +84,8 @@ class Script:
         if output:
             console.say(f"{self.path.name} has ended.{_quote(output)}")
         self._check(applied, scratch)
+        if base is None:
+            stale_files.refuse(fork, applied)
         return applied
 
     @cached_property
@@ -159,11 +163,11 @@ def _advise(output: list[str]) -> str:
 
 def _as_saved(edits: Edits, rewritten: Mapping[Path, bytes]) -> Edits:
     """A file beside the script that was only copied into vLLM keeps its own text."""
-    originals = {content: path for path, content in rewritten.items()}
+    originals = {blob_id(content): path for path, content in rewritten.items()}
     restored = dict(edits)
-    for path, file in edits.items():
-        if file and file.content in originals:
-            restored[path] = replace(file, content=originals[file.content].read_bytes())
+    for path, edit in edits.items():
+        if edit and edit.blob in originals:
+            restored[path] = replace(edit, location=originals[edit.blob])
     return restored
 
 
@@ -175,22 +179,12 @@ def _patched_files(repository: Repository, pin: Pin, tip: str) -> dict[str, File
     return {each.path: read(each.new) for each in changes if spliceability.is_shipped(each.path)}
 
 
-def _other_packages(fork: Fork) -> dict[str, File | None]:
-    """Return the overlay and the vendored packages, which the patched vLLM may import."""
-    patchset = fork.load()
-    files: dict[str, File | None] = dict(patchset.overlay)
-    for name, pin in patchset.config.pins.items():
-        if pin.vendor:
-            files |= vendoring.files(stack.squash(store.ensure(pin), pin, patchset.series[name]))
-    return files
-
-
 def _read_edits(
     scratch: ScratchInstall, before: Stamps, wheel: OfficialWheel, source: dict[str, git.Entry]
 ) -> tuple[Edits, list[str]]:
     """Return what changed in `vllm/`, and the paths that changed elsewhere in site-packages."""
     after = scratch_install.stamp_files(scratch.site_packages)
-    edits: dict[str, File | None] = {}
+    edits: dict[str, Edit | None] = {}
     outside = []
     for path in scratch_install.changed_paths(before, after):
         is_upstreams = path in source or path in wheel.members
@@ -201,10 +195,10 @@ def _read_edits(
         if path not in after:
             edits[path] = None
             continue
-        file = edited_package.read_file(scratch.site_packages / path)
-        if path in source and path in before and before[path].executable == file.executable:
+        edit = Edit(scratch.site_packages / path, after[path].executable)
+        if path in source and path in before and before[path].executable == edit.executable:
             # A few files are executable in the source only.
-            edits[path] = replace(file, executable=source[path].mode == git.EXECUTABLE)
-        elif path in source or path not in wheel.members or wheel.read(path) != file.content:
-            edits[path] = file
+            edits[path] = replace(edit, executable=source[path].mode == git.EXECUTABLE)
+        elif path in source or not edited_package.is_as_in_wheel(edit.location, wheel, path):
+            edits[path] = edit
     return edits, outside

@@ -9,14 +9,20 @@ from urllib.parse import urlsplit
 
 from vllm_fork import console, credentials
 from vllm_fork.errors import ForkError, itemize
-from vllm_fork.filetree import is_leftover
+from vllm_fork.filetree import is_leftover, read_at_most
 from vllm_fork.intake import loose_diff, patch_folder, subjects
 from vllm_fork.patchset import patch, series
 from vllm_fork.patchset.patch import Patch
 from vllm_fork.text import decode
 
+MERGES_SUBJECT = "Keep what the branch's merges changed"
+
 _NEXT_MAIL = re.compile(rb"(?m)^(?=From \S+ +\w{3} \w{3} +\d.*\r?\n[\w-]+: )")
 _HAS_DIFF = re.compile(rb"(?m)^(diff --git |--- .*\n\+\+\+ )")
+_HAS_SUBJECT = re.compile(
+    rb"(?mi)^Subject: *\S|\A(?=(From|Author|Origin|Description): )(.*\n)*Description: *\S"
+)
+_HISTORY = re.compile(r"(/(?:pull|pulls|merge_requests)/\d+|/compare/[^?]+)\.patch(?=\?|$)")
 _COVER_LETTER = re.compile(rb"(?m)^Subject: \[[^]]*\b0+/\d+\]")
 _PAGE = re.compile(r"(/pull/\d+|/commit/[0-9a-f]+)(/files|/commits|/)?(#.*)?$")
 
@@ -37,56 +43,86 @@ def read(source: str, remote: str | None, fuzzy: bool = False) -> list[IncomingP
     `remote` is the repository whose pull requests a bare number names. With `fuzzy`, a diff may
     have any form that `patch` reads.
     """
-    if source not in ("", "-") and Path(source).is_dir():
-        files = patch_folder.list_patches(Path(source))
-        return [each for file in files for each in read(str(file), remote, fuzzy)]
-    title, stem, url = console.redact(source), None, None
+    title = console.redact(source)
     if source == "-":
-        title, raw = "stdin", sys.stdin.buffer.read(series.MAX_PATCH_BYTES + 1)
-    elif re.match("https?://", source):
-        url = _PAGE.sub(r"\1.patch", credentials.escape(source))
-        try:
-            name = PurePosixPath(urlsplit(url).path)
-        except ValueError:  # Its words may quote half a password.
-            raise ForkError(f"{title} is not a valid URL.") from None
-        stem = f"pr-{name.stem}" if name.parent.name == "pull" else name.stem
-    elif Path(source).exists() or not re.fullmatch(r"#?\d+", source):
-        with Path(source).open("rb") as file:
-            stem, raw = Path(source).stem, file.read(series.MAX_PATCH_BYTES + 1)
-    else:
+        return _patches_in("stdin", sys.stdin.buffer.read(series.MAX_PATCH_BYTES + 1), "", fuzzy)
+    if re.match("https?://", source):
+        return _download(title, _PAGE.sub(r"\1.patch", credentials.escape(source)), fuzzy)
+    if re.fullmatch(r"#?\d+", source) and not Path(source).exists():
         number = source.removeprefix("#")
-        title, stem, url = f"pull request {number}", f"pr-{number}", _pull_request(remote, number)
-    if url:
-        from vllm_fork.package_index import download
+        return _download(f"pull request {number}", _pull_request(remote, number), fuzzy)
+    if source and Path(source).is_dir():
+        files = patch_folder.list_patches(Path(source))
+        return [incoming for file in files for incoming in read(str(file), remote, fuzzy)]
+    raw = read_at_most(Path(source), series.MAX_PATCH_BYTES)
+    patches = _patches_in(title, raw, Path(source).stem, fuzzy)
+    if len(patches) == 1:
+        return [replace(patches[0], stem=unnumbered(Path(source).stem))]
+    return patches
 
-        raw = download.read(url, series.MAX_PATCH_BYTES)
+
+def _download(title: str, url: str, fuzzy: bool) -> list[IncomingPatch]:
+    """A forge's `.patch` has a history's commits without its merges, and `.diff` its net change."""
+    from vllm_fork.package_index import download
+
+    try:
+        name = PurePosixPath(urlsplit(url).path)
+    except ValueError:  # Its words may quote half a password.
+        raise ForkError(f"{title} is not a valid URL.") from None
+    stem = f"pr-{name.stem}" if name.parent.name == "pull" else name.stem
+    patches = _patches_in(title, download.read(url, series.MAX_PATCH_BYTES), stem, fuzzy)
+    status = ""
+    if page := re.match(r".*/pull/\d+", url):
+        status = f"Upstream-Status: Submitted [{console.redact(page[0])}]"
+        patches = [_with_status(incoming, status) for incoming in patches]
+    if not _HISTORY.search(url):
+        return patches
+    raw = download.read(_HISTORY.sub(r"\1.diff", url), series.MAX_PATCH_BYTES)
     series.check_size(title, len(raw))
+    description = replace(patches[-1].patch.description, subject=MERGES_SUBJECT, body=status)
+    net_change = replace(_parse(title, raw, fuzzy), description=description)
+    total = IncomingPatch(net_change, f"{stem}-merges")
+    return [replace(incoming, total=total) for incoming in patches]
 
-    mails = _split(title, patch.as_written(raw))
+
+def _with_status(incoming: IncomingPatch, status: str) -> IncomingPatch:
+    description = incoming.patch.description
+    if description.upstream_status:
+        return incoming
+    description = replace(description, body=f"{description.body}\n\n{status}".strip("\n"))
+    return replace(incoming, patch=replace(incoming.patch, description=description))
+
+
+def _patches_in(title: str, raw: bytes, stem: str, fuzzy: bool) -> list[IncomingPatch]:
+    """Return one patch for each mail. One that says nothing of itself is named after `stem`."""
+    series.check_size(title, len(raw))
+    content = _without_padding(patch.as_written(raw))
+    mails = _split(title, content)
     series.check_length(title, len(mails))
-    for name in re.findall(rb"(?m)^Only in .*: (.*)$", raw):
+    for name in re.findall(rb"(?m)^Only in .*: (.*)$", content):
         if not is_leftover(decode(name.strip())):
             console.warn(
                 f"{title} names {decode(name)} without its content; `diff -N` includes it."
             )
-    incoming_patches = []
+    patches = []
     for position, mail in enumerate(mails, 1):
-        found = _parse(title if len(mails) == 1 else f"{title}, patch {position}", mail, fuzzy)
-        description = found.description
-        is_bare = not re.search(rb"(?mi)^Subject: *\S", mail.partition(b"\n\n")[0])
-        if is_bare:
-            named = " ".join(unnumbered(stem or "").split()) or "Change"
+        parsed = _parse(title if len(mails) == 1 else f"{title}, patch {position}", mail, fuzzy)
+        description = parsed.description
+        if not _HAS_SUBJECT.search(mail.partition(b"\n\n")[0]):
+            named = " ".join(unnumbered(stem).split()) or "Change"
             subject = subjects.first_sentence(description.body) or named
             description = replace(description, subject=subject)
-        if url and (page := re.match(r".*/pull/\d+", url)) and not description.upstream_status:
-            status = f"Upstream-Status: Submitted [{console.redact(page[0])}]"
-            description = replace(description, body=f"{description.body}\n\n{status}".strip("\n"))
-        keeps_name = stem and len(mails) == 1 and not url
-        name_after = stem if stem and keeps_name else description.subject
-        incoming_patches.append(
-            IncomingPatch(replace(found, description=description), unnumbered(name_after))
-        )
-    return incoming_patches
+        described = replace(parsed, description=description)
+        patches.append(IncomingPatch(described, unnumbered(description.subject)))
+    return patches
+
+
+def _without_padding(content: bytes) -> bytes:
+    """Take off the blanks that a terminal or a web page put after every line."""
+    padding = re.search(rb"(?m)^\+\+\+ .*?( +)$", content)
+    if padding and all(line.endswith(padding[1]) for line in content.split(b"\n") if line):
+        return content.replace(padding[1] + b"\n", b"\n")
+    return content
 
 
 def unnumbered(name: str) -> str:
@@ -96,7 +132,7 @@ def unnumbered(name: str) -> str:
 
 def _parse(title: str, mail: bytes, fuzzy: bool) -> Patch:
     try:
-        found = patch.parse(title, mail, foreign=True)
+        parsed = patch.parse(title, mail, foreign=True)
     except ForkError as refusal:
         tidied, lost = loose_diff.tidy(mail)
         if not fuzzy:
@@ -105,11 +141,11 @@ def _parse(title: str, mail: bytes, fuzzy: bool) -> Patch:
                     refusal.remedy = "`patch` would read it, and so does --fuzzy."
             raise
     else:
-        if loose_diff.has_context_diff(found.description.body):
+        if loose_diff.has_context_diff(parsed.description.body):
             if not fuzzy:
                 raise ForkError(f"{title} starts with a context diff.", "Add it with --fuzzy.")
-        elif not fuzzy or all(file.is_git for file in found.files):
-            return found
+        elif not fuzzy or all(file.is_git for file in parsed.files):
+            return parsed
         tidied, lost = loose_diff.tidy(mail)
     if lost:
         console.warn(

@@ -3,6 +3,7 @@
 import hashlib
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
 from vllm_fork.filetree import is_inside_tree
 from vllm_fork.git import Repository
@@ -15,10 +16,12 @@ class Tree:
     id: str
     package: str
     """The folder of the project's Python package."""
+    is_origin: bool
+    """Whether the patch is known to write its paths from the top of this tree."""
 
     @classmethod
-    def of(cls, repository: Repository, tree: str, pin: Pin) -> "Tree":
-        return cls(repository, tree, pin.vendor.package if pin.vendor else pin.name)
+    def of(cls, repository: Repository, tree: str, pin: Pin, is_origin: bool = False) -> "Tree":
+        return cls(repository, tree, pin.vendor.package if pin.vendor else pin.name, is_origin)
 
     def has(self, path: str) -> bool:
         return self.repository.find(f"{self.id}:{path}") is not None
@@ -32,6 +35,13 @@ class Tree:
 
     def read(self, path: str) -> bytes | None:
         return self.repository.read(self.id, path)
+
+
+def file_id(path: Path) -> str:
+    """Return the id that git gives a file, without holding it in memory."""
+    digest = hashlib.sha1(b"blob %d\0" % path.stat().st_size, usedforsecurity=False)
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, lambda: digest).hexdigest()
 
 
 def blob_id(content: bytes) -> str:

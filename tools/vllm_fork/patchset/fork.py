@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 from vllm_fork import bundled, console, storage
 from vllm_fork.errors import ForkError
-from vllm_fork.filetree import File, read_folder
+from vllm_fork.filetree import File, read_at_most, read_folder
 from vllm_fork.git import Repository
 from vllm_fork.patchset import config, series, transaction
 from vllm_fork.patchset.config import Config, Pin
@@ -148,7 +148,7 @@ class Fork:
         return pins[name]
 
     def config(self) -> Config:
-        return config.parse((self.patchset / CONFIG).read_bytes(), f"patchset/{CONFIG}")
+        return config.parse(read_at_most(self.patchset / CONFIG), f"patchset/{CONFIG}")
 
     def series(self, name: str) -> Series:
         return series.load(self.patchset / name)
@@ -156,7 +156,7 @@ class Fork:
     def load(self) -> Patchset:
         """Read the whole patchset under the lock."""
         with self.locked():
-            raw = (self.patchset / CONFIG).read_bytes()
+            raw = read_at_most(self.patchset / CONFIG)
             settings = config.parse(raw, f"patchset/{CONFIG}")
             for listing in self.patchset.glob(f"*/{series.LISTING}"):
                 if (name := listing.parent.name) not in (*settings.pins, config.OVERLAY):

@@ -12,11 +12,12 @@ from hashlib import sha256
 
 from vllm_fork import git
 from vllm_fork.errors import ForkError
-from vllm_fork.patchset import diff
+from vllm_fork.patchset import diff, mail_header
 from vllm_fork.patchset.diff import Dialect, FileDiff
 from vllm_fork.text import as_utf8, convention, decode, encode, to_lf
 
 _MAIL_START = re.compile(rb"From \S+ +\w{3} \w{3} |From [0-9a-f]{40} |(From|Date|Subject): ")
+_DEP3_START = re.compile(rb"(Description|Author|Origin): ")
 # No diff program ends these lines with a CR, so one there says that none can be trusted.
 _CONVERTED = re.compile(
     rb"(?m)^(diff --git .*|index \w+\.\.\w+.*|\+\+\+ b/.*|@@ -[-+\d, ]+@@|From: .*|Subject: .*)\r$"
@@ -94,7 +95,10 @@ def parse(name: str, raw: bytes, foreign: bool = False) -> Patch:
     A `foreign` one may come from any diff program, and its paths are left for the caller to find.
     """
     content = as_written(raw)
-    headers, text = _split_mail(content)
+    head, text = _split_mail(content, foreign)
+    headers, opening, trailers = mail_header.fields(head), "", ""
+    if foreign:
+        headers, opening, trailers = mail_header.read_foreign(head)
     first_line = content.count(b"\n", 0, len(content) - len(text))
     text = _decode_body(name, headers, text)
 
@@ -113,7 +117,9 @@ def parse(name: str, raw: bytes, foreign: bool = False) -> Patch:
             f"{name}, line {line}: {error.problem}.",
             "Repair or restore the file. `vllm-fork edit` changes a patch without counting lines.",
         ) from None
-    return Patch(name, raw, _describe(name, headers, decode(message)), text[start:], files)
+    parts = (part.strip("\n") for part in (opening, decode(message), trailers))
+    description = _describe(name, headers, "\n\n".join(filter(None, parts)))
+    return Patch(name, raw, description, text[start:], files)
 
 
 def render(description: Description, changes: bytes) -> bytes:
@@ -137,15 +143,17 @@ def render(description: Description, changes: bytes) -> bytes:
     return encode("\n".join(headers)) + b"\n\n" + text
 
 
-def _split_mail(content: bytes) -> tuple[dict[str, str], bytes]:
+def _split_mail(content: bytes, foreign: bool) -> tuple[str, bytes]:
+    """Return the header, which may be empty, and what follows it."""
     head, _, text = content.partition(b"\n\n")
-    if not (_MAIL_START.match(content) or re.search(rb"\nSubject: ", head)):
-        return {}, content
-    if found := _DIFF_START.search(head):
-        head, text = content[: found.start()], content[found.start() :]
-    unfolded = re.sub(r"\n[ \t]+", " ", decode(head))
-    fields = re.findall(r"(?m)^([\w-]+):[ \t]*(.*)$", unfolded)
-    return {name.lower(): value.strip() for name, value in fields}, text
+    is_dep3 = foreign and _DEP3_START.match(content)
+    if not (is_dep3 or _MAIL_START.match(content) or re.search(rb"\nSubject: ", head)):
+        return "", content
+    if start := _DIFF_START.search(head):
+        head, text = content[: start.start()], content[start.start() :]
+    if foreign:
+        head = re.sub(rb"(?m)^(---|Index: .*\n=+)$", b"", head)
+    return decode(head), text
 
 
 def _decode_body(name: str, headers: dict[str, str], text: bytes) -> bytes:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from vllm_fork import storage
 from vllm_fork.errors import ForkError, itemize
+from vllm_fork.filetree import read_at_most
 from vllm_fork.patchset import patch
 from vllm_fork.patchset.parked import SUFFIX, ParkedPatch
 from vllm_fork.patchset.patch import Patch
@@ -102,7 +103,7 @@ def load(folder: Path) -> Series:
     title = f"patchset/{folder.name}/{LISTING}"
     if not (folder / LISTING).is_file():
         raise ForkError(f"{title} is missing.", "Restore it. With no patches, it is an empty file.")
-    listing = (folder / LISTING).read_bytes()
+    listing = read_at_most(folder / LISTING)
     names = listed(listing, title)
     check_length(title, len(names))
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TypedDict
 
 from vllm_fork.errors import ForkError
+from vllm_fork.filetree import read_at_most
 from vllm_fork.patchset import toml_schema
 from vllm_fork.patchset.config import ARCHITECTURES
 from vllm_fork.patchset.fork import Fork
@@ -60,7 +61,7 @@ def load(fork: Fork) -> dict[str, ListedWheel] | None:
     """Return the listed wheels by name, or None if the fork has no such file."""
     if not (fork.patchset / FILE).exists():
         return None
-    with toml_schema.read((fork.patchset / FILE).read_bytes(), _NAME, FORMAT) as top:
+    with toml_schema.read(read_at_most(fork.patchset / FILE), _NAME, FORMAT) as top:
         tables = top.table("wheels")
         wheels = {name: _wheel(tables.table(name)) for name in tables.values}
     if not any(wheel.gate for wheel in wheels.values()):
