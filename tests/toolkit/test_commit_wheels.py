@@ -1,12 +1,13 @@
 """A pin at a commit that has no release."""
 
 import json
+import shutil
 from urllib.parse import quote
 
 import pytest
 
 import miniature
-from sandbox import engine_with, members
+from sandbox import engine_with, members, snapshot, write
 
 pytestmark = pytest.mark.slow
 
@@ -24,10 +25,10 @@ def between(fork):
     fork.run("rebase", "--git", fork.source(), "--to", commit)
     fork.add_patch("ours", engine_with(line_2="ours"))
 
-    def publish(named=commit[:9], stamped=commit[:9], folder=".."):
+    def publish(named=commit[:9], stamped=commit[:9], folder="..", binary="compiled for x86_64"):
         version = f"1.0.1.dev7+g{named}"
         name = quote(f"vllm-{version}-cp38-abi3-manylinux_2_28_x86_64.whl")
-        changes = {"vllm/envs.py": sources["vllm/envs.py"]}
+        changes = {"vllm/envs.py": sources["vllm/envs.py"], "vllm/_C.abi3.so": binary}
         paths = [name.replace("x86_64", "aarch64"), name]
         listing = [{"package_name": "vllm", "path": f"{folder}/{path}"} for path in paths]
         fork.index.pages = {
@@ -48,6 +49,21 @@ def test_the_wheel_of_exactly_that_commit_is_spliced(between):
     between.index.stop()
     between.run("cache", "prune", "--older-than=0")
     assert between.build() == wheel
+
+
+def test_other_binaries_are_refused_once_recorded_and_give_another_version_until_then(between):
+    unrecorded = snapshot(between.patchset)
+    between.publish_commit()
+    variant = between.build("--only", "none", "--no-verify").name
+    wheel = between.build()
+    assert not [name for name, raw in members(wheel).items() if bytes(between.folder) in raw]
+
+    shutil.rmtree(between.cache)
+    between.publish_commit(binary="swapped")
+    assert "Wrong checksum" in between.fails("build")
+    write(between.patchset, unrecorded)
+    assert between.build("--only", "none", "--no-verify").name != variant
+    assert between.build().name != wheel.name
 
 
 def test_never_another_commits(between):

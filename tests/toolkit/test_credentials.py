@@ -97,7 +97,7 @@ def test_an_index_password_with_raw_characters(cold, password):
     cold.run("sync")
     cold.index.files.pop(miniature.WHEEL_NAME)
     message = cold.fails("build")
-    assert f"The package index at {cold.index.url} does not have" in message
+    assert "The package index at <main index> or at <extra index 1> does not have" in message
     assert "hunter" not in message
 
 

@@ -43,7 +43,7 @@ def test_passing_faults_are_retried(cold):
 def test_no_network_is_named_without_the_password(cold):
     cold.index.stop()
     message = cold.fails("build", env={"PIP_INDEX_URL": cold.index.url.replace("//", "//me:pw@")})
-    assert f"Cannot reach the package index at {cold.index.url}" in message
+    assert "Cannot reach the package index at <main index>" in message
     assert "Connection refused" in message
 
 

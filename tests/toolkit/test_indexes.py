@@ -209,7 +209,7 @@ def test_a_wrong_password_is_named_and_not_shown(company):
     company.fork.run("run", "--stock", "true")
     company.set({"PIP_INDEX_URL": index.with_login(ENCODED)})
     ours = company.fork.fails("sync")
-    assert f"{index.url}vllm/ answered 401 Unauthorized.\nCheck the credentials" in ours
+    assert "<main index> answered 401 Unauthorized.\nCheck the credentials" in ours
     uvs = company.fork.fails("run", "--stock", "--with", "private", "true")
     assert "401" in uvs
     assert "hunter" not in ours + uvs
@@ -356,7 +356,7 @@ def test_no_other_index_answers_for_uvs_when_it_is_down(company):
     closed = PrivateIndex({})
     closed.stop()
     company.set({"UV_DEFAULT_INDEX": closed.url, "PIP_EXTRA_INDEX_URL": company.index().url})
-    assert closed.url in company.fork.fails("run", "--stock", "--with", "private", "true")
+    assert "<main index>" in company.fork.fails("run", "--stock", "--with", "private", "true")
 
 
 def test_an_index_of_pips_that_is_down_is_left_out(company):
@@ -371,7 +371,7 @@ def test_an_index_of_pips_that_is_down_is_left_out(company):
 def test_an_index_that_fails_is_named_when_releases_are_listed(company):
     company.fork.release("1.1.0", {})
     company.fork.env["UV_INDEX"] = (locked := company.index(login=LOGIN)).url
-    assert f"{locked.url}vllm/ answered 401" in company.fork.run("rebase", "--check").stderr
+    assert "<extra index 1> answered 401" in company.fork.run("rebase", "--check").stderr
 
 
 @cases(

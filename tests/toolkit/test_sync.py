@@ -31,7 +31,7 @@ def test_upstream_is_the_archive_without_generated_files(fork):
     assert (upstream / "vllm/launch.sh").stat().st_mode & 0o100
     assert fork.git("ls-files", "vllm/hidden.py", cwd=upstream) == "vllm/hidden.py\n"
     assert gitlink(fork) == ["160000", COMMIT]
-    assert fork.git("submodule", "status", cwd=fork.root).startswith(f" {COMMIT} upstream")
+    assert fork.git("submodule", "status", cwd=fork.root)[1:] == f"{COMMIT} upstream\n"
 
 
 def test_a_recursive_clone_fetches_nothing_until_sync(fork):

@@ -7,7 +7,7 @@ import shlex
 import shutil
 import signal
 import subprocess
-import tempfile
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, NoReturn
@@ -100,13 +100,19 @@ def run_logged(command: Command, *, env: Variables, cwd: Path, log: Path) -> Ite
 @contextlib.contextmanager
 def feed(command: Command, *, env: Variables, cwd: Path) -> Iterator[IO[bytes]]:
     """Yield a command's stdin, for input that is too large to hold in memory."""
-    with tempfile.TemporaryFile() as log:
-        with contextlib.suppress(BrokenPipeError), _started(command, env, cwd, log) as child:
-            assert child.stdin is not None
+    with _started(command, env, cwd, subprocess.PIPE, subprocess.STDOUT) as child:
+        assert child.stdin is not None
+        assert child.stdout is not None
+        output: list[bytes] = []  # Not in a file, where a full disk would lose the word of it.
+        reader = threading.Thread(target=output.extend, args=(child.stdout,), daemon=True)
+        reader.start()
+        with contextlib.suppress(BrokenPipeError):
             yield child.stdin
-        if child.wait():
-            log.seek(0)
-            raise CommandFailed(command, child.returncode, log.read())
+        with contextlib.suppress(BrokenPipeError):
+            child.stdin.close()
+        reader.join()
+    if child.returncode:
+        raise CommandFailed(command, child.returncode, b"".join(output))
 
 
 def exec_command(command: Sequence[str], env: Variables) -> NoReturn:

@@ -12,7 +12,7 @@ import os
 import secrets
 import shutil
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -107,17 +107,39 @@ def sha256_of(path: Path) -> str:
 
 @contextmanager
 def locked(subject: Path) -> Iterator[None]:
-    """Keep other vllm-fork processes away from `subject`, which may be read-only or absent."""
-    file = lock_file(subject)
+    """Keep this cache's other users away from `subject`, which may be read-only or absent."""
+    with _exclusive(lock_file(subject), open_lock, subject):
+        yield
+
+
+@contextmanager
+def locked_folder(folder: Path) -> Iterator[None]:
+    """Lock a folder itself, which holds between users too. It may be read-only."""
+    with _exclusive(folder.resolve(), _open_folder, folder):
+        yield
+
+
+def _open_folder(folder: Path, operation: int) -> int:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(descriptor, operation)
+    except BaseException:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+@contextmanager
+def _exclusive(file: Path, acquire: Callable[[Path, int], int], subject: Path) -> Iterator[None]:
     owner = (threading.get_ident(), file)
     if owner in _locks:
         yield
         return
     try:
-        descriptor = open_lock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        descriptor = acquire(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         console.say(f"Waiting for another vllm-fork that is using {subject}")
-        descriptor = open_lock(file, fcntl.LOCK_EX)
+        descriptor = acquire(file, fcntl.LOCK_EX)
     try:
         _locks.add(owner)
         yield

@@ -34,7 +34,9 @@ def check(path: str, old: bytes | None, new: bytes | None) -> None:
         entry_points(new)
     elif path == SETUP:
         if ast.dump(_split_setup(old)[0]) != ast.dump(_split_setup(new)[0]):
-            raise Unspliceable("changes the build itself; a splice carries only `extras_require`")
+            raise Unspliceable(
+                "changes the build itself; a splice carries only extras and package data"
+            )
         changed_extras(old, new)
 
 
@@ -58,6 +60,14 @@ def changed_extras(old: bytes, new: bytes) -> dict[str, list[str] | None]:
             items = node.elts if isinstance(node, ast.List | ast.Tuple) else [None]
             changed[name] = [_literal(item, f"the extra {name}") for item in items]
     return changed
+
+
+def added_package_data(old: bytes | None, new: bytes | None) -> list[str]:
+    """Return the patterns that `package_data` gains, from the top of the repository."""
+    before, after = (_take_package_data(parse_python(source)) for source in (old, new))
+    if removed := sorted(before - after):
+        raise Unspliceable(f"takes {removed[0]} out of `package_data`")
+    return sorted(after - before)
 
 
 def requirements(read: Callable[[str], bytes | None], device: str = "cuda") -> dict[str, str]:
@@ -127,8 +137,9 @@ def _build_settings(pyproject: bytes) -> dict[str, object]:
 
 
 def _split_setup(source: bytes) -> tuple[ast.Module, dict[str, ast.expr]]:
-    """`setup.py` without the dict that it passes as `extras_require`, and that dict."""
+    """`setup.py` without its package data and its dict of extras, and that dict."""
     module, extras = parse_python(source), {}
+    _take_package_data(module)
     for node in ast.walk(module):
         is_extras = isinstance(node, ast.keyword) and node.arg == "extras_require"
         if is_extras and isinstance(table := getattr(node, "value", None), ast.Dict):
@@ -136,6 +147,24 @@ def _split_setup(source: bytes) -> tuple[ast.Module, dict[str, ast.expr]]:
             extras = dict(zip(names, table.values, strict=True))
             table.keys, table.values = [], []
     return module, extras
+
+
+def _take_package_data(module: ast.Module) -> set[str]:
+    """Remove the plain strings from the lists of `package_data`, and return them as paths."""
+    patterns = set()
+    for node in ast.walk(module):
+        match node:
+            case (
+                ast.keyword(arg="package_data", value=ast.Dict() as table)
+                | ast.Assign(targets=[ast.Name(id="package_data")], value=ast.Dict() as table)
+            ):
+                for key, value in zip(table.keys, table.values, strict=True):
+                    if isinstance(key, ast.Constant) and isinstance(value, ast.List):
+                        folder = str(key.value).replace(".", "/") or "*"
+                        plain = [item for item in value.elts if isinstance(item, ast.Constant)]
+                        patterns |= {f"{folder}/{item.value!s}" for item in plain}
+                        value.elts = [item for item in value.elts if item not in plain]
+    return patterns
 
 
 def _literal(node: ast.expr | None, subject: str) -> str:

@@ -1,19 +1,25 @@
 """Carry what a series does to requirements and extras into METADATA's headers."""
 
+import re
 from functools import partial
 
 from packaging.markers import Marker
 from packaging.requirements import InvalidRequirement, Requirement
+from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
+from packaging.version import Version
 
+from vllm_fork import console
 from vllm_fork.build import declarations, spliceability
 from vllm_fork.build.declarations import Unspliceable
+from vllm_fork.build.official import OfficialWheel
 from vllm_fork.series.stack import Stack
 
 Headers = list[tuple[str, str]]
 
 _REQUIRES = "Requires-Dist"
 _EXTRA = "Provides-Extra"
+_TORCH = "torch"
 
 
 def carry_requirements(headers: Headers, stack: Stack, touched: str, device: str) -> Headers:
@@ -43,6 +49,30 @@ def carry_requirements(headers: Headers, stack: Stack, touched: str, device: str
         raise spliceability.refusal(stack, reasons)
     kept = [(n, v) for n, v in headers if n != _REQUIRES or Requirement(v) not in removed]
     return kept + [(_REQUIRES, str(each)) for each in added]
+
+
+def check_torch(stack: Stack, path: str, wheel: OfficialWheel) -> None:
+    """Refuse a requirement in this file that rules out the binaries' own torch."""
+    linked = {
+        Version(specifier.version).public
+        for requirement in map(Requirement, wheel.metadata.get_all(_REQUIRES, []))
+        for specifier in requirement.specifier
+        if requirement.name == _TORCH and specifier.operator == "==" and "*" not in str(specifier)
+    }
+    old, new = (
+        declarations.requirements(partial(stack.repository.read, commit), wheel.device)
+        for commit in (stack.pin.commit, stack.tip)
+    )
+    for line in [line for line in new if new[line] == path and line not in old]:
+        requirement = _parse(line, path, stack)
+        if canonicalize_name(requirement.name) != _TORCH or not linked:
+            continue
+        wanted = SpecifierSet(re.sub(r"\+[\w.]+", "", str(requirement.specifier)))
+        builds = " or ".join(sorted(linked))
+        if not any(wanted.contains(version, prereleases=True) for version in linked):
+            raise Unspliceable(f"requires {requirement}, but the binaries need torch {builds}")
+        if not any(specifier.operator == "==" for specifier in wanted):
+            console.warn(f"{path} allows {requirement}, but the binaries need torch {builds}.")
 
 
 def carry_extras(headers: Headers, stack: Stack) -> Headers:

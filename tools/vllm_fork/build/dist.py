@@ -1,11 +1,13 @@
 """The output folder: the patchset's wheels, the last one's constraints, and no older wheel."""
 
+import re
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
 from vllm_fork import console, process, storage
 from vllm_fork.build import version, wheel_info
+from vllm_fork.build.official import architecture_of
 from vllm_fork.errors import ForkError
 from vllm_fork.patchset.config import VLLM
 from vllm_fork.patchset.fork import Patchset
@@ -13,42 +15,61 @@ from vllm_fork.patchset.fork import Patchset
 CONSTRAINTS = "constraints.txt"
 
 
-def constraint(ours: str) -> str:
+def constraint(wheel_version: str) -> str:
     """Return the text of the constraints file that holds an install to this version."""
-    return f"{VLLM}=={ours}\n"
+    return f"{VLLM}=={wheel_version}\n"
 
 
-def publish(wheel: Path, patchset: Patchset, write: Callable[[Path], None]) -> None:
-    """Have `write` produce the wheel, and only then change what the folder shows."""
+def publish(
+    wheel: Path, patchset: Patchset, write: Callable[[Path], None], keep_others: bool
+) -> None:
+    """Have `write` produce the wheel, and only then change what the folder shows.
+
+    With `keep_others`, the folder is one that the user named, and loses nothing.
+    """
     label = patchset.config.label
     folder, current = wheel.parent, version.in_file_name(wheel.name, label)
-    with storage.locked(folder), ExitStack() as drafts:
+    folder.mkdir(parents=True, exist_ok=True)
+    with storage.locked_folder(folder), ExitStack() as drafts:
         for abandoned in folder.glob(f".{VLLM}-*.whl.*.partial"):
             storage.remove(abandoned)
-        constraints = drafts.enter_context(storage.staged(folder / CONSTRAINTS))
-        constraints.write_text(constraint(str(current)))
+        if keep_others and _is_someone_elses(folder / CONSTRAINTS):
+            console.warn(f"{folder / CONSTRAINTS} is not a build's, and stays as it is.")
+        else:
+            constraints = drafts.enter_context(storage.staged(folder / CONSTRAINTS))
+            constraints.write_text(constraint(str(current)))
         write(drafts.enter_context(storage.staged(wheel)))
         with process.uninterrupted():
             drafts.close()
             for other in sorted(folder.iterdir()):
-                found = version.in_file_name(other.name, label)
-                if found and found != current and not _is_another_variant(other, patchset):
+                other_version = version.in_file_name(other.name, label)
+                if other_version is None or other == wheel:
+                    continue
+                if keep_others or other_version == current or _is_current(other, wheel, patchset):
+                    console.say(f"{other.name} is here too: install by full name, not with a *.")
+                else:
                     other.unlink()
                     console.say(f"Removed {other.name}, which this build supersedes.")
-                elif found and other != wheel:
-                    console.say(f"{other.name} is here too: install by full name, not with a *.")
 
 
-def _is_another_variant(file: Path, patchset: Patchset) -> bool:
-    """Whether a wheel is of the same patchset, and was built with other options."""
+def _is_someone_elses(constraints: Path) -> bool:
+    if not constraints.exists():
+        return False
+    return not re.fullmatch(rb"vllm==\S+\+\S+\.g[0-9a-f]+\s*", constraints.read_bytes())
+
+
+def _is_current(file: Path, wheel: Path, patchset: Patchset) -> bool:
+    """Whether a wheel is of the same patchset, with other options or for another machine."""
     try:
         other = wheel_info.read(file)
     except ForkError:
         return False
-    ours = patchset.config.variant
-    if str(other.variant) == str(ours):
-        return False
+    variant = patchset.config.variant
+    if str(other.variant) == str(variant):
+        return architecture_of(file.name) != architecture_of(wheel.name) and other.is_from(patchset)
     if other.variant:
-        return other.variant.patchset == (ours.patchset if ours else version.digest(patchset))
+        return other.variant.patchset == (variant.patchset if variant else version.digest(patchset))
     # The digest of a default wheel from source covers its mode, so it cannot be told stale here.
-    return other.mode != version.SPLICE or (ours is not None and other.digest == ours.patchset)
+    return other.mode != version.SPLICE or (
+        variant is not None and other.digest == variant.patchset
+    )

@@ -73,29 +73,35 @@ def describe_patch(patch: Patch) -> PatchSummary:
     }
 
 
+def describe_parked(patchset: Patchset) -> dict[str, list[ParkedSummary]]:
+    """Return the parked patches by series, as a wheel and a release show them."""
+    parked: dict[str, list[ParkedSummary]] = {}
+    for name, series in patchset.series.items():
+        for patch in series.parked:
+            summary = patch.describe()
+            summary["pin"] = patch.pin.describe_publicly()
+            parked.setdefault(name, []).append(summary)
+    return parked
+
+
 def manifest(
     patchset: Patchset, ours: str, mode: str, wheel: OfficialWheel, stamps: Stamps | None
 ) -> bytes:
     """Return the bytes of `fork-manifest.json`."""
-    parked = {
-        name: [each.describe() for each in series.parked]
-        for name, series in patchset.series.items()
-        if series.parked
-    }
     record = Manifest(
         format=1,
         version=ours,
         digest=version.digest(patchset, mode),
         build=Build(mode, version.FORMAT),
         official_wheel=WheelId(wheel.path.name, wheel.sha256) if wheel.sha256 else None,
-        pins={name: pin.describe() for name, pin in patchset.config.pins.items()},
+        pins={name: pin.describe_publicly() for name, pin in patchset.config.pins.items()},
         series={
             name: [describe_patch(patch) for patch in series.patches]
             for name, series in patchset.series.items()
         },
         overlay=list(patchset.overlay),
         features=sorted(patchset.config.features) or UNSET,
-        parked=parked or UNSET,
+        parked=describe_parked(patchset) or UNSET,
         stamps=stamps or UNSET,
         variant=patchset.config.variant or UNSET,
     )

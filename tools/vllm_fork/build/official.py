@@ -89,7 +89,7 @@ def base_artifact(config: Config, architecture: str) -> Artifact:
 
 def resolve_artifact(pin: Pin, architecture: str) -> Artifact:
     """Return the pin's official wheel. For a commit that is no release, this downloads it."""
-    if pin.git and not pin.wheels:
+    if pin.git and not (pin.version and pin.wheels):
         return commit_wheels.fetch_artifact(pin, architecture)
     if pin.version is None or architecture not in pin.wheels:
         raise ForkError(

@@ -1,6 +1,7 @@
 """Check that the official wheel was built from the pinned source."""
 
 import hashlib
+import re
 from dataclasses import dataclass
 
 from packaging.utils import parse_wheel_filename
@@ -114,7 +115,8 @@ def _file_problems(wheel: OfficialWheel, store: Repository, pin: Pin) -> list[st
         elif path.startswith(f"{pin.name}/") and path.endswith(".py"):
             problems.append(f"{path} is not in the wheel")
     for path in wheel.members.keys() - source.keys() - {VERSION_MODULE}:
-        is_module_of_ours = path.endswith(".py") and path.rpartition("/")[0] in packaged
-        if is_module_of_ours and not path.startswith(FETCHED_FOLDERS):
+        is_module = path.endswith(".py") and path.rpartition("/")[0] in packaged
+        is_generated = re.sub(r"_pb2(_grpc)?\.py$", ".proto", path) in source
+        if is_module and not (is_generated or path.startswith(FETCHED_FOLDERS)):
             problems.append(f"{path} is not in the source")
     return sorted(problems)

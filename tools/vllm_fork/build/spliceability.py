@@ -1,6 +1,7 @@
 """How far each change in the vLLM series reaches, and whether a splice can follow it there."""
 
 import ast
+import fnmatch
 import re
 from collections.abc import Iterator
 from functools import cached_property
@@ -20,7 +21,7 @@ _COMPILED = re.compile(
 )
 _PACKAGING = re.compile(r"MANIFEST\.in|setup\.cfg|\.gitmodules|(vllm/(.*/)?)?\.gitattributes")
 _NOT_SHIPPED = re.compile(
-    r"(benchmarks|docker|docs|examples|recipes|requirements|tests|tools)/.*"
+    r"(benchmarks|docker|docs|examples|recipes|requirements|scripts|tests|tools)/.*"
     r"|\..*|[^/]*\.(md|rst|ya?ml)|DCO"
 )
 _BUILD_SCRIPTS = ("setup.py", "CMakeLists.txt", "cmake", "tools/build_rust.py")
@@ -39,14 +40,14 @@ def compiled_inputs(changes: list[Change]) -> list[str]:
 
 def refusals(stack: Stack, changes: list[Change], wheel: OfficialWheel) -> list[tuple[str, str]]:
     """Return the changed paths that a splice cannot follow, each with the reason."""
-    judge = _Checker(stack, wheel)
-    found = []
+    checker = _Checker(stack, wheel)
+    reasons = []
     for change in changes:
         try:
-            judge.examine(change)
+            checker.examine(change)
         except Unspliceable as reason:
-            found.append((change.path, str(reason)))
-    return found
+            reasons.append((change.path, str(reason)))
+    return reasons
 
 
 def refusal(stack: Stack, reasons: list[tuple[str, str]]) -> ForkError:
@@ -73,11 +74,13 @@ class _Checker:
             self._shipped(change)
         elif path in declarations.FILES:
             declarations.check(path, *self.stack.read(path))
+            if path == declarations.SETUP:
+                self._package_data()
         elif path.startswith("requirements/"):
-            return  # Carried into METADATA if the wheel depends on it.
+            self._torch(path)  # The rest is carried into METADATA, if the wheel depends on it.
         elif re.search(rf"(?<![\w.-]){re.escape(path)}(?![\w.-])", self._build_scripts):
             raise Unspliceable("is used by upstream's build scripts")
-        elif not _NOT_SHIPPED.fullmatch(path) and path.partition("/")[0] in self._top_level:
+        elif not _NOT_SHIPPED.fullmatch(path) and self._may_be_read(change):
             raise Unspliceable("may be an input of upstream's build; its role is not known")
 
     def _shipped(self, change: Change) -> None:
@@ -90,8 +93,32 @@ class _Checker:
             raise Unspliceable("is not in the source: upstream's build generates or fetches it")
         if change.old and change.new and path not in self.wheel.members:
             raise Unspliceable("is left out of the official wheel, so its role is not known")
+        if f"{path.removesuffix('.proto')}_pb2.py" in self.wheel.members:
+            raise Unspliceable("is the source of modules that upstream's build generates")
         if path == _ENVS:
             self._build_variables()
+
+    def _may_be_read(self, change: Change) -> bool:
+        """No build names a new file, so it can read one only by way of its folder."""
+        folder = change.path.partition("/")[0]
+        if change.old or folder not in self._top_level:
+            return change.old is not None
+        inputs = [*_BUILD_SCRIPTS, "MANIFEST.in", declarations.PYPROJECT, "rust", "csrc"]
+        search = ("grep", "--quiet", "--word-regexp", "--fixed-strings", "-e", folder)
+        return self.stack.repository.query(*search, self.stack.pin.commit, "--", *inputs)[1]
+
+    def _torch(self, path: str) -> None:
+        from vllm_fork.build import dependencies  # Slow to import, and rarely needed.
+
+        dependencies.check_torch(self.stack, path, self.wheel)
+
+    def _package_data(self) -> None:
+        """A splice ships every new file anyway. It cannot add one that upstream left out."""
+        patterns = declarations.added_package_data(*self.stack.read(declarations.SETUP))
+        source = self.stack.repository.entries(self.stack.pin.commit)
+        for path in sorted(source.keys() - self.wheel.members.keys()):
+            if any(fnmatch.fnmatchcase(path, pattern.replace("**/", "*")) for pattern in patterns):
+                raise Unspliceable(f"packages {path}, which the official wheel leaves out")
 
     def _build_variables(self) -> None:
         """`setup.py` imports `envs.py`, and some of its defaults steer the compiler."""

@@ -26,18 +26,27 @@ def digest(patchset: Patchset, mode: str = SPLICE) -> str:
     for path, file in sorted(patchset.files.items()):
         total.update(encode(f"{path}\0{file.executable:d} {len(file.content)}\0"))
         total.update(file.content)
+    parked = [patch.pin for series in patchset.series.values() for patch in series.parked]
+    if any(pin.is_local for pin in (*patchset.config.pins.values(), *parked)):
+        total.update(b"without local paths\0")  # A manifest with them has the plain digest.
     if variant := patchset.config.variant:
         pin = patchset.config.pins[VLLM]
         total.update(records.encode([variant, pin.describe(), sorted(pin.wheels.items())]))
     return total.hexdigest()
 
 
-def of(patchset: Patchset, upstream: str, mode: str = SPLICE) -> str:
-    """Return the version of the wheel that this patchset builds."""
+def of(patchset: Patchset, upstream: str, mode: str = SPLICE, base: str | None = None) -> str:
+    """Return the version of the wheel that this patchset builds.
+
+    `base` is the checksum of the wheel to splice into, which counts where no pin has it.
+    """
     config = patchset.config
     local = [config.label, str(config.number)]
     if config.variant:
         local += _segments(config.variant, Version(upstream))
+    is_given = config.variant and config.variant.base_wheel
+    if base and not is_given and base not in config.pins[VLLM].wheels.values():
+        mode = f"{mode} into {base}"
     local.append(f"g{digest(patchset, mode)[:_DIGITS]}")
     return str(Version(f"{Version(upstream).public}+{'.'.join(local)}"))
 

@@ -10,6 +10,7 @@ from vllm_fork import console, git
 from vllm_fork.build import (
     dist,
     dist_info,
+    imports,
     manifest,
     official,
     provenance,
@@ -31,7 +32,7 @@ from vllm_fork.series.stack import Stack
 from vllm_fork.sync import store
 
 
-def build(patchset: Patchset, folder: Path, architecture: str) -> Path:
+def build(patchset: Patchset, folder: Path, architecture: str, keep_others: bool = False) -> Path:
     """Splice the wheel into `folder`, and return its path."""
     pins = patchset.config.pins
     wanted = official.base_artifact(patchset.config, architecture)
@@ -45,7 +46,7 @@ def build(patchset: Patchset, folder: Path, architecture: str) -> Path:
         if refusals := spliceability.refusals(vllm, vllm.changes, base):
             raise spliceability.refusal(vllm, refusals)
         check_sources(patchset, stacks)
-        return Assembly(patchset, stacks, base).write(folder, version.SPLICE)
+        return Assembly(patchset, stacks, base, keep_others).write(folder, version.SPLICE)
 
 
 def apply(patchset: Patchset) -> dict[str, Stack]:
@@ -77,6 +78,8 @@ class Assembly:
     stacks: dict[str, Stack]
     base: OfficialWheel
     """Or one that upstream's build made here, which has no checksum, and has the series in it."""
+    keep_others: bool
+    """Whether older wheels stay in the folder."""
 
     def write(
         self,
@@ -87,7 +90,7 @@ class Assembly:
     ) -> Path:
         """Write the wheel into `folder`, and return its path. A None in `compiled` is left out."""
         base = self.base
-        ours = version.of(self.patchset, base.version, mode)
+        ours = version.of(self.patchset, base.version, mode, base.sha256)
         keep, new = self._contents(ours, mode, compiled or {})
         path = folder / f"{VLLM}-{ours}-{tags or base.tags}.whl"
 
@@ -95,7 +98,7 @@ class Assembly:
             console.say(f"Splicing {console.count(len(new), 'file')} into {base.path.name}")
             splice.write(draft, base.archive, keep, new)
 
-        dist.publish(path, self.patchset, write)
+        dist.publish(path, self.patchset, write, self.keep_others)
         return path
 
     def _contents(
@@ -124,6 +127,8 @@ class Assembly:
 
         info = f"{VLLM}-{ours}.dist-info"
         metadata = dist_info.rewrite(base, vllm, changed, ours, licenses, new)
+        written = sources["the vllm series"] | patchset.overlay
+        imports.warn_of_unrequired(written, {*keep, *new}, metadata["METADATA"], vllm)
         stamps = None
         if base.sha256:
             stamps = provenance.differing_stamps(base, vllm.repository, vllm.pin)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     "--out",
     metavar="DIR",
     type=click.Path(file_okay=False, resolve_path=True, path_type=Path),
-    help="Where to put the wheel.  [default: the fork's dist/]",
+    help="Where to put the wheel. Older ones stay there.  [default: the fork's dist/]",
 )
 @click.option(
     "--arch",
@@ -61,7 +61,7 @@ def build(
     torch: Path | None,
 ) -> None:
     """Build the wheel and print its path."""
-    from vllm_fork.build import official, wheel
+    from vllm_fork.build import official, wheel, wheel_lock
 
     if not from_source and any((whole, cuda_arch, device, jobs, sources, torch)):
         raise click.UsageError("The options after --from-source need it.")
@@ -70,13 +70,16 @@ def build(
         from vllm_fork.variants import derive
 
         patchset = derive.load(fork, request)
-    folder = out or fork.dist
+    folder, keep_others = out or fork.dist, out is not None
     if from_source:
         from vllm_fork.build.source import builder
 
         options = builder.SourceOptions(
-            whole, device or builder.CUDA, cuda_arch, jobs, sources, torch
+            whole, device or builder.CUDA, cuda_arch, jobs, sources, torch, keep_others
         )
         print(builder.build(patchset, folder, arch or platform.machine(), options))
     else:
-        print(wheel.build(patchset, folder, arch or official.default_architecture(patchset.config)))
+        arch = arch or official.default_architecture(patchset.config)
+        if not request.has_options:
+            patchset = wheel_lock.record(fork, patchset, arch)
+        print(wheel.build(patchset, folder, arch, keep_others))

@@ -13,6 +13,8 @@ from vllm_fork.gate import pipeline, prefetch, reports
 from vllm_fork.gate.options import GateOptions
 from vllm_fork.nightly import type_check
 from vllm_fork.nightly.outcome import CONFLICT, FAILED, QUIET, READY, Attempt, NightlyOutcome
+from vllm_fork.package_index import index_settings
+from vllm_fork.package_index.concealment import conceal
 from vllm_fork.patchset import edit_config
 from vllm_fork.patchset.config import VLLM, Pin
 from vllm_fork.patchset.fork import CONFIG, Fork
@@ -107,6 +109,7 @@ def _build_and_install(fork: Fork) -> str:
 
 def _with_failure(found: NightlyOutcome, error: ForkError) -> NightlyOutcome:
     """What a new release breaks in the build or the gate is news, and not a crash."""
-    lines = markup.block(console.redact(f"{error.cause}\n{error.remedy}").splitlines())
+    message = conceal(f"{error.cause}\n{error.remedy}", index_settings.load())
+    lines = markup.block(message.splitlines())
     text = "\n".join(["## The wheel could not be built and tested", "", *lines, ""])
     return replace(found, report=f"{text}\n{found.report}")

@@ -2,6 +2,8 @@
 
 from vllm_fork import console, markup, process
 from vllm_fork.gate import settings
+from vllm_fork.package_index import index_settings
+from vllm_fork.package_index.concealment import conceal
 from vllm_fork.patchset.fork import GATE, Fork
 from vllm_fork.process import CommandFailed
 
@@ -19,7 +21,7 @@ def run(fork: Fork) -> tuple[bool | None, str]:
             # A checker reports on stdout and make on stderr, and the report needs both.
             process.run(["sh", "-c", f"exec 2>&1\n{command}"], cwd=fork.root)
     except CommandFailed as failure:
-        output = console.redact(failure.output).splitlines()[-_LINES_SHOWN:]
+        output = conceal(failure.output, index_settings.load()).splitlines()[-_LINES_SHOWN:]
         lines = markup.block([f"$ {command}", *output])
         return False, "\n".join([_HEADING, "", "**It failed.**", "", *lines, ""])
     return True, f"{_HEADING}\n\nIt passed.\n"

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 from vllm_fork import console, credentials, storage
 from vllm_fork.errors import ForkError
 from vllm_fork.package_index import index_settings, listing
+from vllm_fork.package_index.concealment import concealing
 from vllm_fork.package_index.session import Damaged, Session, open_session, retrying
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ def fetch(artifact: Artifact, folder: Path) -> Path:
     with _session() as session:
         package = _find(artifact, session)
         target = folder / package.filename
-        with storage.staged(target) as draft:
+        with storage.staged(target) as draft, concealing(session.settings):
             retrying(
                 f"download {package.filename}",
                 lambda: _download(package.url, target.name, artifact.sha256, draft, session),
@@ -62,7 +63,8 @@ def fetch_checksum(package: DistributionPackage) -> str:
     """Return a file's sha256, by downloading it if the index lists none."""
     if "sha256" in package.digests:
         return package.digests["sha256"].lower()
-    return fetch_unpinned(package.url, package.filename)
+    with concealing(index_settings.load()):
+        return fetch_unpinned(package.url, package.filename)
 
 
 def fetch_unpinned(url: str, name: str) -> str:

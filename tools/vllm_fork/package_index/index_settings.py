@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -30,26 +30,33 @@ class Origin(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Index:
+class PackageIndex:
     url: str
     """With any credentials. A folder has a `file:` URL."""
     origin: Origin
     name: str | None = None
     is_flat: bool = False
     """Whether it is one page or folder of files, as for `--find-links`."""
+    label: str = field(default="", compare=False)
+    """What messages call a server that the user has set."""
 
-    def __str__(self) -> str:
+    @property
+    def address(self) -> str:
+        """Its URL without credentials. It is still not for messages: its path may hold a token."""
         return credentials.remove(self.url)
 
+    def __str__(self) -> str:
+        return f"<{self.label}>" if self.label else self.address
+
     def __repr__(self) -> str:
-        return f"<Index {self}>"
+        return f"<PackageIndex {self}>"
 
 
 @dataclass(frozen=True)
 class IndexSettings:
-    main: Index | None
+    main: PackageIndex | None
     """None stands for the default index."""
-    extras: list[Index]
+    extras: list[PackageIndex]
     no_index: bool
     """Whether only the flat indexes count."""
     strategy: str | None
@@ -65,12 +72,12 @@ class IndexSettings:
     no_proxy: list[str]
     timeout: float | None
 
-    def main_or_default(self) -> Index:
+    def main_or_default(self) -> PackageIndex:
         from pypi_simple import PYPI_SIMPLE_ENDPOINT  # Slow to import.
 
-        return self.main or Index(PYPI_SIMPLE_ENDPOINT.rstrip("/"), Origin.UV_GLOBAL)
+        return self.main or PackageIndex(PYPI_SIMPLE_ENDPOINT.rstrip("/"), Origin.UV_GLOBAL)
 
-    def indexes(self) -> list[Index]:
+    def indexes(self) -> list[PackageIndex]:
         """Return every index to ask. uv asks its extra indexes before the main one, pip after."""
         every = [
             *(each for each in self.extras if each.origin != Origin.PIP),
@@ -101,8 +108,8 @@ def load() -> IndexSettings:
     uv_has_an_index = any(each.origin != Origin.PIP and not each.is_flat for each in mains + extras)
     bundles = [pip.get("cert", ""), *(os.environ.get(name, "") for name in _BUNDLE_VARIABLES)]
     return IndexSettings(
-        main=next(iter(mains), None),
-        extras=extras,
+        main=_labelled(mains[0], "main index") if mains else None,
+        extras=[_labelled(index, f"extra index {n}") for n, index in enumerate(extras, 1)],
         no_index=any(table.no_index for table in tables)
         or (uv_config.is_true(pip.get("no-index")) and not uv_has_an_index),
         strategy=_variable("UV_INDEX_STRATEGY") or _first(t.index_strategy for t in tables),
@@ -133,7 +140,13 @@ def local_path(url: str) -> Path | None:
     return Path(unquote(urlsplit(url).path)) if url.startswith("file:") else None
 
 
-def _extras(pip: dict[str, str], uv: list[Section]) -> list[Index]:
+def _labelled(index: PackageIndex, label: str) -> PackageIndex:
+    if index.url.startswith("file:"):
+        return index
+    return replace(index, label=f"index {index.name}" if index.name else label)
+
+
+def _extras(pip: dict[str, str], uv: list[Section]) -> list[PackageIndex]:
     links = [
         _index(each, Origin.UV)
         for each in os.environ.get("UV_FIND_LINKS", "").split(",")
@@ -149,17 +162,17 @@ def _extras(pip: dict[str, str], uv: list[Section]) -> list[Index]:
         *_from_list(pip.get("extra-index-url"), Origin.PIP),
         *(replace(each, is_flat=True) for each in links),
     ]
-    distinct: dict[str, Index] = {}
+    distinct: dict[str, PackageIndex] = {}
     for each in every:
         distinct.setdefault(each.name or each.url, each)
     return list(distinct.values())
 
 
-def _from_text(text: str | None, origin: Origin) -> list[Index]:
+def _from_text(text: str | None, origin: Origin) -> list[PackageIndex]:
     return [_index(text, origin)] if text and text.strip() else []
 
 
-def _from_list(text: str | None, origin: Origin) -> list[Index]:
+def _from_list(text: str | None, origin: Origin) -> list[PackageIndex]:
     """Spaces part the addresses, but a password may hold one too."""
     found = []
     for part in _NEXT_URL.split((text or "").strip()):
@@ -170,7 +183,7 @@ def _from_list(text: str | None, origin: Origin) -> list[Index]:
     return found
 
 
-def _from_uv_files(uv: list[Section], default: bool) -> Iterator[Index]:
+def _from_uv_files(uv: list[Section], default: bool) -> Iterator[PackageIndex]:
     for section in uv:
         table, origin = section.table, _origin(section)
         for each in table.index:
@@ -186,20 +199,20 @@ def _origin(section: Section) -> Origin:
     return Origin.UV if section.is_projects else Origin.UV_GLOBAL
 
 
-def _index(text: str, origin: Origin, folder: Path | None = None) -> Index:
+def _index(text: str, origin: Origin, folder: Path | None = None) -> PackageIndex:
     """Parse a URL or a folder's path, with uv's `NAME=` before it if there is one."""
     address, name = text.strip(), None
     if named := _NAME.match(address):
         address, name = address[named.end() :], named[1]
     if "://" not in address and not address.startswith("file:"):
-        return Index(_path(address, folder).as_uri(), origin, name)
+        return PackageIndex(_path(address, folder).as_uri(), origin, name)
     url = credentials.escape(address)
     if name:
         prefix = f"UV_INDEX_{re.sub(r'[^A-Z0-9]', '_', name.upper())}"
         user, password = _variable(f"{prefix}_USERNAME"), _variable(f"{prefix}_PASSWORD")
         if user or password:
             url = credentials.add(url, user or "", password)
-    return Index(url, origin, name)
+    return PackageIndex(url, origin, name)
 
 
 def _proxies(

@@ -7,14 +7,24 @@ from packaging.utils import canonicalize_name
 from pypi_simple import DistributionPackage, Link, RepositoryPage
 
 from vllm_fork.errors import ForkError
-from vllm_fork.package_index.index_settings import Index, local_path
+from vllm_fork.package_index.concealment import concealing
+from vllm_fork.package_index.index_settings import PackageIndex, local_path
 from vllm_fork.package_index.session import Session, Unreachable, retrying
 
 _UNUSABLE = (ValueError, pypi_simple.UnsupportedRepoVersionError)
 
 
-def fetch(index: Index, project: str, goal: object, session: Session) -> list[DistributionPackage]:
+def fetch(
+    index: PackageIndex, project: str, goal: object, session: Session
+) -> list[DistributionPackage]:
     """Return a project's files on an index. `goal` says in an error what they were needed for."""
+    with concealing(session.settings):
+        return _fetch(index, project, goal, session)
+
+
+def _fetch(
+    index: PackageIndex, project: str, goal: object, session: Session
+) -> list[DistributionPackage]:
     action = f"reach the package index at {index} for {goal}"
     try:
         if not (path := local_path(index.url)):
@@ -27,14 +37,16 @@ def fetch(index: Index, project: str, goal: object, session: Session) -> list[Di
         raise ForkError(f"{index} is not a usable package index: {error}") from None
 
 
-def _fetch_page(index: Index, project: str, session: Session) -> list[DistributionPackage]:
+def _fetch_page(index: PackageIndex, project: str, session: Session) -> list[DistributionPackage]:
     if index.is_flat:
-        response = session.get(str(index), headers={"Accept": "text/html"})
+        response = session.get(index.address, headers={"Accept": "text/html"})
         response.raise_for_status()
         return _packages(RepositoryPage.from_html(response.content, response.url).links, project)
     try:
         return (
-            pypi_simple.PyPISimple(str(index), session=session).get_project_page(project).packages
+            pypi_simple.PyPISimple(index.address, session=session)
+            .get_project_page(project)
+            .packages
         )
     except pypi_simple.NoSuchProjectError:
         return []

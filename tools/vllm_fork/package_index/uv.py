@@ -10,7 +10,8 @@ from uv import find_uv_bin
 from vllm_fork import console, credentials, process, storage
 from vllm_fork.errors import ForkError
 from vllm_fork.package_index import index_settings
-from vllm_fork.package_index.index_settings import Index, IndexSettings, Origin
+from vllm_fork.package_index.concealment import conceal
+from vllm_fork.package_index.index_settings import IndexSettings, Origin, PackageIndex
 from vllm_fork.process import CommandFailed
 
 _INSTALL = ("pip", "install")
@@ -29,7 +30,7 @@ def run(*args: str) -> None:
             _run(args, index_settings.load())
     except CommandFailed as failure:
         raise ForkError(
-            f"uv could not set up the environment:{failure.tail}",
+            f"uv could not set up the environment:{conceal(failure.tail, index_settings.load())}",
             "Check the network, the free disk space and the requirements, and try again.",
         ) from None
 
@@ -47,8 +48,10 @@ def _install(args: tuple[str, ...]) -> None:
         _run(command, settings)
     except CommandFailed as failure:
         # Only as a last resort, or a stray build in that folder, such as a CPU torch, would win.
-        needs_links = bool(_pips(settings, flat=True)) and "No solution found" in failure.output
-        reachable = _as_pip_finds(settings) if _pips(settings) else settings
+        needs_links = (
+            bool(_pip_indexes(settings, flat=True)) and "No solution found" in failure.output
+        )
+        reachable = _as_pip_finds(settings) if _pip_indexes(settings) else settings
         if reachable == settings and not needs_links:
             raise
         _run(command, reachable, pips_links=needs_links)
@@ -77,8 +80,8 @@ def _index_variables(settings: IndexSettings, pips_links: bool) -> dict[str, str
     extras = [each for each in unseen if not each.is_flat]
     links = [each for each in unseen if each.is_flat]
     if pips_links:
-        links += _pips(settings, flat=True)
-    if pips := _pips(settings):
+        links += _pip_indexes(settings, flat=True)
+    if pips := _pip_indexes(settings):
         # uv asks its default index last, and pip's extra ones must come after the main one.
         extras = [each for each in settings.indexes() if not each.is_flat]
         if extras == [settings.main_or_default(), *pips]:
@@ -98,6 +101,7 @@ def _connection_variables(settings: IndexSettings) -> dict[str, str | None]:
         "UV_HTTP_TIMEOUT": str(math.ceil(timeout)) if timeout > _UV_TIMEOUT else None,
         "UV_INSECURE_HOST": " ".join(settings.trusted_hosts),
         "UV_KEYRING_PROVIDER": settings.uv_keyring,
+        "UV_NO_WRAP": "1",  # An address that is cut in two could not be concealed.
     }
     proxies = {**settings.proxies, "no": ",".join(settings.no_proxy)}
     for scheme, value in proxies.items():
@@ -105,11 +109,11 @@ def _connection_variables(settings: IndexSettings) -> dict[str, str | None]:
     return variables
 
 
-def _named(index: Index) -> str:
+def _named(index: PackageIndex) -> str:
     return f"{index.name}={index.url}" if index.name else index.url
 
 
-def _pips(settings: IndexSettings, flat: bool = False) -> list[Index]:
+def _pip_indexes(settings: IndexSettings, flat: bool = False) -> list[PackageIndex]:
     """Return pip's extra indexes, or with `flat` its `find-links`."""
     return [
         each
@@ -120,7 +124,7 @@ def _pips(settings: IndexSettings, flat: bool = False) -> list[Index]:
 
 def _may_need_keyring(settings: IndexSettings) -> bool:
     """pip asks a keyring by default, and without a user name too. uv does neither."""
-    for index in filter(None, [settings.main, *_pips(settings)]):
+    for index in filter(None, [settings.main, *_pip_indexes(settings)]):
         login = credentials.login(index.url)
         is_open = index.url.startswith("http") and (login is None or login.password is None)
         if is_open and index.origin == Origin.PIP and settings.pip_keyring != "disabled":
@@ -135,10 +139,10 @@ def _as_pip_finds(settings: IndexSettings) -> IndexSettings:
 
     A main index that is set for uv always stays, so that no other answers in its place.
     """
-    main, pips = settings.main_or_default(), _pips(settings)
+    main, pips = settings.main_or_default(), _pip_indexes(settings)
     is_uvs = settings.main is not None and main.origin != Origin.PIP
     found = [main if is_uvs else _probe(main), *map(_probe, pips)]
-    reached = [each for each in found if isinstance(each, Index)]
+    reached = [each for each in found if isinstance(each, PackageIndex)]
     if not reached or reached == [main, *pips]:
         return settings
     for problem in found:
@@ -149,7 +153,7 @@ def _as_pip_finds(settings: IndexSettings) -> IndexSettings:
 
 
 @functools.cache
-def _probe(index: Index) -> Index | ForkError:
+def _probe(index: PackageIndex) -> PackageIndex | ForkError:
     """Return the index with the login that it takes, or why it cannot be reached."""
     from vllm_fork.package_index import listing
     from vllm_fork.package_index.session import Unreachable, open_session

@@ -71,6 +71,18 @@ class Pin:
         """Its version, or the nearest thing to one that it has."""
         return self.version or self.rev or self.commit[:12]
 
+    @property
+    def is_local(self) -> bool:
+        """Whether its remote is a folder. As for git, a colon before any slash names a host."""
+        return bool(self.git and (self.git.startswith("file:") or not re.match("[^/]+:", self.git)))
+
+    def describe_publicly(self) -> PinSummary:
+        """Return the summary for a wheel or a release, which has no path of this machine."""
+        summary = self.describe()
+        if self.is_local:
+            summary["git"] = None
+        return summary
+
     def describe(self) -> PinSummary:
         return {
             "version": self.version,

@@ -71,7 +71,7 @@ class Fork:
         """Lock the fork, and finish or discard any change that was cut short."""
         if self.patchset.parent == self.root:
             storage.note_fork(self.root)
-        with storage.locked(self.patchset):
+        with storage.locked_folder(self.patchset):
             transaction.recover(self.patchset)
             self._ignore_local_state()
             yield

@@ -46,7 +46,8 @@ def release(fork: Fork, paths: Sequence[Path], options: ReleaseOptions) -> Path:
         earlier += history.from_github(fork, github, is_private, base_url)
 
     folder = options.out / contents.tag
-    with storage.locked(options.out), process.uninterrupted():
+    options.out.mkdir(parents=True, exist_ok=True)
+    with storage.locked_folder(options.out), process.uninterrupted():
         here = history.from_folder(fork, options.out, base_url)
         preconditions.require_unused_number(number, earlier + here)
         with storage.staged(folder) as draft:

@@ -5,6 +5,7 @@ from typing import Literal
 
 from vllm_fork import records
 from vllm_fork.build import dist
+from vllm_fork.build.manifest import describe_parked
 from vllm_fork.build.wheel_info import BuiltWheel
 from vllm_fork.gate.verdict import Hardware, Verdict
 from vllm_fork.patchset.config import PinSummary
@@ -55,11 +56,7 @@ class Contents:
         return f"{stem}-{member.wheel.version}-{member.architecture}"
 
     def to_json(self) -> str:
-        parked = {
-            name: [patch.describe() for patch in series.parked]
-            for name, series in self.patchset.series.items()
-            if series.parked
-        }
+        parked = describe_parked(self.patchset)
         wheels = [self._describe(member) for member in self.members]
         record = _Record(1, self.patchset.config.number, self.tag, self.commit, wheels, parked)
         return records.encode(record, indent=2).decode() + "\n"

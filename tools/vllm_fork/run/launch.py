@@ -49,7 +49,7 @@ def launch(
             wheel_info.read(given).version, frozenset(extras), storage.sha256_of(given)
         )
     else:
-        name = base.version if stock else version.of(patchset, base.version)
+        name = base.version if stock else version.of(patchset, base.version, base=base.sha256)
         wanted = Contents(name, frozenset(extras))
     with environment.reserve(family(base.sha256, stock), wanted, get_wheel) as venv:
         env = prepare_variables(venv, pin, on_gpu, venv.variables())

@@ -10,7 +10,7 @@ from vllm_fork.patchset.config import VLLM, Pin
 from vllm_fork.patchset.fork import Fork
 from vllm_fork.patchset.patch import Description, Patch
 from vllm_fork.patchset.series import Series
-from vllm_fork.series import compile_check, membership, patch_files
+from vllm_fork.series import compile_check, lineage, membership, patch_files
 from vllm_fork.series.patch_files import Commit, FileUpdates
 from vllm_fork.series.workspace import BRANCH, Workspace, diverged
 from vllm_fork.sync import store
@@ -76,28 +76,42 @@ def _plan(
 
 
 def _with_features(fork: Fork, name: str, changes: FileUpdates) -> FileUpdates:
-    """A commit that is both reworded and moved to other files gets a new file name.
+    """Give each new patch the features of the one that it came from.
 
-    It still has its author and date, by which its features follow it.
+    That is a patch whose lines it took over, or one that is gone and had its author and date.
     """
     current = fork.series(name)
-    gone = [each for each in current.patches if changes.get(f"{name}/{each.name}", b"") is None]
-    listing = changes.get(f"{name}/{series.LISTING}") or b""
-    added = [
-        patch.parse(each, changes[f"{name}/{each}"] or b"")
-        for each in series.listed(listing)
-        if each not in current.files
-    ]
+    updates = {
+        path.removeprefix(f"{name}/"): changes[path]
+        for path in changes
+        if path.startswith(f"{name}/")
+    }
+    before = {old.name: old for old in current.patches if old.name in updates}
+    after = {
+        file: patch.parse(file, content)
+        for file, content in updates.items()
+        if content is not None and file != series.LISTING
+    }
+    gone = [old for old in before.values() if old.name not in after]
     old_names: dict[str, str] = {}
+    for file, donors in lineage.donors(before, after).items():
+        if file not in before:
+            namesakes = [old.name for old in gone if _authorship(old) == _authorship(after[file])]
+            if donors or len(namesakes) == 1:
+                old_names[file] = (donors or namesakes)[0]
+        features = membership.features_of(fork, name, old_names.get(file, file))
+        for donor in donors:
+            if lacking := sorted({*membership.features_of(fork, name, donor)} - {*features}):
+                console.warn(
+                    f"{file} has lines of {donor}, but is not of its feature {', '.join(lacking)}. "
+                    "If it should be, list it there in patchset/fork.toml."
+                )
     for old in gone:
-        heirs = [new for new in added if _authorship(new) == _authorship(old)]
-        rivals = [each for each in gone if _authorship(each) == _authorship(old)]
-        if heirs and len(rivals) == 1:
-            old_names |= {new.name: old.name for new in heirs}
-        elif added and (owners := membership.features_of(fork, name, old.name)):
+        features = membership.features_of(fork, name, old.name)
+        if features and old.name not in old_names.values() and after.keys() - before.keys():
             console.warn(
-                f"{old.name} of the feature {', '.join(owners)} is gone. If a new patch takes its "
-                "place, list it under that feature in patchset/fork.toml."
+                f"{old.name} of the feature {', '.join(features)} is gone. If a new patch takes "
+                "its place, list it under that feature in patchset/fork.toml."
             )
     return membership.with_features(fork, name, changes, old_names)
 

@@ -1,4 +1,4 @@
-"""Keep the features of `fork.toml` true to a series from which patches go."""
+"""Update the feature lists of `fork.toml` when patches are dropped, renamed or split."""
 
 from collections.abc import Collection, Mapping
 

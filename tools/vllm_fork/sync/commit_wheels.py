@@ -24,26 +24,30 @@ _MOST_BYTES = 2**20
 def fetch_artifact(pin: Pin, architecture: str) -> Artifact:
     """Download a commit's wheel unless the cache has it, and return its artifact.
 
-    Upstream lists no checksum, so that of the first download is kept.
+    Upstream lists no checksum, so without one in the pin, that of the first download is kept.
     """
     record = storage.cache("releases") / f"{pin.commit}-{architecture}.json"
+    pinned = pin.wheels.get(architecture)
     with storage.locked(record):
         known = records.read_cached(record, Artifact)
-        if known and any(storage.cache("downloads", known.sha256).glob("*.whl")):
+        is_wanted = known and pinned in (None, known.sha256)
+        if known and is_wanted and any(storage.cache("downloads", known.sha256).glob("*.whl")):
             return known
 
         from vllm_fork.package_index import download  # Slow to import, and needed once.
 
         url = _locate(pin, architecture)
         name = unquote(url.rpartition("/")[2])
-        found = Artifact(
-            pin.name,
-            str(parse_wheel_filename(name)[1]),
-            download.fetch_unpinned(url, name),
-            architecture,
-        )
-        records.write(record, found)
-        return found
+        sha256 = download.fetch_unpinned(url, name)
+        if pinned not in (None, sha256):
+            raise ForkError(
+                f"Wrong checksum for {name}: fork.toml pins sha256 {pinned}, but upstream's site "
+                f"now serves {sha256}.",
+                f"If you trust the new file, remove `{architecture}` under [pins.vllm.wheels].",
+            )
+        artifact = Artifact(pin.name, str(parse_wheel_filename(name)[1]), sha256, architecture)
+        records.write(record, artifact)
+        return artifact
 
 
 def _locate(pin: Pin, architecture: str) -> str:

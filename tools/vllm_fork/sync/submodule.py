@@ -14,6 +14,9 @@ from vllm_fork.text import encode
 
 PATH = "upstream"
 GITHUB = "https://github.com/vllm-project/vllm.git"
+# A user's `submodule.recurse` overrides `.gitmodules`, and has git look for a commit that no remote
+# has. These settings of the clone override it in turn.
+_NO_RECURSION = (f"submodule.{PATH}.active", "fetch.recurseSubmodules")
 _PINS = "refs/pins/"
 _UNFINISHED = "vllm-fork-syncing"
 
@@ -78,12 +81,12 @@ def sync(fork: Fork, force: bool = False) -> Pin:
         pin = fork.pin(VLLM)
         source, parent = store.ensure(pin), fork.repository
         if parent and fork.subfolder:
-            with storage.locked(parent.git_dir):  # Other forks share its index.
+            with storage.locked_folder(parent.git_dir):  # Other forks share its index.
                 subfolder.keep_out(fork, parent)
         checkout = _open(fork.root / PATH, None if fork.subfolder else parent)
         _check_out(source, checkout, pin, force)
         if parent and has_gitlink(fork):
-            with storage.locked(parent.git_dir):
+            with storage.locked_folder(parent.git_dir):
                 _record(fork, parent, pin)
         return pin
 
@@ -180,6 +183,9 @@ def _record(fork: Fork, parent: Repository, pin: Pin) -> None:
             parent.run("update-index", "--add", ".gitmodules")
         if parent.text_or_none("config", f"submodule.{PATH}.url") is None:
             parent.run("submodule", "--quiet", "init", PATH)
+        for key in _NO_RECURSION:
+            if parent.text_or_none("config", key) != "false":
+                parent.run("config", key, "false")
 
 
 def _gitlink(fork: Fork, parent: Repository) -> str | None:

@@ -41,6 +41,8 @@ class SourceOptions:
     jobs: int | None = None
     sources: Path | None = None
     torch: Path | None = None
+    keep_others: bool = False
+    """Whether older wheels stay in the output folder."""
 
 
 class _NeedsWhole(Exception):
@@ -85,7 +87,7 @@ def _build_extensions(
         if not (members := binaries.members(base, reach.extensions)):
             raise _NeedsWhole("the official one has none of the extensions that the series changes")
         provenance.verify(base, vllm.repository, vllm.pin)
-        assembly = Assembly(patchset, stacks, base)
+        assembly = Assembly(patchset, stacks, base, options.keep_others)
         if members.keys() <= reach.plain:
             mode, made = _compile_plain(assembly, members, options)
         else:
@@ -127,7 +129,7 @@ def _compile_plain(
     with build_dir.open_build_dir(vllm, mode, toolchain.variables) as directory:
         directory.install(only=("cmake", "ninja"))
         made = extensions.build_plain(directory, members, options.jobs or machine.jobs(1))
-    return _naming_its_output(mode, toolchain, made), made
+    return _mode_with_digest(mode, toolchain, made), made
 
 
 def _compile_for_cuda(
@@ -164,7 +166,7 @@ def _compile_for_cuda(
         directory.install(("cmake", "ninja", "jinja2", "torch"), toolchain.torch)
         _require_a_fitting_torch(directory, toolchain, requirements)
         made = extensions.build_for_cuda(directory, members, jobs, scripts[cmake.TOP])
-    return _naming_its_output(mode, toolchain, made), made
+    return _mode_with_digest(mode, toolchain, made), made
 
 
 def _build_whole(
@@ -219,15 +221,15 @@ def _build_whole(
         (made,) = output.glob("*.whl")
         with official.open_file(made, None) as base:
             listing = {made.name: base.read(f"{base.dist_info}/RECORD")}
-            mode = _naming_its_output(mode, toolchain, listing)
-            return Assembly(patchset, stacks, base).write(folder, mode)
+            mode = _mode_with_digest(mode, toolchain, listing)
+            return Assembly(patchset, stacks, base, options.keep_others).write(folder, mode)
 
 
 def _toolchain(options: SourceOptions) -> Toolchain:
     return Toolchain(torch=pytorch.find(options.torch) if options.torch else None)
 
 
-def _naming_its_output(mode: str, toolchain: Toolchain, output: dict[str, bytes]) -> str:
+def _mode_with_digest(mode: str, toolchain: Toolchain, output: dict[str, bytes]) -> str:
     """Return the mode with a checksum of the settings and of what was built.
 
     The version covers the mode. No list of settings alone could keep it from naming two binaries,
