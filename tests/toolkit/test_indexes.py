@@ -364,13 +364,13 @@ def test_an_index_of_pips_that_is_down_is_left_out(company):
     closed.stop()
     index = company.index(company.files | miniature.release("1.1.0", {}))
     company.set({"PIP_INDEX_URL": index.url, "PIP_EXTRA_INDEX_URL": closed.url, "PIP_RETRIES": "0"})
-    warning = f"warning: Cannot reach the package index at {closed.url}"
+    warning = "warning: Cannot reach the package index at <extra index 1>"
     assert company.check("pip").count(warning) == 1
 
 
 def test_an_index_that_fails_is_named_when_releases_are_listed(company):
     company.fork.release("1.1.0", {})
-    company.fork.env["UV_INDEX"] = (locked := company.index(login=LOGIN)).url
+    company.fork.env["UV_INDEX"] = company.index(login=LOGIN).url
     assert "<extra index 1> answered 401" in company.fork.run("rebase", "--check").stderr
 
 
