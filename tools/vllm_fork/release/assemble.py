@@ -46,10 +46,11 @@ def release(fork: Fork, paths: Sequence[Path], options: ReleaseOptions) -> Path:
         earlier += history.from_github(fork, github, is_private, base_url)
 
     folder = options.out / contents.tag
+    preconditions.require_unused_number(number, earlier)
     options.out.mkdir(parents=True, exist_ok=True)
     with storage.locked_folder(options.out), process.uninterrupted():
         here = history.from_folder(fork, options.out, base_url)
-        preconditions.require_unused_number(number, earlier + here)
+        preconditions.require_unused_number(number, here)
         with storage.staged(folder) as draft:
             _fill(draft, contents, private_repository)
             # The index comes first: if the folder never appears, the next run writes it anew.
