@@ -19,10 +19,10 @@ class Login:
 
 def login(url: str) -> Login | None:
     """Return the credentials in an address, decoded."""
-    if not (found := _ADDRESS.match(url)):
+    if not (match := _ADDRESS.match(url)):
         return None
     return Login(
-        *(unquote(part, errors="surrogateescape") for part in found["login"].split(":", 1))
+        *(unquote(part, errors="surrogateescape") for part in match["login"].split(":", 1))
     )
 
 
@@ -38,10 +38,10 @@ def escape(url: str) -> str:
 
     A URL parser would take the start of such a password for a port, and quote it in its error.
     """
-    if not (found := _ADDRESS.match(url)):
+    if not (match := _ADDRESS.match(url)):
         return url
-    escaped = quote(encode(found["login"]), safe="%:!$&'()*+,;=")
-    return f"{found['scheme']}{escaped}@{url[found.end() :]}"
+    escaped = quote(encode(match["login"]), safe="%:!$&'()*+,;=")
+    return f"{match['scheme']}{escaped}@{url[match.end() :]}"
 
 
 def remove(url: str) -> str:
@@ -49,7 +49,7 @@ def remove(url: str) -> str:
 
     SSH keeps its user name. Over HTTP, that is often a token.
     """
-    if not (found := _ADDRESS.match(url)):
+    if not (match := _ADDRESS.match(url)):
         return url
-    user = found["login"].partition(":")[0] + "@" if "ssh" in found["scheme"] else ""
-    return f"{found['scheme']}{user}{url[found.end() :]}"
+    user = match["login"].partition(":")[0] + "@" if "ssh" in match["scheme"] else ""
+    return f"{match['scheme']}{user}{url[match.end() :]}"

@@ -72,7 +72,7 @@ def added_package_data(old: bytes | None, new: bytes | None) -> list[str]:
 
 def requirements(read: Callable[[str], bytes | None], device: str = "cuda") -> dict[str, str]:
     """Return each requirement of the build for a device, with the file that states it."""
-    found: dict[str, str] = {}
+    stated_in: dict[str, str] = {}
     visited = set()
 
     def visit(path: str) -> None:
@@ -86,10 +86,10 @@ def requirements(read: Callable[[str], bytes | None], device: str = "cuda") -> d
                 if included not in visited:
                     visit(included)
             elif line and not line.startswith("--"):
-                found[line] = path
+                stated_in[line] = path
 
     visit(f"requirements/{device}.txt")
-    return found
+    return stated_in
 
 
 def special_requirements(setup: bytes | None) -> list[str]:

@@ -38,17 +38,28 @@ def carry_requirements(headers: Headers, stack: Stack, touched: str, device: str
     before = {_parse(line, path, stack): path for line, path in old.items()}
     after = {_parse(line, path, stack): path for line, path in new.items()}
     official = [Requirement(value) for name, value in headers if name == _REQUIRES]
-    filtered = [text for text in special if not any(text in str(each) for each in official)]
+    filtered = [
+        text for text in special if not any(text in str(requirement) for requirement in official)
+    ]
 
-    removed = [each for each in before if each not in after]
-    added = [each for each in after if each not in before]
-    doubtful = [(before[each], each) for each in removed if each not in official]
-    doubtful += [(after[each], each) for each in added if any(t in str(each) for t in filtered)]
+    removed = [requirement for requirement in before if requirement not in after]
+    added = [requirement for requirement in after if requirement not in before]
+    doubtful = [
+        (before[requirement], requirement) for requirement in removed if requirement not in official
+    ]
+    doubtful += [
+        (after[requirement], requirement)
+        for requirement in added
+        if any(t in str(requirement) for t in filtered)
+    ]
     if doubtful:
-        reasons = [(p, f"changes {each}, which setup.py drops or rewrites") for p, each in doubtful]
+        reasons = [
+            (p, f"changes {requirement}, which setup.py drops or rewrites")
+            for p, requirement in doubtful
+        ]
         raise spliceability.refusal(stack, reasons)
     kept = [(n, v) for n, v in headers if n != _REQUIRES or Requirement(v) not in removed]
-    return kept + [(_REQUIRES, str(each)) for each in added]
+    return kept + [(_REQUIRES, str(requirement)) for requirement in added]
 
 
 def check_torch(stack: Stack, path: str, wheel: OfficialWheel) -> None:
@@ -90,11 +101,11 @@ def carry_extras(headers: Headers, stack: Stack) -> Headers:
         if lines is not None:
             headers.append((_EXTRA, extra))
             for line in lines:
-                each = _parse(line, declarations.SETUP, stack)
-                each.marker = Marker(
-                    f"({each.marker}) and {condition}" if each.marker else condition
+                requirement = _parse(line, declarations.SETUP, stack)
+                requirement.marker = Marker(
+                    f"({requirement.marker}) and {condition}" if requirement.marker else condition
                 )
-                headers.append((_REQUIRES, str(each)))
+                headers.append((_REQUIRES, str(requirement)))
     return headers
 
 

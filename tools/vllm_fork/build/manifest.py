@@ -85,12 +85,12 @@ def describe_parked(patchset: Patchset) -> dict[str, list[ParkedSummary]]:
 
 
 def manifest(
-    patchset: Patchset, ours: str, mode: str, wheel: OfficialWheel, stamps: Stamps | None
+    patchset: Patchset, wheel_version: str, mode: str, wheel: OfficialWheel, stamps: Stamps | None
 ) -> bytes:
     """Return the bytes of `fork-manifest.json`."""
     record = Manifest(
         format=1,
-        version=ours,
+        version=wheel_version,
         digest=version.digest(patchset, mode),
         build=Build(mode, version.FORMAT),
         official_wheel=WheelId(wheel.path.name, wheel.sha256) if wheel.sha256 else None,
@@ -108,9 +108,9 @@ def manifest(
     return records.encode(record, indent=2) + b"\n"
 
 
-def notice(patchset: Patchset, ours: str) -> bytes:
+def notice(patchset: Patchset, wheel_version: str) -> bytes:
     """Return the statement of changes that section 4(b) of the Apache License asks for."""
-    lines = [f"vllm {ours} is a modified vLLM, not a release of the vLLM project."]
+    lines = [f"vllm {wheel_version} is a modified vLLM, not a release of the vLLM project."]
     for name, pin in patchset.config.pins.items():
         if pin.vendor:
             left_out = "".join(f", without {path}" for path in pin.vendor.exclude)

@@ -68,7 +68,7 @@ class OfficialWheel:
 
 def architecture_of(wheel_name: str) -> str | None:
     """Return the architecture that a wheel's file name ends in, if a pin can have it."""
-    return next((each for each in ARCHITECTURES if wheel_name.endswith(f"_{each}.whl")), None)
+    return next((name for name in ARCHITECTURES if wheel_name.endswith(f"_{name}.whl")), None)
 
 
 def default_architecture(config: Config) -> str:

@@ -26,9 +26,13 @@ class Stamps:
 
 def differing_stamps(wheel: OfficialWheel, store: Repository, pin: Pin) -> Stamps | None:
     """Return the stamps of the wheel and the source, if both have one and they differ."""
-    theirs, ours = _stamp(wheel), archive.upstream_commit(store, pin.commit)
-    if theirs and ours and not (ours.startswith(theirs) or theirs.startswith(ours)):
-        return Stamps(theirs, ours)
+    theirs, source_stamp = _stamp(wheel), archive.upstream_commit(store, pin.commit)
+    if (
+        theirs
+        and source_stamp
+        and not (source_stamp.startswith(theirs) or theirs.startswith(source_stamp))
+    ):
+        return Stamps(theirs, source_stamp)
     return None
 
 
@@ -91,11 +95,11 @@ def _is_the_releases_own(wheel: OfficialWheel, pin: Pin) -> bool:
 def _has_the_releases_stamp(wheel: OfficialWheel, pin: Pin) -> bool:
     """Whether it was built from the same commit as the release's own wheel."""
     architecture = official.architecture_of(wheel.path.name) or ""
-    if pin.git or architecture not in pin.wheels or not (ours := _stamp(wheel)):
+    if pin.git or architecture not in pin.wheels or not (stamp := _stamp(wheel)):
         return False
-    with official.open_wheel(official.resolve_artifact(pin, architecture)) as own:
-        theirs = _stamp(own)
-    return theirs is not None and (ours.startswith(theirs) or theirs.startswith(ours))
+    with official.open_wheel(official.resolve_artifact(pin, architecture)) as release_wheel:
+        theirs = _stamp(release_wheel)
+    return theirs is not None and (stamp.startswith(theirs) or theirs.startswith(stamp))
 
 
 def _stamp(wheel: OfficialWheel) -> str | None:

@@ -37,14 +37,14 @@ def files(stack: Stack) -> dict[str, File]:
 def licenses(stack: Stack) -> dict[str, bytes]:
     """Return the vendored project's licence files, by their names under `licenses/`."""
     listing = stack.repository.text("ls-tree", "-z", "--name-only", stack.tip).split("\0")
-    found = {
+    files = {
         f"{stack.pin.name}/{name}": content
         for name in filter(_LICENSE.fullmatch, listing)
         if (content := stack.repository.read(stack.tip, name))
     }
-    if not found:
+    if not files:
         raise ForkError(
             f"The source of {stack.pin} has no licence file to ship with its code.",
             f"Add its LICENSE with a patch: `vllm-fork edit {stack.pin.name}`.",
         )
-    return found
+    return files

@@ -69,5 +69,5 @@ def _segments(variant: Variant, base: Version) -> list[str]:
 
 def in_file_name(name: str, label: str) -> str | None:
     """Return the version of a wheel that a fork with this label built; None for any other file."""
-    found = re.fullmatch(rf"{VLLM}-([^-+]+\+{label}\.\d+\.(?:\w+\.)*g[0-9a-f]+)-.+\.whl", name)
-    return found[1] if found else None
+    match = re.fullmatch(rf"{VLLM}-([^-+]+\+{label}\.\d+\.(?:\w+\.)*g[0-9a-f]+)-.+\.whl", name)
+    return match[1] if match else None

@@ -58,10 +58,10 @@ def apply(patchset: Patchset) -> dict[str, Stack]:
 def check_sources(patchset: Patchset, stacks: dict[str, Stack]) -> None:
     """Refuse Python that does not compile, and warn of new files that will not ship."""
     sources = compile_check.overlay_sources(patchset.overlay)
-    for each in stacks.values():
-        strays.warn_of_unshipped(each.repository, each.pin, each.changes)
+    for applied in stacks.values():
+        strays.warn_of_unshipped(applied.repository, applied.pin, applied.changes)
         sources += compile_check.changed_sources(
-            each.repository, each.pin.commit, each.tip, each.blame
+            applied.repository, applied.pin.commit, applied.tip, applied.blame
         )
     compile_check.require_compiling(
         sources,
@@ -90,9 +90,9 @@ class Assembly:
     ) -> Path:
         """Write the wheel into `folder`, and return its path. A None in `compiled` is left out."""
         base = self.base
-        ours = version.of(self.patchset, base.version, mode, base.sha256)
-        keep, new = self._contents(ours, mode, compiled or {})
-        path = folder / f"{VLLM}-{ours}-{tags or base.tags}.whl"
+        wheel_version = version.of(self.patchset, base.version, mode, base.sha256)
+        keep, new = self._contents(wheel_version, mode, compiled or {})
+        path = folder / f"{VLLM}-{wheel_version}-{tags or base.tags}.whl"
 
         def write(draft: Path) -> None:
             console.say(f"Splicing {console.count(len(new), 'file')} into {base.path.name}")
@@ -102,7 +102,7 @@ class Assembly:
         return path
 
     def _contents(
-        self, ours: str, mode: str, compiled: Mapping[str, File | None]
+        self, wheel_version: str, mode: str, compiled: Mapping[str, File | None]
     ) -> tuple[set[str], dict[str, File]]:
         """The base's members that stay, and the members that we write, in their order."""
         patchset, base, vllm = self.patchset, self.base, self.stacks[VLLM]
@@ -115,9 +115,9 @@ class Assembly:
         sources = {
             "the vllm series": _patched_files(vllm, changes, base) | rebuilt,
             "the overlay": patchset.overlay,
-            "the build": {VERSION_MODULE: File(_stamp(base.read(VERSION_MODULE), ours))},
+            "the build": {VERSION_MODULE: File(_stamp(base.read(VERSION_MODULE), wheel_version))},
         }
-        licenses = {manifest.NOTICE: manifest.notice(patchset, ours)}
+        licenses = {manifest.NOTICE: manifest.notice(patchset, wheel_version)}
         for name, other in self.stacks.items():
             if other.pin.vendor:
                 sources[f"the copy of {name}"] = vendoring.files(other)
@@ -125,14 +125,14 @@ class Assembly:
         new = _merge(keep, sources)
         strays.warn_of_leftovers(new.keys() | (keep & {change.path for change in vllm.changes}))
 
-        info = f"{VLLM}-{ours}.dist-info"
-        metadata = dist_info.rewrite(base, vllm, changed, ours, licenses, new)
+        info = f"{VLLM}-{wheel_version}.dist-info"
+        metadata = dist_info.rewrite(base, vllm, changed, wheel_version, licenses, new)
         written = sources["the vllm series"] | patchset.overlay
         imports.warn_of_unrequired(written, {*keep, *new}, metadata["METADATA"], vllm)
         stamps = None
         if base.sha256:
             stamps = provenance.differing_stamps(base, vllm.repository, vllm.pin)
-        metadata[manifest.MANIFEST] = manifest.manifest(patchset, ours, mode, base, stamps)
+        metadata[manifest.MANIFEST] = manifest.manifest(patchset, wheel_version, mode, base, stamps)
         new |= {f"{info}/{name}": File(content) for name, content in sorted(metadata.items())}
         listing = record_file.rewrite(
             base.read(f"{base.dist_info}/RECORD"), keep, new, f"{info}/RECORD"
@@ -152,12 +152,14 @@ def _patched_files(vllm: Stack, changes: list[Change], base: OfficialWheel) -> d
     return files
 
 
-def _stamp(module: bytes, ours: str) -> bytes:
+def _stamp(module: bytes, wheel_version: str) -> bytes:
     """Set `__version__`. The tuple stays, as vLLM would read our digest in it as its commit."""
-    stamped, found = re.subn(
-        rb"""(?m)^(__version__ = (?:version = )?)['"].*['"]""", rb"\1'%b'" % ours.encode(), module
+    stamped, count = re.subn(
+        rb"""(?m)^(__version__ = (?:version = )?)['"].*['"]""",
+        rb"\1'%b'" % wheel_version.encode(),
+        module,
     )
-    if not found:
+    if not count:
         raise ForkError(f"The official wheel's {VERSION_MODULE} does not set __version__.")
     return stamped
 

@@ -74,8 +74,8 @@ def read(path: Path) -> BuiltWheel:
 def built_from(patchset: Patchset, folder: Path) -> list[BuiltWheel]:
     """Return a folder's wheels of this patchset, of every architecture, mode and variant."""
     label = patchset.config.label
-    ours = (read(p) for p in sorted(folder.glob("*.whl")) if version.in_file_name(p.name, label))
-    return [wheel for wheel in ours if wheel.is_from(patchset)]
+    wheels = (read(p) for p in sorted(folder.glob("*.whl")) if version.in_file_name(p.name, label))
+    return [wheel for wheel in wheels if wheel.is_from(patchset)]
 
 
 def current(patchset: Patchset, folder: Path, architecture: str) -> BuiltWheel | None:

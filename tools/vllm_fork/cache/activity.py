@@ -40,13 +40,13 @@ def find_busy_paths() -> set[Path]:
     Python. It needs Linux.
     """
     root = storage.cache_root()
-    spellings = b"|".join(re.escape(os.fsencode(each)) for each in (root, root.resolve()))
+    spellings = b"|".join(re.escape(os.fsencode(busy_path)) for busy_path in (root, root.resolve()))
     inside = re.compile(rb"(?:%b)/([^\0\n]+)" % spellings)
-    found: set[bytes] = set()
+    busy: set[bytes] = set()
     for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):  # It has ended, or is another user's.
-            found.update(inside.findall((process / "cmdline").read_bytes()))
-            found.update(inside.findall((process / "maps").read_bytes()))
-            found.update(inside.findall(os.fsencode((process / "cwd").readlink())))
-    paths = [root / os.fsdecode(each) for each in found]
+            busy.update(inside.findall((process / "cmdline").read_bytes()))
+            busy.update(inside.findall((process / "maps").read_bytes()))
+            busy.update(inside.findall(os.fsencode((process / "cwd").readlink())))
+    paths = [root / os.fsdecode(busy_path) for busy_path in busy]
     return {*paths, *(parent for path in paths for parent in path.parents)}

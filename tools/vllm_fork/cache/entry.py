@@ -29,12 +29,12 @@ class Size:
 
     @classmethod
     def sum(cls, sizes: Iterable["Size"]) -> "Size":
-        own = 0
+        unshared = 0
         linked: dict[int, int] = {}
         for size in sizes:
-            own += size.own
+            unshared += size.own
             linked.update(size.linked)
-        return cls(own, linked)
+        return cls(unshared, linked)
 
 
 @dataclass(frozen=True)
@@ -86,13 +86,13 @@ def modified(path: Path) -> float:
 
 def measure(path: Path) -> Size:
     """Return the size of a file or a folder, without following a link."""
-    own, linked = 0, {}
+    unshared, linked = 0, {}
     for status in _statuses([str(path)]):
         if status.st_nlink > 1 and not stat.S_ISDIR(status.st_mode):
             linked[status.st_ino] = status.st_blocks * 512
         else:
-            own += status.st_blocks * 512
-    return Size(own, linked)
+            unshared += status.st_blocks * 512
+    return Size(unshared, linked)
 
 
 def list_folder(folder: Path) -> list[Path]:

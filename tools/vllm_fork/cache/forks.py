@@ -66,5 +66,5 @@ def _read_ids(file: Path) -> frozenset[str]:
         text = as_utf8(file.read_bytes()).lower()
     except (FileNotFoundError, NotADirectoryError):
         return frozenset()
-    named = {each.decode() for each in _ID.findall(text)}
+    named = {checksum.decode() for checksum in _ID.findall(text)}
     return frozenset(named.union(*map(kinds.wheels_of_commit, named)))

@@ -24,16 +24,18 @@ class Sizes:
     """Of everything at the top of the cache."""
 
 
-def measure_all(found: Inventory) -> Sizes:
+def measure_all(contents: Inventory) -> Sizes:
     """Return the size of every entry and folder."""
     entries: dict[Entry, Size] = {}
     folders = {}
     with console.progress("Measuring the cache"):
         for path in list_folder(storage.cache_root()):
-            own = {entry: entry.measure() for entry in found.entries if entry.kind == path.name}
-            entries |= own
-            if own and path.name != sources.STORE:  # Its refs share objects.
-                folders[path.name] = Size.sum(own.values())
+            by_entry = {
+                entry: entry.measure() for entry in contents.entries if entry.kind == path.name
+            }
+            entries |= by_entry
+            if by_entry and path.name != sources.STORE:  # Its refs share objects.
+                folders[path.name] = Size.sum(by_entry.values())
             else:
                 folders[path.name] = measure(path)
     return Sizes(entries, folders)

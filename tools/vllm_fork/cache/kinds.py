@@ -53,13 +53,13 @@ def _releases(folder: Path) -> Iterator[Entry]:
 
 def wheels_of_commit(commit: str) -> set[str]:
     """Return the checksums of the official wheels that were downloaded for a commit."""
-    found = set()
+    checksums = set()
     for file in (storage.cache_root() / "releases").glob(f"{commit}-*.json"):
         try:
-            found.add(records.read(file, Artifact, "").sha256)
+            checksums.add(records.read(file, Artifact, "").sha256)
         except (FileNotFoundError, records.UnreadableRecord):
             continue
-    return found
+    return checksums
 
 
 def _history(folder: Path) -> Iterator[Entry]:
@@ -78,7 +78,9 @@ def _environments(folder: Path) -> Iterator[Entry]:
 
 def _environment(environment: Environment, family_lock: Path) -> Entry:
     installed = environment.site_packages.glob("vllm-*.dist-info")
-    entry = _entry(environment.path, ", ".join(each.stem.replace("-", " ") for each in installed))
+    entry = _entry(
+        environment.path, ", ".join(contents.stem.replace("-", " ") for contents in installed)
+    )
     started = 0.0
     with suppress(OSError):  # Its Python may be started directly, and then reads this file.
         started = (environment.path / "pyvenv.cfg").stat().st_atime

@@ -38,11 +38,11 @@ def prune(current: Fork | None, days: int, dry_run: bool) -> Pruning:
     result = Pruning(days, dry_run)
     if not storage.cache_root().exists():
         return result
-    found = inventory.take(current)
+    stock = inventory.take(current)
     cutoff = max(0, time.time() - days * DAY)
-    old = [entry for entry in found.entries if _idle_since(entry) <= cutoff]
-    result.kept = {entry: found.users[entry] for entry in old if entry in found.users}
-    unused = [entry for entry in old if entry not in found.users]
+    old = [entry for entry in stock.entries if _idle_since(entry) <= cutoff]
+    result.kept = {entry: stock.users[entry] for entry in old if entry in stock.users}
+    unused = [entry for entry in old if entry not in stock.users]
     if dry_run:
         for entry in unused:
             result.add(entry, entry.measure())
@@ -52,9 +52,9 @@ def prune(current: Fork | None, days: int, dry_run: bool) -> Pruning:
             if entry.kind != sources.STORE:
                 _remove(entry, result)
                 advance(1)
-        if refs := [entry for entry in found.entries if entry.kind == sources.STORE]:
+        if refs := [entry for entry in stock.entries if entry.kind == sources.STORE]:
             _remove_sources([entry for entry in refs if entry in unused], cutoff, result)
-    _tidy(set(found.entries).difference(result.removed), cutoff)
+    _tidy(set(stock.entries).difference(result.removed), cutoff)
     return result
 
 

@@ -14,16 +14,16 @@ from vllm_fork.cache.prune import DAY, Pruning
 _FORMAT = 1
 
 
-def describe_inventory(found: Inventory) -> dict[str, object]:
+def describe_inventory(contents: Inventory) -> dict[str, object]:
     """Return the JSON of `cache`."""
-    sizes = inventory.measure_all(found)
+    sizes = inventory.measure_all(contents)
     return {
         "format": _FORMAT,
         "path": str(storage.cache_root()),
         "bytes": Size.sum(sizes.folders.values()).total,
         "folders": {name: size.total for name, size in sizes.folders.items()},
         "entries": [
-            _describe(e, size) | {"used_by": found.users.get(e)}
+            _describe(e, size) | {"used_by": contents.users.get(e)}
             for e, size in sizes.entries.items()
         ],
     }
@@ -40,20 +40,23 @@ def describe_pruning(result: Pruning) -> dict[str, object]:
     }
 
 
-def render_inventory(found: Inventory) -> str:
-    sizes = inventory.measure_all(found)
+def render_inventory(contents: Inventory) -> str:
+    sizes = inventory.measure_all(contents)
     folders = sizes.folders
     if not folders:
         return f"{storage.cache_root()} is empty."
     lines = []
-    for name in sorted(folders, key=lambda each: -folders[each].total):
+    for name in sorted(folders, key=lambda item: -folders[item].total):
         kind = kinds.KINDS.get(name)
         holds = kind.holds if kind else kinds.BOOKKEEPING.get(name, "Unknown, and never pruned")
         lines.append(f"{decimal(folders[name].total):>10}  {name}: {holds}")
         if kind and kind.is_itemized:
-            own = sorted((e for e in sizes.entries if e.kind == name), key=lambda e: e.description)
+            entries = sorted(
+                (e for e in sizes.entries if e.kind == name), key=lambda e: e.description
+            )
             lines += [
-                f"  {_line(each, sizes.entries[each], found.users.get(each))}" for each in own
+                f"  {_line(item, sizes.entries[item], contents.users.get(item))}"
+                for item in entries
             ]
     whole = Size.sum(folders.values())
     summary = f"{storage.cache_root()} holds {decimal(whole.total)}"

@@ -35,9 +35,9 @@ def nightly(start: Path, step: str, branch: str) -> None:
             print(rebased.state)
             console.say(outcome.describe_attempt(folder, rebased))
     if step in ("try", "test"):
-        found = attempt.check_and_gate(fork, outcome.load_attempt(folder))
-        outcome.save(folder, found)
-        print(found.state)
+        night = attempt.check_and_gate(fork, outcome.load_attempt(folder))
+        outcome.save(folder, night)
+        print(night.state)
     if step == "publish":
         for line in publish.publish(fork, outcome.load(folder)):
             print(console.printable(line))

@@ -25,7 +25,11 @@ def find(near: Iterable[Path]) -> list[Path]:
     prefixes = {Path(sys.base_prefix), Path("/usr/local"), home / ".local"}
     prefixes.update(Path(folder).parent for folder in os.get_exec_path())
     prefixes.update(Path(os.environ.get(name, "/usr")) for name in ("VIRTUAL_ENV", "CONDA_PREFIX"))
-    holders = {home, Path("/opt"), *(each for folder in near for each in (folder, *folder.parents))}
+    holders = {
+        home,
+        Path("/opt"),
+        *(ancestor for folder in near for ancestor in (folder, *folder.parents)),
+    }
     patterns = [glob.escape(str(prefix)) for prefix in prefixes]
     patterns += [os.path.join(glob.escape(str(holder)), "*") for holder in holders]
     modules = (
@@ -58,7 +62,7 @@ def _find_launcher(installs: list[Path], scratch: Path) -> list[str] | None:
     """Anyone but root needs a user namespace as well."""
     if not installs:
         return None
-    mounts = [shlex.join(["mount", "--bind", str(scratch), str(each)]) for each in installs]
+    mounts = [shlex.join(["mount", "--bind", str(scratch), str(install)]) for install in installs]
     # The current folder may lie under one of the mounts, so it is entered again.
     shell = ["sh", "-c", " && ".join([*mounts, 'cd "$PWD"', 'exec "$@"']), "sh"]
     for unshare in (_UNSHARE, (*_UNSHARE, "--map-root-user")):

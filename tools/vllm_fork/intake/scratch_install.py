@@ -71,18 +71,18 @@ class ScratchInstall:
     def site_packages(self) -> Path:
         return Path(sysconfig.get_path("purelib", "venv", {"base": str(self.prefix)}))
 
-    def create(self, wheel: OfficialWheel, ours: Mapping[str, File | None]) -> None:
+    def create(self, wheel: OfficialWheel, patched: Mapping[str, File | None]) -> None:
         """Install the wheel without its dependencies, and put our files over it.
 
         The version stays the official one, which scripts often check.
         """
         venv.create(self.prefix, symlinks=True)
         (self.folder / "home").mkdir()
-        for name in wheel.members.keys() - ours.keys():
+        for name in wheel.members.keys() - patched.keys():
             extracted = wheel.archive.extract(name, self.site_packages)
             if wheel.is_executable(name):
                 os.chmod(extracted, 0o755)
-        for name, file in ours.items():
+        for name, file in patched.items():
             if file is not None:
                 _write(self.site_packages / name, file)
         shutil.copy(_SITECUSTOMIZE, self.site_packages)
@@ -103,7 +103,7 @@ class ScratchInstall:
 
     def redirect(self, text: str) -> str:
         """Return text in which each absolute path of a site-packages is this one's."""
-        return _SITE_PACKAGES.sub(lambda found: found["lead"] + str(self.site_packages), text)
+        return _SITE_PACKAGES.sub(lambda match: match["lead"] + str(self.site_packages), text)
 
     def variables(self) -> dict[str, str]:
         """Return this process's variables, with nothing in them that leads to another vLLM."""

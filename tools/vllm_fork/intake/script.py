@@ -109,7 +109,7 @@ class Script:
         cwd, output = self.cwd or scratch.site_packages, []
         env = scratch.variables() | {"PWD": str(cwd)}
         installs = real_installs.find([self.path.resolve().parent, self.cwd or Path.cwd()])
-        others = [each for each in installs if not each.is_relative_to(scratch.folder)]
+        others = [install for install in installs if not install.is_relative_to(scratch.folder)]
         title = f"Running {shlex.join([self.path.name, *self.args])} with your rights, unconfined"
         with real_installs.guard(others, scratch.site_packages / VLLM) as launcher:
             lines = process.run_logged(
@@ -135,7 +135,7 @@ class Script:
         return scratch.redirect(os.path.abspath(arg)) if is_path else arg
 
     def _check(self, applied: AppliedPatches, scratch: ScratchInstall) -> None:
-        if any(encode(str(scratch.folder)) in each.patch.diff for each in applied.patches):
+        if any(encode(str(scratch.folder)) in commit.patch.diff for commit in applied.patches):
             raise ForkError(
                 f"{self.path.name} wrote the path of its site-packages into vLLM, which would be "
                 "wrong wherever the wheel is installed.",
@@ -176,7 +176,9 @@ def _patched_files(repository: Repository, pin: Pin, tip: str) -> dict[str, File
         return File(repository.content(entry), entry.mode == git.EXECUTABLE) if entry else None
 
     changes = repository.changes(pin.commit, tip)
-    return {each.path: read(each.new) for each in changes if spliceability.is_shipped(each.path)}
+    return {
+        change.path: read(change.new) for change in changes if spliceability.is_shipped(change.path)
+    }
 
 
 def _read_edits(

@@ -70,30 +70,30 @@ class ScriptFile:
 
     def rewrite(self, redirect: Callable[[str], str]) -> dict[Path, bytes]:
         """Return a new content for itself and for the scripts beside it, where they need one."""
-        own = self.path.resolve()
-        beside = (path for path in own.parent.iterdir() if path.suffix in (".py", ".sh"))
-        found = {}
-        for path in {own, *beside}:
+        script = self.path.resolve()
+        beside = (path for path in script.parent.iterdir() if path.suffix in (".py", ".sh"))
+        rewritten = {}
+        for path in {script, *beside}:
             if path.is_file() and os.access(path, os.R_OK):
                 content = encode(redirect(_read(path)))
                 if content != path.read_bytes():
-                    found[path] = content
-        return found
+                    rewritten[path] = content
+        return rewritten
 
     def copy(self, rewritten: Mapping[Path, bytes], root: Path) -> Path:
         """Return its path in a mirror under `root`, where all else links to the real thing."""
-        own = self.path.resolve()
-        contents = {own: own.read_bytes(), **rewritten}
-        for folder in reversed(own.parents):
+        script = self.path.resolve()
+        contents = {script: script.read_bytes(), **rewritten}
+        for folder in reversed(script.parents):
             mirror = root / folder.relative_to(os.sep)
             mirror.mkdir()
             for path in folder.iterdir() if os.access(folder, os.R_OK) else []:
                 if path in contents:
                     (mirror / path.name).write_bytes(contents[path])
                     (mirror / path.name).chmod(path.stat().st_mode)
-                elif path not in own.parents:
+                elif path not in script.parents:
                     (mirror / path.name).symlink_to(path)
-        return root / own.relative_to(os.sep)
+        return root / script.relative_to(os.sep)
 
 
 def _read(path: Path) -> str:

@@ -30,39 +30,39 @@ def rebase_onto_newest(fork: Fork, branch: str) -> Attempt:
     preconditions.require_committed(fork, fork.load())
     pinned = fork.pin(VLLM)
     newest = resolve_pin.resolve(fork.root, pinned, None)
-    found, built = NightlyOutcome(format=1, state=QUIET, release=newest.release), None
+    night, built = NightlyOutcome(format=1, state=QUIET, release=newest.release), None
     if newest != pinned:
         carries, text = _check(fork, newest)
-        found = replace(found, state=CONFLICT, report=text)
+        night = replace(night, state=CONFLICT, report=text)
         if carries:
             rebase_and_renumber(fork, newest)
             # It counts as failed until it has passed.
-            found = replace(found, state=FAILED, report=text + _parked(fork))
+            night = replace(night, state=FAILED, report=text + _parked(fork))
             try:
                 built = _build_and_install(fork)
             except ForkError as error:
-                found = _with_failure(found, error)
-    return Attempt(1, replace(found, warning=_early_warning(fork, branch)), built)
+                night = _with_failure(night, error)
+    return Attempt(1, replace(night, warning=_early_warning(fork, branch)), built)
 
 
 def check_and_gate(fork: Fork, attempt: Attempt) -> NightlyOutcome:
     """Check types and run the gate, if there is a wheel. Return what the night has found."""
-    found, patchset = attempt.outcome, fork.load()
+    night, patchset = attempt.outcome, fork.load()
     if attempt.wheel is None:
-        return found
-    made = wheel_info.read(fork.dist / attempt.wheel)
-    made.require_from(patchset)
+        return night
+    built = wheel_info.read(fork.dist / attempt.wheel)
+    built.require_from(patchset)
     try:
         types_passed, text = type_check.run(fork)
-        found = replace(found, types_passed=types_passed, report=f"{found.report}\n{text}")
-        verdict, _ = pipeline.gate(fork, patchset, made, GateOptions())
+        night = replace(night, types_passed=types_passed, report=f"{night.report}\n{text}")
+        verdict, _ = pipeline.gate(fork, patchset, built, GateOptions())
     except ForkError as error:
-        return _with_failure(found, error)
-    text = f"{found.report}\n{reports.summary(verdict, _TESTS_LISTED)}"
-    found = replace(found, report=text, digest=version.digest(patchset))
+        return _with_failure(night, error)
+    text = f"{night.report}\n{reports.summary(verdict, _TESTS_LISTED)}"
+    night = replace(night, report=text, digest=version.digest(patchset))
     if verdict.passed and types_passed is not False:
-        return replace(found, state=READY)
-    return found
+        return replace(night, state=READY)
+    return night
 
 
 def rebase_and_renumber(fork: Fork, newest: Pin) -> None:
@@ -102,14 +102,14 @@ def _early_warning(fork: Fork, branch: str) -> str | None:
 
 def _build_and_install(fork: Fork) -> str:
     patchset = fork.load()
-    made = wheel_info.read(wheel.build(patchset, fork.dist, platform.machine()))
-    prefetch.prefetch(fork, patchset, made)
-    return made.path.name
+    built = wheel_info.read(wheel.build(patchset, fork.dist, platform.machine()))
+    prefetch.prefetch(fork, patchset, built)
+    return built.path.name
 
 
-def _with_failure(found: NightlyOutcome, error: ForkError) -> NightlyOutcome:
+def _with_failure(night: NightlyOutcome, error: ForkError) -> NightlyOutcome:
     """What a new release breaks in the build or the gate is news, and not a crash."""
     message = conceal(f"{error.cause}\n{error.remedy}", index_settings.load())
     lines = markup.block(message.splitlines())
     text = "\n".join(["## The wheel could not be built and tested", "", *lines, ""])
-    return replace(found, report=f"{text}\n{found.report}")
+    return replace(night, report=f"{text}\n{night.report}")

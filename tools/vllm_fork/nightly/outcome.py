@@ -82,8 +82,8 @@ def load_attempt(folder: Path) -> Attempt:
     return records.read(folder / _ATTEMPT, Attempt, remedy)
 
 
-def save(folder: Path, found: NightlyOutcome) -> None:
-    records.write(folder / _FILE, found, indent=2)
+def save(folder: Path, night: NightlyOutcome) -> None:
+    records.write(folder / _FILE, night, indent=2)
 
 
 def load(folder: Path) -> NightlyOutcome:

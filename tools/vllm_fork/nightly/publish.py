@@ -26,21 +26,21 @@ _REMOTE = "origin"
 _EARLY_WARNING = "Early warning: the series will not carry to upstream's next release"
 
 
-def publish(fork: Fork, found: NightlyOutcome) -> Iterator[str]:
+def publish(fork: Fork, night: NightlyOutcome) -> Iterator[str]:
     """Bring the pull request and the issue up to date, and yield a line for each thing done."""
     client = GitHub(fork.root)
-    if found.state == READY:
-        yield from _update_pull_request(fork, client, found)
-    yield from _update_issue(fork, client, found)
+    if night.state == READY:
+        yield from _update_pull_request(fork, client, night)
+    yield from _update_issue(fork, client, night)
 
 
-def _update_pull_request(fork: Fork, client: GitHub, found: NightlyOutcome) -> Iterator[str]:
-    title, branch = _title(fork, f"Rebase onto vLLM {found.release}"), fork.qualify(BRANCH)
+def _update_pull_request(fork: Fork, client: GitHub, night: NightlyOutcome) -> Iterator[str]:
+    title, branch = _title(fork, f"Rebase onto vLLM {night.release}"), fork.qualify(BRANCH)
     fields = "number,state,title,isCrossRepository"
     listed = client.list("pr", "--head", branch, "--state", "all", fields=fields)
-    ours = [each for each in listed if not each["isCrossRepository"]]
-    opened = next((each for each in ours if each["state"] == "OPEN"), None)
-    if not opened and any(each["title"] == title for each in ours):
+    requests = [request for request in listed if not request["isCrossRepository"]]
+    opened = next((request for request in requests if request["state"] == "OPEN"), None)
+    if not opened and any(request["title"] == title for request in requests):
         return  # A maintainer has closed it.
 
     repository, head = preconditions.require_committed(fork, fork.load())
@@ -48,7 +48,7 @@ def _update_pull_request(fork: Fork, client: GitHub, found: NightlyOutcome) -> I
     if opened and theirs and repository.text("log", "-1", "--format=%ce", theirs) != git.EMAIL:
         yield f"Left #{opened['number']} as it is: someone has added commits to {branch}."
         return
-    commit = _commit_rebase(fork, repository, head, found, title)
+    commit = _commit_rebase(fork, repository, head, night, title)
     is_new = not theirs or any(
         change.path.startswith(fork.in_repository("patchset/"))
         for change in repository.changes(theirs, commit)
@@ -57,7 +57,7 @@ def _update_pull_request(fork: Fork, client: GitHub, found: NightlyOutcome) -> I
         return
     lease = f"--force-with-lease=refs/heads/{branch}:{theirs or ''}"
     repository.run_remote("push", "--quiet", lease, _REMOTE, f"{commit}:refs/heads/{branch}")
-    body = github.truncate_body(found.report)
+    body = github.truncate_body(night.report)
     if opened:
         client.run("pr", "edit", str(opened["number"]), "--title", title, body=body)
         yield f"Updated #{opened['number']}: {title}"
@@ -81,13 +81,13 @@ def _fetch_branch(repository: Repository, branch: str) -> str | None:
 
 
 def _commit_rebase(
-    fork: Fork, repository: Repository, head: str, found: NightlyOutcome, title: str
+    fork: Fork, repository: Repository, head: str, night: NightlyOutcome, title: str
 ) -> str:
     """Rebase, and commit that alone: whatever else is staged stays out."""
-    attempt.rebase_and_renumber(fork, resolve_pin.resolve(fork.root, fork.pin(VLLM), found.release))
-    if version.digest(fork.load()) != found.digest:
+    attempt.rebase_and_renumber(fork, resolve_pin.resolve(fork.root, fork.pin(VLLM), night.release))
+    if version.digest(fork.load()) != night.digest:
         raise ForkError(
-            f"Rebasing onto {found.release} here gives another patchset than passed the gate.",
+            f"Rebasing onto {night.release} here gives another patchset than passed the gate.",
             "Run both steps of the nightly on the same commit.",
         )
     paths = [fork.in_repository("patchset")]
@@ -104,18 +104,18 @@ def _commit_rebase(
     return repository.text("commit-tree", "-p", head, "-m", title, tree, env=author)
 
 
-def _update_issue(fork: Fork, client: GitHub, found: NightlyOutcome) -> Iterator[str]:
-    check = "type check" if found.types_passed is False else "gate"
+def _update_issue(fork: Fork, client: GitHub, night: NightlyOutcome) -> Iterator[str]:
+    check = "type check" if night.types_passed is False else "gate"
     titles: dict[str, str] = {
-        CONFLICT: f"The series does not carry to vLLM {found.release}",
-        FAILED: f"The series fails the {check} on vLLM {found.release}",
+        CONFLICT: f"The series does not carry to vLLM {night.release}",
+        FAILED: f"The series fails the {check} on vLLM {night.release}",
     }
     label, early_warning = fork.qualify(LABEL), _title(fork, _EARLY_WARNING)
-    title = _title(fork, titles[found.state]) if found.state in titles else None
-    parts = [found.report] if title else []
-    if found.warning:
+    title = _title(fork, titles[night.state]) if night.state in titles else None
+    parts = [night.report] if title else []
+    if night.warning:
         title = title or early_warning
-        parts.append(f"# {_EARLY_WARNING}\n\n{found.warning}")
+        parts.append(f"# {_EARLY_WARNING}\n\n{night.warning}")
     body = github.truncate_body("\n".join(parts))
     listed = client.list("issue", "--label", label, "--state", "open", fields="number,title,body")
     opened = listed[0] if listed else None
@@ -128,6 +128,6 @@ def _update_issue(fork: Fork, client: GitHub, found: NightlyOutcome) -> Iterator
         if opened["title"] != title:  # An edit notifies nobody.
             client.run("issue", "comment", str(opened["number"]), body=f"{title}.")
         yield f"Updated #{opened['number']}: {title}"
-    elif opened and not title and (found.warning is not None or opened["title"] != early_warning):
+    elif opened and not title and (night.warning is not None or opened["title"] != early_warning):
         client.run("issue", "close", str(opened["number"]))
         yield f"Closed #{opened['number']}."

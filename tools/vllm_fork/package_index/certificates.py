@@ -31,16 +31,21 @@ def joined(bundles: list[Path]) -> Iterator[str]:
 def _collect(bundles: tuple[Path, ...]) -> bytes:
     system = ssl.get_default_verify_paths()
     usual = map(Path, filter(None, [certifi.where(), system.cafile, system.capath]))
-    found = {path: _read(path) for path in dict.fromkeys([*bundles, *usual])}
+    by_path = {path: _read(path) for path in dict.fromkeys([*bundles, *usual])}
     for path in dict.fromkeys(bundles):
-        if not found[path]:
+        if not by_path[path]:
             console.warn(f"{path} is set as a CA bundle, but no PEM certificate can be read there.")
-    return b"\n".join(dict.fromkeys(each for listed in found.values() for each in listed)) + b"\n"
+    return (
+        b"\n".join(
+            dict.fromkeys(certificate for listed in by_path.values() for certificate in listed)
+        )
+        + b"\n"
+    )
 
 
 def _read(path: Path) -> list[bytes]:
-    found = []
+    certificates = []
     for file in (path, *path.glob("*")):
         with suppress(OSError):
-            found += [each[0] for each in _CERTIFICATE.finditer(file.read_bytes())]
-    return found
+            certificates += [match[0] for match in _CERTIFICATE.finditer(file.read_bytes())]
+    return certificates

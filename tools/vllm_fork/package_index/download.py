@@ -54,8 +54,8 @@ def list_packages(project: str) -> list[DistributionPackage]:
                 failures.append(failure)
     if failures and not packages:
         raise failures[0]
-    for each in failures:
-        console.warn(f"{each.cause} Going on without it.")
+    for failed in failures:
+        console.warn(f"{failed.cause} Going on without it.")
     return packages
 
 
@@ -118,15 +118,15 @@ def _find(artifact: Artifact, session: Session) -> DistributionPackage:
                     return package
                 others.append(package)
     if others:
-        for each in failures:
-            console.warn(each.cause)
+        for failed in failures:
+            console.warn(failed.cause)
         raise ForkError(
             f"Wrong checksum for {others[0].filename}: fork.toml pins sha256 {artifact.sha256}, "
             f"but the package index lists {others[0].digests['sha256']}.",
             "If you trust the index, correct the checksum in patchset/fork.toml.",
         )
     if failures:
-        raise ForkError("\n".join(each.cause for each in failures), failures[0].remedy)
+        raise ForkError("\n".join(failed.cause for failed in failures), failures[0].remedy)
     if not indexes:
         raise ForkError(
             f"There is nowhere to look for {artifact}: pip or uv is set to `no-index`.",
@@ -147,15 +147,15 @@ def _download(url: str, name: str, sha256: str | None, target: Path, session: Se
             for chunk in chunks:
                 digest.update(chunk)
                 advance(file.write(chunk))
-    found = digest.hexdigest()
-    if found != sha256 and name.endswith(".gz") and _undo_second_gzip(target):
-        found = storage.sha256_of(target)
-    if sha256 not in (None, found):
+    checksum = digest.hexdigest()
+    if checksum != sha256 and name.endswith(".gz") and _undo_second_gzip(target):
+        checksum = storage.sha256_of(target)
+    if sha256 not in (None, checksum):
         raise Damaged(
             f"wrong checksum: fork.toml pins sha256 {sha256}, "
-            f"but the {target.stat().st_size} bytes that arrived have {found}"
+            f"but the {target.stat().st_size} bytes that arrived have {checksum}"
         )
-    return found
+    return checksum
 
 
 @contextmanager

@@ -80,11 +80,11 @@ class IndexSettings:
     def indexes(self) -> list[PackageIndex]:
         """Return every index to ask. uv asks its extra indexes before the main one, pip after."""
         every = [
-            *(each for each in self.extras if each.origin != Origin.PIP),
+            *(index for index in self.extras if index.origin != Origin.PIP),
             self.main_or_default(),
-            *(each for each in self.extras if each.origin == Origin.PIP),
+            *(index for index in self.extras if index.origin == Origin.PIP),
         ]
-        return [each for each in every if each.is_flat or not self.no_index]
+        return [index for index in every if index.is_flat or not self.no_index]
 
 
 def load() -> IndexSettings:
@@ -105,7 +105,7 @@ def load() -> IndexSettings:
         *_from_text(files.get("index-url"), Origin.PIP),
     ]
     extras = _extras(pip, uv)
-    uv_has_an_index = any(each.origin != Origin.PIP and not each.is_flat for each in mains + extras)
+    uv_has_an_index = any(item.origin != Origin.PIP and not item.is_flat for item in mains + extras)
     bundles = [pip.get("cert", ""), *(os.environ.get(name, "") for name in _BUNDLE_VARIABLES)]
     return IndexSettings(
         main=_labelled(mains[0], "main index") if mains else None,
@@ -117,7 +117,7 @@ def load() -> IndexSettings:
         uv_keyring=_variable("UV_KEYRING_PROVIDER")
         or _first(table.keyring_provider for table in tables)
         or "disabled",
-        bundles=[_path(each) for text in bundles for each in text.split(os.pathsep) if each],
+        bundles=[_path(item) for text in bundles for item in text.split(os.pathsep) if item],
         client_certificate=_client_certificate(
             _variable("SSL_CLIENT_CERT") or pip.get("client-cert")
         ),
@@ -148,9 +148,9 @@ def _labelled(index: PackageIndex, label: str) -> PackageIndex:
 
 def _extras(pip: dict[str, str], uv: list[Section]) -> list[PackageIndex]:
     links = [
-        _index(each, Origin.UV)
-        for each in os.environ.get("UV_FIND_LINKS", "").split(",")
-        if each.strip()
+        _index(entry, Origin.UV)
+        for entry in os.environ.get("UV_FIND_LINKS", "").split(",")
+        if entry.strip()
     ]
     for section in uv:
         links += [_index(e, _origin(section), section.folder) for e in section.table.find_links]
@@ -160,11 +160,11 @@ def _extras(pip: dict[str, str], uv: list[Section]) -> list[PackageIndex]:
         *_from_list(os.environ.get("UV_EXTRA_INDEX_URL"), Origin.UV),
         *_from_uv_files(uv, default=False),
         *_from_list(pip.get("extra-index-url"), Origin.PIP),
-        *(replace(each, is_flat=True) for each in links),
+        *(replace(entry, is_flat=True) for entry in links),
     ]
     distinct: dict[str, PackageIndex] = {}
-    for each in every:
-        distinct.setdefault(each.name or each.url, each)
+    for entry in every:
+        distinct.setdefault(entry.name or entry.url, entry)
     return list(distinct.values())
 
 
@@ -174,22 +174,22 @@ def _from_text(text: str | None, origin: Origin) -> list[PackageIndex]:
 
 def _from_list(text: str | None, origin: Origin) -> list[PackageIndex]:
     """Spaces part the addresses, but a password may hold one too."""
-    found = []
+    indexes = []
     for part in _NEXT_URL.split((text or "").strip()):
         name = _NAME.match(part)
         prefix = name[0] if name else ""
         escaped = prefix + credentials.escape(part.removeprefix(prefix))
-        found += [_index(each, origin) for each in escaped.split()]
-    return found
+        indexes += [_index(address, origin) for address in escaped.split()]
+    return indexes
 
 
 def _from_uv_files(uv: list[Section], default: bool) -> Iterator[PackageIndex]:
     for section in uv:
         table, origin = section.table, _origin(section)
-        for each in table.index:
-            is_flat = each.format == "flat"
-            if each.url and not each.explicit and default == (each.default and not is_flat):
-                text = f"{each.name}={each.url}" if each.name else each.url
+        for entry in table.index:
+            is_flat = entry.format == "flat"
+            if entry.url and not entry.explicit and default == (entry.default and not is_flat):
+                text = f"{entry.name}={entry.url}" if entry.name else entry.url
                 yield replace(_index(text, origin, section.folder), is_flat=is_flat)
         for url in filter(None, [table.index_url] if default else table.extra_index_url):
             yield _index(url, origin, section.folder)

@@ -29,7 +29,7 @@ def _fetch(
     try:
         if not (path := local_path(index.url)):
             listed = retrying(action, lambda: _fetch_page(index, project, session))
-            return [each for each in listed if each.url.startswith(("http:", "https:"))]
+            return [package for package in listed if package.url.startswith(("http:", "https:"))]
         if not path.exists():
             raise Unreachable(f"Cannot {action}: there is no such folder.", "Check that setting.")
         return _read(path if index.is_flat else path / canonicalize_name(project), project)
@@ -62,6 +62,6 @@ def _read(path: Path, project: str) -> list[DistributionPackage]:
 
 
 def _packages(links: list[Link], project: str) -> list[DistributionPackage]:
-    found = (DistributionPackage.from_link(link, project) for link in links)
+    packages = (DistributionPackage.from_link(link, project) for link in links)
     wanted = canonicalize_name(project)
-    return [each for each in found if canonicalize_name(each.project or "") == wanted]
+    return [package for package in packages if canonicalize_name(package.project or "") == wanted]

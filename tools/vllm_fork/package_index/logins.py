@@ -57,7 +57,7 @@ class Logins:
         if given and given.password is not None:
             with suppress(UnicodeEncodeError):  # uv sends UTF-8, and pip Latin-1.
                 yield Login(
-                    *(decode(each.encode("latin-1")) for each in (given.user, given.password))
+                    *(decode(part.encode("latin-1")) for part in (given.user, given.password))
                 )
             return
         yield from filter(None, [_from_netrc(url), _from_uv_store(url)])
@@ -76,7 +76,7 @@ class Logins:
         """The known address on the same server that is nearest to `url`, or else the server's."""
 
         def nearness(known: str) -> tuple[int, bool]:
-            folder, path = (PurePosixPath("/", urlsplit(each).path) for each in (known, url))
+            folder, path = (PurePosixPath("/", urlsplit(address).path) for address in (known, url))
             depth = len(folder.parts) if path.is_relative_to(folder) else 0
             return depth, credentials.login(known) is not None
 
@@ -98,8 +98,8 @@ def _is_same_server(known: str, url: str) -> bool:
     """A move from HTTP to HTTPS on the usual ports keeps the server. The way back does not."""
     try:
         old, new = (
-            (each.hostname, each.scheme, each.port or _DEFAULT_PORTS.get(each.scheme))
-            for each in map(urlsplit, (known, url))
+            (address.hostname, address.scheme, address.port or _DEFAULT_PORTS.get(address.scheme))
+            for address in map(urlsplit, (known, url))
         )
     except ValueError:
         return False
@@ -107,8 +107,8 @@ def _is_same_server(known: str, url: str) -> bool:
 
 
 def _from_netrc(url: str) -> Login | None:
-    found = get_netrc_auth(url)
-    return Login(*found) if found else None
+    entry = get_netrc_auth(url)
+    return Login(*entry) if entry else None
 
 
 def _from_uv_store(url: str) -> Login | None:

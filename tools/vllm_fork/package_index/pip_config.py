@@ -24,7 +24,7 @@ def read_variables() -> dict[str, str]:
 
 def read_files() -> dict[str, str]:
     """Return the settings that `pip install` would take from files."""
-    found: dict[str, dict[str, str]] = {"global": {}, "install": {}}
+    sections: dict[str, dict[str, str]] = {"global": {}, "install": {}}
     for file in _files():
         parser = configparser.RawConfigParser()
         try:
@@ -35,9 +35,11 @@ def read_files() -> dict[str, str]:
             line = getattr(error, "lineno", None)
             place = f"{file}, line {line}," if line else file
             raise ForkError(f"{place} is not a valid pip configuration.", _REMEDY) from None
-        for section in filter(parser.has_section, found):
-            found[section] |= {_option(name): value for name, value in parser.items(section)}
-    return {name: value for each in found.values() for name, value in each.items() if value}
+        for section in filter(parser.has_section, sections):
+            sections[section] |= {_option(name): value for name, value in parser.items(section)}
+    return {
+        name: value for options in sections.values() for name, value in options.items() if value
+    }
 
 
 def _option(name: str) -> str:
@@ -51,7 +53,7 @@ def _files() -> list[Path]:
     if chosen == os.devnull:
         return []
     system = (os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(os.pathsep)
-    folders = [*(Path(each, "pip") for each in system), Path("/etc")]
+    folders = [*(Path(directory, "pip") for directory in system), Path("/etc")]
     if not (chosen and os.path.exists(chosen)):
         folders += [Path.home() / ".pip", Path.home() / ".config" / "pip"]
         folders.append(platformdirs.user_config_path("pip"))

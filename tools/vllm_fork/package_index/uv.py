@@ -76,20 +76,20 @@ def _run(args: tuple[str, ...], settings: IndexSettings, pips_links: bool = Fals
 def _index_variables(settings: IndexSettings, pips_links: bool) -> dict[str, str | None]:
     """Variables keep passwords out of files and of the list of processes."""
     main, strategy = settings.main, settings.strategy
-    unseen = [each for each in settings.extras if each.origin == Origin.UV]
-    extras = [each for each in unseen if not each.is_flat]
-    links = [each for each in unseen if each.is_flat]
+    unseen = [index for index in settings.extras if index.origin == Origin.UV]
+    extras = [index for index in unseen if not index.is_flat]
+    links = [index for index in unseen if index.is_flat]
     if pips_links:
         links += _pip_indexes(settings, flat=True)
     if pips := _pip_indexes(settings):
         # uv asks its default index last, and pip's extra ones must come after the main one.
-        extras = [each for each in settings.indexes() if not each.is_flat]
+        extras = [index for index in settings.indexes() if not index.is_flat]
         if extras == [settings.main_or_default(), *pips]:
             strategy = strategy or "unsafe-best-match"  # pip's way, which its indexes count on.
     return {
         "UV_DEFAULT_INDEX": _named(main) if main and main.origin != Origin.UV_GLOBAL else None,
         "UV_INDEX": " ".join(map(_named, extras)),
-        "UV_FIND_LINKS": ",".join(each.url.replace(",", "%2C") for each in links),
+        "UV_FIND_LINKS": ",".join(index.url.replace(",", "%2C") for index in links),
         "UV_INDEX_STRATEGY": strategy,
     }
 
@@ -116,9 +116,9 @@ def _named(index: PackageIndex) -> str:
 def _pip_indexes(settings: IndexSettings, flat: bool = False) -> list[PackageIndex]:
     """Return pip's extra indexes, or with `flat` its `find-links`."""
     return [
-        each
-        for each in settings.indexes()
-        if each in settings.extras and (each.origin, each.is_flat) == (Origin.PIP, flat)
+        index
+        for index in settings.indexes()
+        if index in settings.extras and (index.origin, index.is_flat) == (Origin.PIP, flat)
     ]
 
 
@@ -141,14 +141,14 @@ def _as_pip_finds(settings: IndexSettings) -> IndexSettings:
     """
     main, pips = settings.main_or_default(), _pip_indexes(settings)
     is_uvs = settings.main is not None and main.origin != Origin.PIP
-    found = [main if is_uvs else _probe(main), *map(_probe, pips)]
-    reached = [each for each in found if isinstance(each, PackageIndex)]
+    probed = [main if is_uvs else _probe(main), *map(_probe, pips)]
+    reached = [index for index in probed if isinstance(index, PackageIndex)]
     if not reached or reached == [main, *pips]:
         return settings
-    for problem in found:
+    for problem in probed:
         if isinstance(problem, ForkError):
             _warn_once(f"{problem.cause} Going on without it.")
-    others = [each for each in settings.extras if each not in pips]
+    others = [index for index in settings.extras if index not in pips]
     return replace(settings, main=reached[0], extras=[*others, *reached[1:]])
 
 

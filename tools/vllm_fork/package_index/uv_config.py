@@ -61,7 +61,9 @@ def read_files() -> list[Section]:
     sections = _read_project() + _read(user / "uv" / "uv.toml")
     if not is_true(os.environ.get("UV_NO_SYSTEM_CONFIG")):
         system = [*(os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(os.pathsep), "/etc"]
-        sections += next(filter(None, (_read(Path(each, "uv", "uv.toml")) for each in system)), [])
+        sections += next(
+            filter(None, (_read(Path(directory, "uv", "uv.toml")) for directory in system)), []
+        )
     return sections
 
 

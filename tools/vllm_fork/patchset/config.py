@@ -36,7 +36,7 @@ class Vendoring:
 
     def includes(self, path: str) -> bool:
         """Return whether a file of that project's source goes into the wheel."""
-        left_out = tuple(f"{self.package}/{each}/" for each in self.exclude)
+        left_out = tuple(f"{self.package}/{folder}/" for folder in self.exclude)
         return path.startswith(f"{self.package}/") and not f"{path}/".startswith(left_out)
 
 
@@ -123,7 +123,7 @@ def parse(raw: bytes, name: str) -> Config:
             label=release.text("label", _LABEL) or "",
             number=release.number("number"),
             pins={project: _pin(project, pins) for project in dict.fromkeys([VLLM, *pins.values])},
-            features={each: _feature(each, features, pins) for each in features.values},
+            features={feature: _feature(feature, features, pins) for feature in features.values},
         )
 
 
@@ -133,7 +133,7 @@ def _feature(name: str, features: toml_schema.Table, pins: toml_schema.Table) ->
         table.problems.append(f"`features.{name}` must have {_FEATURE[1]}")
     if name == NO_FEATURE:
         table.problems.append(f"`features.{name}` is taken: `--only {name}` chooses no feature")
-    vendored = [each for each in pins.values if each != VLLM]
+    vendored = [pin for pin in pins.values if pin != VLLM]
     return Feature(
         patches=table.texts("patches", _PATCH),
         overlay=table.texts("overlay", _OVERLAY_PATH),

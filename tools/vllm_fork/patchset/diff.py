@@ -111,8 +111,8 @@ class FileDiff:
     def blobs(self) -> tuple[str, str] | None:
         """The ids of the old and the new blob, if an `index` line gives them."""
         for header in self.headers:
-            if found := re.match(rb"index (\w+)\.\.(\w+)", header):
-                return decode(found[1]), decode(found[2])
+            if match := re.match(rb"index (\w+)\.\.(\w+)", header):
+                return decode(match[1]), decode(match[2])
         return None
 
 
@@ -159,66 +159,66 @@ class _Reader:
         )
 
     def file(self) -> FileDiff:
-        found, first = FileDiff(), self.index
+        file, first = FileDiff(), self.index
         opening = self.take() if self.peek().startswith(b"diff ") else b""
-        found.is_git = opening.startswith(b"diff --git ")
+        file.is_git = opening.startswith(b"diff --git ")
         while EXTENDED_HEADER.match(self.peek()):
-            found.headers.append(self.take())
-            kind, *rest = found.headers[-1].split(b" ", 2)
+            file.headers.append(self.take())
+            kind, *rest = file.headers[-1].split(b" ", 2)
             if kind in (b"rename", b"copy"):
-                found.paths.append(_unquote(rest[1]))
+                file.paths.append(_unquote(rest[1]))
         for marker in (b"--- ", b"+++ "):
             if self.peek().startswith(marker):
                 quoted, tab, time = self.take()[4:].partition(b"\t")
-                found.names.append(_unquote(quoted) + decode(tab + time).rstrip("\t"))
-        if self.foreign and not found.is_git and (binary := _BINARY_FILES.fullmatch(self.peek())):
-            found.names = list(map(_unquote, binary.groups()))
-        if not found.is_git and len(found.names) != 2:
+                file.names.append(_unquote(quoted) + decode(tab + time).rstrip("\t"))
+        if self.foreign and not file.is_git and (binary := _BINARY_FILES.fullmatch(self.peek())):
+            file.names = list(map(_unquote, binary.groups()))
+        if not file.is_git and len(file.names) != 2:
             if self.peek().startswith(b"Binary files "):
                 raise MalformedDiff(
                     self.index, "a binary file's content is missing (it needs git diff --binary)"
                 )
             raise MalformedDiff(first, f"{decode(self.lines[first][:60])!r} belongs to no hunk")
-        if not found.names and not found.paths:  # Both halves of the opening line name one file.
+        if not file.names and not file.paths:  # Both halves of the opening line name one file.
             both = opening.removeprefix(b"diff --git ")
             middle = len(both) // 2
             if self.foreign and both.count(b" ") == 1:  # Or its copies, in folders of any name.
                 middle = both.index(b" ")
-            found.names = [_unquote(both[:middle]), _unquote(both[middle + 1 :])]
+            file.names = [_unquote(both[:middle]), _unquote(both[middle + 1 :])]
 
-        for written, prefix in zip(found.names, ("a/", "b/"), strict=False):
-            name = written.partition("\t")[0] if not found.is_git else written
+        for written, prefix in zip(file.names, ("a/", "b/"), strict=False):
+            name = written.partition("\t")[0] if not file.is_git else written
             if name != NO_FILE:
                 if not (self.foreign or name.startswith(prefix)):
                     raise MalformedDiff(first, f"the path {name} does not start with {prefix}")
-                found.paths.append(name.removeprefix(prefix))
-        found.paths = list(dict.fromkeys(found.paths))
-        for path in found.paths or [""]:
-            is_located_later = self.foreign and path and not found.is_git
+                file.paths.append(name.removeprefix(prefix))
+        file.paths = list(dict.fromkeys(file.paths))
+        for path in file.paths or [""]:
+            is_located_later = self.foreign and path and not file.is_git
             if not (is_inside_tree(path) or is_located_later or self.from_git):
                 raise MalformedDiff(first, f"the path {path} reaches outside the source tree")
         start = self.index
-        self._body(found)
-        found.body = self.lines[start : self.index]
-        return found
+        self._body(file)
+        file.body = self.lines[start : self.index]
+        return file
 
-    def _body(self, found: FileDiff) -> None:
+    def _body(self, file: FileDiff) -> None:
         if self.peek().startswith(b"Binary files "):
             if self.from_git or self.foreign:
-                found.lacks_content = True
+                file.lacks_content = True
                 self.index += 1
                 return
-            problem = f"the content of {found.paths[-1]} is missing (it needs git diff --binary)"
+            problem = f"the content of {file.paths[-1]} is missing (it needs git diff --binary)"
             raise MalformedDiff(self.index, problem)
         if self.peek() == b"GIT binary patch":
             self.index += 1
             while BINARY_LINE.fullmatch(self.peek()):
                 self.index += 1
         while header := HUNK.match(self.peek()):
-            found.hunks.append(Hunk(decode(header[0]), int(header[1]), int(header[3]), []))
-            self._hunk(found, old=int(header[2] or 1), new=int(header[4] or 1))
+            file.hunks.append(Hunk(decode(header[0]), int(header[1]), int(header[3]), []))
+            self._hunk(file, old=int(header[2] or 1), new=int(header[4] or 1))
 
-    def _hunk(self, found: FileDiff, old: int, new: int) -> None:
+    def _hunk(self, file: FileDiff, old: int, new: int) -> None:
         first = self.index
         self.index += 1
         while old > 0 or new > 0 or self.peek().startswith(b"\\"):
@@ -227,11 +227,11 @@ class _Reader:
                 break
             old -= sign in b" -"
             new -= sign in b" +"
-            found.hunks[-1].lines.append(self.take())
+            file.hunks[-1].lines.append(self.take())
         following = self.peek()
         runs_on = following.strip() and following[:1] in b" +-" and following[:4] != b"--- "
         if old or new or (runs_on and not self.at_signature()):
-            hunk = f"hunk {len(found.hunks)} of {found.paths[-1]} ({found.hunks[-1].header})"
+            hunk = f"hunk {len(file.hunks)} of {file.paths[-1]} ({file.hunks[-1].header})"
             raise MalformedDiff(first, f"{hunk} does not have the number of lines that it states")
 
 

@@ -93,7 +93,7 @@ def _check_entries(patchset: Patchset) -> None:
     patches = [
         (series.name, patch.name)
         for series in patchset.series.values()
-        for patch in (*series.patches, *(each.patch for each in series.parked))
+        for patch in (*series.patches, *(record.patch for record in series.parked))
     ]
     idle: list[str] = []
     for name, feature in patchset.config.features.items():

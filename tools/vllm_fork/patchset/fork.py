@@ -41,8 +41,8 @@ class Fork:
     @classmethod
     def find(cls, start: Path) -> "Fork":
         """Return the fork at or above `start`, or raise."""
-        if found := cls._at_or_above(start):
-            return found
+        if fork := cls._at_or_above(start):
+            return fork
         raise ForkError(
             f"There is no fork at or above {start}: no folder has patchset/{CONFIG}.",
             "Run this in a clone of the fork, or name one with `vllm-fork -C DIR`.",
@@ -51,8 +51,8 @@ class Fork:
     @classmethod
     def find_or_bundled(cls, start: Path, quiet: bool = False) -> "Fork":
         """Return the fork at or above `start`, or else the toolkit's own patchset."""
-        if found := cls._at_or_above(start):
-            return found
+        if fork := cls._at_or_above(start):
+            return fork
         if (start / "patchset").is_dir():
             raise ForkError(f"{start / 'patchset' / CONFIG} is missing.", "Restore it.")
         if not quiet:
@@ -79,8 +79,8 @@ class Fork:
     @cached_property
     def repository(self) -> Repository | None:
         """The fork's own repository, or else a larger one that has it and does not ignore it."""
-        if own := Repository.of(self.root):
-            return own
+        if repository := Repository.of(self.root):
+            return repository
         larger = Repository.enclosing(self.root)
         if larger is None or larger.ignores(f"{self._path_in(larger)}/patchset/{CONFIG}"):
             return None
@@ -165,8 +165,8 @@ class Fork:
                         "Add the pin, or remove the folder.",
                     )
             every = {name: self.series(name) for name in settings.pins}
-            own = read_folder(self.patchset / config.OVERLAY)
-        files = {CONFIG: File(raw)} | {f"{config.OVERLAY}/{p}": file for p, file in own.items()}
+            overlay = read_folder(self.patchset / config.OVERLAY)
+        files = {CONFIG: File(raw)} | {f"{config.OVERLAY}/{p}": file for p, file in overlay.items()}
         for name, one in every.items():
             files |= {f"{name}/{path}": File(raw) for path, raw in one.files.items()}
-        return Patchset(settings, every, own, files)
+        return Patchset(settings, every, overlay, files)

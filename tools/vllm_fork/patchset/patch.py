@@ -59,8 +59,8 @@ class Description:
 
     @property
     def upstream_status(self) -> str | None:
-        found = re.search(r"(?mi)^Upstream-Status:[ \t]*(.+)$", self.body)
-        return found[1] if found else None
+        match = re.search(r"(?mi)^Upstream-Status:[ \t]*(.+)$", self.body)
+        return match[1] if match else None
 
 
 @dataclass(frozen=True)
@@ -105,8 +105,8 @@ def parse(name: str, raw: bytes, foreign: bool = False) -> Patch:
     separators = list(_SEPARATOR.finditer(text))
     if separators and not _MAIL_INSIDE.search(text, 0, separators[-1].start()):
         message, start = text[: separators[-1].start()], separators[-1].end()
-    elif found := _DIFF_START.search(text):
-        message, start = re.split(rb"(?m)^---$", text[: found.start()])[0], found.start()
+    elif diff_start := _DIFF_START.search(text):
+        message, start = re.split(rb"(?m)^---$", text[: diff_start.start()])[0], diff_start.start()
     else:
         raise ForkError(f"{name} holds no diff.", "A patch is the output of `git format-patch`.")
     try:

@@ -31,15 +31,15 @@ class Series:
     @property
     def files(self) -> dict[str, bytes]:
         """Every file of the series as it is stored, by name."""
-        files = {LISTING: self.listing} | {each.name: each.raw for each in self.patches}
-        for each in self.parked:
-            files |= each.files
+        files = {LISTING: self.listing} | {member.name: member.raw for member in self.patches}
+        for member in self.parked:
+            files |= member.files
         return files
 
     @property
     def fingerprint(self) -> str:
         """A checksum of the patches and their order, but not of the listing's comments."""
-        return storage.key([(each.name, each.sha256) for each in self.patches])
+        return storage.key([(member.name, member.sha256) for member in self.patches])
 
     def relisted(self, names: list[str]) -> bytes:
         """Return the listing for `names`. A comment stays above the entry that it was above."""
@@ -61,25 +61,25 @@ class Series:
         return self._listing_of(lines)
 
     def find_parked(self, name: str) -> ParkedPatch | None:
-        return next((each for each in self.parked if each.name == name), None)
+        return next((parked for parked in self.parked if parked.name == name), None)
 
     def park(self, parked: ParkedPatch) -> "Series":
         """Return the series with a patch parked, whether it was one of its own or is new."""
         lines = self._lines_with(parked.name)
         lines = [_PARKED + line if _entry(line) == parked.name else line for line in lines]
-        patches = [each for each in self.patches if each.name != parked.name]
+        patches = [member for member in self.patches if member.name != parked.name]
         return Series(self.name, self._listing_of(lines), patches, (*self.parked, parked))
 
     def unpark(self, name: str) -> "Series":
         """Return the series with a parked patch listed again, where its line was."""
         listing = self._listing_of(self._lines_with(name))
-        patches = {each.name: each for each in self.patches}
-        patches |= {each.name: each.patch for each in self.parked}
+        patches = {member.name: member for member in self.patches}
+        patches |= {member.name: member.patch for member in self.parked}
         return replace(
             self,
             listing=listing,
-            patches=[patches[each] for each in listed(listing)],
-            parked=tuple(each for each in self.parked if each.name != name),
+            patches=[patches[member] for member in listed(listing)],
+            parked=tuple(member for member in self.parked if member.name != name),
         )
 
     def _lines_with(self, name: str) -> list[str]:

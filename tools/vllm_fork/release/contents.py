@@ -73,8 +73,8 @@ class Contents:
             constraints=self.constraints_file(member),
             gated=bool(member.verdicts),
             gates=[
-                _Gate(each.hardware, each.date, f"{self.verdict_stem(member, each)}.json")
-                for each in member.verdicts
+                _Gate(result.hardware, result.date, f"{self.verdict_stem(member, result)}.json")
+                for result in member.verdicts
             ],
         )
 

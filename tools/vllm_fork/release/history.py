@@ -44,7 +44,7 @@ def from_tags(fork: Fork, but_at: str | None = None) -> list[Release]:
 
 def from_folder(fork: Fork, folder: Path, base_url: str | None) -> list[Release]:
     """Return the releases that have been assembled in `folder`."""
-    found = []
+    releases = []
     for listing in sorted(folder.glob(fork.qualify(f"release-*/{CHECKSUMS}"))):
         if number := _number(fork, listing.parent.name):
             rows = re.findall(r"(?m)^(\w+)  (.*\.whl)$", listing.read_text())
@@ -52,15 +52,15 @@ def from_folder(fork: Fork, folder: Path, base_url: str | None) -> list[Release]
                 ReleasedWheel(name, address(base_url, listing.parent.name, name), sha)
                 for sha, name in rows
             )
-            found.append(Release(number, str(listing.parent), tuple(wheels)))
-    return found
+            releases.append(Release(number, str(listing.parent), tuple(wheels)))
+    return releases
 
 
 def from_github(
     fork: Fork, github: GitHub, is_private: bool, base_url: str | None
 ) -> list[Release]:
     """Ask GitHub for its releases. pip cannot follow a private one's links, so it gets ours."""
-    found = []
+    releases = []
     for release in github.releases():
         name = release["tag_name"]
         if number := _number(fork, name):
@@ -73,8 +73,8 @@ def from_github(
                 for a in release["assets"]
                 if a["name"].endswith(".whl") and not release["draft"]
             )
-            found.append(Release(number, f"GitHub's {name}", tuple(wheels)))
-    return found
+            releases.append(Release(number, f"GitHub's {name}", tuple(wheels)))
+    return releases
 
 
 def address(base_url: str | None, release: str, name: str) -> str:
@@ -83,5 +83,5 @@ def address(base_url: str | None, release: str, name: str) -> str:
 
 
 def _number(fork: Fork, name: str) -> int | None:
-    found = re.fullmatch(fork.qualify(r"release-(\d+)"), name)
-    return int(found[1]) if found else None
+    match = re.fullmatch(fork.qualify(r"release-(\d+)"), name)
+    return int(match[1]) if match else None

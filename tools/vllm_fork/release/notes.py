@@ -79,9 +79,9 @@ def _absent_patches(patchset: Patchset, member: Member) -> list[str]:
 
 def _parked(patchset: Patchset) -> list[str]:
     rows = [
-        (f"{name}/{each.name}", each.patch.description.subject, each.reason, each.pin)
+        (f"{name}/{patch.name}", patch.patch.description.subject, patch.reason, patch.pin)
         for name, series in patchset.series.items()
-        for each in series.parked
+        for patch in series.parked
     ]
     if not rows:
         return []
@@ -93,8 +93,8 @@ def _changes(patchset: Patchset) -> list[str]:
     lines = []
     for name, series in patchset.series.items():
         rows = [
-            (each.subject, _reason(each.body), each.upstream_status or "")
-            for each in (patch.description for patch in series.patches)
+            (description.subject, _reason(description.body), description.upstream_status or "")
+            for description in (patch.description for patch in series.patches)
         ]
         lines += ["", f"## Changes to {markup.text(str(patchset.config.pins[name]))}", ""]
         lines += markup.table(["Patch", "Why", "Upstream status"], rows) if rows else ["None."]

@@ -50,25 +50,25 @@ def require_committed(fork: Fork, patchset: Patchset) -> tuple[Repository, str]:
 
 def passing_verdicts(fork: Fork, wheel: BuiltWheel, sha256: str) -> list[Verdict]:
     """Return a wheel's verdicts from the whole gate. Raise if any has failed or is outdated."""
-    found = verdict.read_all(wheel.path.parent, sha256)
-    for each in found:
-        where = "with a GPU" if each.hardware.gpus else "on the CPU testbed"
-        if not each.passed:
+    verdicts = verdict.read_all(wheel.path.parent, sha256)
+    for run in verdicts:
+        where = "with a GPU" if run.hardware.gpus else "on the CPU testbed"
+        if not run.passed:
             raise CheckFailed(f"{wheel.path.name} failed the gate {where}.", "Fix that first.")
-        if not each.partial and each.settings != settings.load(fork.patchset).digest:
+        if not run.partial and run.settings != settings.load(fork.patchset).digest:
             raise CheckFailed(
                 f"patchset/{GATE} has changed since the gate ran {where}.",
                 f"Run `vllm-fork gate {wheel.path}`.",
             )
-    return [each for each in found if not each.partial]
+    return [run for run in verdicts if not run.partial]
 
 
 def not_gated(wheel: BuiltWheel, sha256: str) -> CheckFailed:
     """Return the refusal of a wheel that needs a verdict from the whole gate, and has none."""
     cause = f"{wheel.path.name} has no verdict from the gate."
-    if found := verdict.read_all(wheel.path.parent, sha256):
+    if verdicts := verdict.read_all(wheel.path.parent, sha256):
         cause = (
-            f"{wheel.path.name} has only a verdict from `gate {' '.join(found[0].partial)}`, "
+            f"{wheel.path.name} has only a verdict from `gate {' '.join(verdicts[0].partial)}`, "
             "and a release needs the whole gate."
         )
     return CheckFailed(cause, f"Run `vllm-fork gate {wheel.path}`.")

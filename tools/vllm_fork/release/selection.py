@@ -23,8 +23,8 @@ def choose(fork: Fork, patchset: Patchset, paths: Sequence[Path], build: bool) -
         members = [_member(fork, _given(fork, path), needs_gate=False) for path in paths]
     elif listed := wheel_list.load(fork):
         members = [
-            _member(fork, _listed(fork, name, each, build), needs_gate=each.gate)
-            for name, each in listed.items()
+            _member(fork, _listed(fork, name, entry, build), needs_gate=entry.gate)
+            for name, entry in listed.items()
         ]
     else:
         members = [_member(fork, _default(fork, patchset, build), needs_gate=True)]
@@ -54,8 +54,8 @@ def _given(fork: Fork, path: Path) -> BuiltWheel:
 
 
 def _default(fork: Fork, patchset: Patchset, build: bool) -> BuiltWheel:
-    if found := _find_or_build(fork, patchset, platform.machine(), build):
-        return found
+    if built := _find_or_build(fork, patchset, platform.machine(), build):
+        return built
     raise CheckFailed(
         "dist/ has no wheel of this patchset, and so none with a verdict.", "Run `vllm-fork gate`."
     )
@@ -63,8 +63,8 @@ def _default(fork: Fork, patchset: Patchset, build: bool) -> BuiltWheel:
 
 def _listed(fork: Fork, name: str, listed: wheel_list.ListedWheel, build: bool) -> BuiltWheel:
     patchset = derive.load(fork, listed.request(fork))
-    if found := _find_or_build(fork, patchset, listed.architecture, build):
-        return found
+    if built := _find_or_build(fork, patchset, listed.architecture, build):
+        return built
     remedy = "Pass --build."
     if listed.gate:
         command = f"vllm-fork gate {listed.options}".strip()
@@ -75,10 +75,10 @@ def _listed(fork: Fork, name: str, listed: wheel_list.ListedWheel, build: bool) 
 def _find_or_build(
     fork: Fork, patchset: Patchset, architecture: str, build: bool
 ) -> BuiltWheel | None:
-    found = wheel_info.current(patchset, fork.dist, architecture)
-    if build and not found:
+    built = wheel_info.current(patchset, fork.dist, architecture)
+    if build and not built:
         return wheel_info.read(wheel.build(patchset, fork.dist, architecture))
-    return found
+    return built
 
 
 def _without_repeats(members: list[Member]) -> list[Member]:

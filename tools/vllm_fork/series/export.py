@@ -23,7 +23,9 @@ def export(fork: Fork, name: str | None, *, check: bool = False, force: bool = F
     with fork.locked():
         fork.require_no_rebase()
         names = [fork.pin(name).name] if name else list(fork.config().pins)
-        workspaces = [found for each in names if (found := Workspace.find(fork, each))]
+        workspaces = [
+            opened for series_name in names if (opened := Workspace.find(fork, series_name))
+        ]
         if not workspaces and not check:
             raise ForkError(
                 f"{f'The series {name} is not' if name else 'No series is'} open for editing.",
@@ -197,11 +199,11 @@ def _match(fresh: list[Patch], existing: list[Patch]) -> dict[int, Patch]:
     ]
     matches: dict[int, Patch] = {}
     for key in keys:
-        used = {each.name for each in matches.values()}
+        used = {candidate.name for candidate in matches.values()}
         free: dict[Hashable, list[Patch]] = {}
-        for each in existing:
-            if each.name not in used:
-                free.setdefault(key(each), []).append(each)
+        for candidate in existing:
+            if candidate.name not in used:
+                free.setdefault(key(candidate), []).append(candidate)
         for position, new in enumerate(fresh):
             if position not in matches and (alike := free.get(key(new))):
                 matches[position] = alike.pop(0)

@@ -41,7 +41,11 @@ def with_features(
 def features_of(fork: Fork, name: str, patch: str) -> list[str]:
     """Return the features that name a patch of a series."""
     features = fork.config().features.items()
-    return [each for each, feature in features if _names_any(feature.patches, name, [patch])]
+    return [
+        feature_name
+        for feature_name, feature in features
+        if _names_any(feature.patches, name, [patch])
+    ]
 
 
 def _patches(fork: Fork, name: str, changes: FileUpdates) -> set[str]:
@@ -50,7 +54,9 @@ def _patches(fork: Fork, name: str, changes: FileUpdates) -> set[str]:
     listing = changes.get(f"{name}/{series.LISTING}")
     if listing is None:
         listing = (folder / series.LISTING).read_bytes()
-    records = {f"{name}/{each}{SUFFIX}": b"" for each in series.parked_in(folder)} | changes
+    records = {
+        f"{name}/{patch_name}{SUFFIX}": b"" for patch_name in series.parked_in(folder)
+    } | changes
     parked = (
         path.removeprefix(f"{name}/").removesuffix(SUFFIX)
         for path, content in records.items()

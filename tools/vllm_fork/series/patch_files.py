@@ -27,7 +27,7 @@ class Commit:
 def changes(repository: Repository, current: Series, commits: dict[str, Commit]) -> FileUpdates:
     """Return the file updates that make `current` the series of these commits, by file name."""
     series.check_length(f"patchset/{current.name}", len(commits))
-    existing = {each.name: each for each in current.patches}
+    existing = {stored.name: stored for stored in current.patches}
     files: FileUpdates = {}
     with stack.scratch_index(repository) as index:
         for name, commit in commits.items():

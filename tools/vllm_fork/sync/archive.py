@@ -43,8 +43,8 @@ def import_archive(repository: Repository, pin: Pin, archive: Path, ref: str) ->
 
 def stamped_commit(version_module: bytes) -> str | None:
     """Return the abbreviated commit id that setuptools-scm recorded in a `_version.py`."""
-    found = re.search(rb"""commit_id = ['"]g?([0-9a-f]{7,40})['"]""", version_module)
-    return found[1].decode() if found else None
+    match = re.search(rb"""commit_id = ['"]g?([0-9a-f]{7,40})['"]""", version_module)
+    return match[1].decode() if match else None
 
 
 def upstream_commit(repository: Repository, commit: str) -> str | None:
@@ -52,8 +52,8 @@ def upstream_commit(repository: Repository, commit: str) -> str | None:
     content = decode(repository.run("cat-file", "commit", commit))
     if f"\ncommitter {git.NAME} <{git.EMAIL}> " not in content:
         return commit
-    found = re.search(rf"(?m)^{_BUILT_FROM}: (\w+)$", content)
-    return found[1] if found else None
+    match = re.search(rf"(?m)^{_BUILT_FROM}: (\w+)$", content)
+    return match[1] if match else None
 
 
 class _Unsafe(Exception):

@@ -45,14 +45,20 @@ def fetch_pin(current: Pin, version: Version | None) -> Pin:
             return current
     if not current.git and as_version(current.version) == version:
         return current
-    found = fetch_checksums(current.name, version, wanted, needed={_SOURCE, *current.wheels})
-    if _SOURCE not in found:
+    checksums = fetch_checksums(current.name, version, wanted, needed={_SOURCE, *current.wheels})
+    if _SOURCE not in checksums:
         raise ForkError(
             f"The package index has no source archive of {current.name} {version}.",
             "Name another release.",
         )
-    wheels = {each: found.get(_FIRST[each], found[each]) for each in ARCHITECTURES if each in found}
-    new = Pin(current.name, "", str(version), found[_SOURCE], wheels=wheels, vendor=current.vendor)
+    wheels = {
+        kind: checksums.get(_FIRST[kind], checksums[kind])
+        for kind in ARCHITECTURES
+        if kind in checksums
+    }
+    new = Pin(
+        current.name, "", str(version), checksums[_SOURCE], wheels=wheels, vendor=current.vendor
+    )
     return replace(new, commit=store.import_source(new) or "")
 
 
@@ -91,8 +97,8 @@ def fetch_versions(project: str) -> list[Version]:
         if not listed:
             raise
         console.warn(f"{error.cause} Going on with what the cache knows.")
-    found = (Version(name) for name, kinds in listed.items() if _SOURCE in kinds)
-    return sorted(version for version in found if not version.is_prerelease)
+    versions = (Version(name) for name, kinds in listed.items() if _SOURCE in kinds)
+    return sorted(version for version in versions if not version.is_prerelease)
 
 
 def _fetch_newest(project: str) -> Version:

@@ -81,16 +81,16 @@ def fetch_history(old: Pin, new: Pin) -> Repository:
         return repository
     dates = store.open_repository().text("log", "--no-walk", "--format=%ct", old.commit, new.commit)
     since = f"--shallow-since=@{max(0, min(map(int, dates.split())) - _DAY)} +0000"
-    refs = [f"refs/commits/{each.commit}" for each in (old, new)]
+    refs = [f"refs/commits/{pin.commit}" for pin in (old, new)]
     with (
         store.lock_for_writing(repository, done, *refs),
         console.progress("Fetching upstream's history"),
     ):
-        for each, ref in zip((old, new), refs, strict=True):
+        for pin, ref in zip((old, new), refs, strict=True):
             try:
-                repository.fetch(each.git or new.git, f"+{each.commit}:{ref}", depth=[since])
+                repository.fetch(pin.git or new.git, f"+{pin.commit}:{ref}", depth=[since])
             except CommandFailed:
-                _fetch_everything(repository, each.git or new.git)
+                _fetch_everything(repository, pin.git or new.git)
         repository.run("update-ref", done, new.commit)
     return repository
 

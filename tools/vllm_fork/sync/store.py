@@ -25,9 +25,9 @@ def open_repository(name: str = "store.git") -> Repository:
 def ensure(pin: Pin) -> Repository:
     """Fetch the pin's source if need be, check its commit, and return the store."""
     store = open_repository()
-    if (found := import_source(pin)) != pin.commit:
+    if (commit := import_source(pin)) != pin.commit:
         raise ForkError(
-            f"The source of {pin} yields commit {found}, but fork.toml pins {pin.commit}.",
+            f"The source of {pin} yields commit {commit}, but fork.toml pins {pin.commit}.",
             f"If that source is the one you mean, set `commit` under [pins.{pin.name}] to it.",
         )
     return store
@@ -42,11 +42,11 @@ def import_source(pin: Pin) -> str | None:
     storage.hold(store.git_dir / ref)
 
     def known() -> str | None:
-        found = store.resolve(ref)
-        return found if found == pin.commit or not pin.commit else None
+        commit = store.resolve(ref)
+        return commit if commit == pin.commit or not pin.commit else None
 
-    if found := known():
-        return found
+    if commit := known():
+        return commit
     with lock_for_writing(store, ref):
         if not known():
             (_fetch if pin.git else _import)(store, pin, ref)

@@ -22,10 +22,10 @@ def is_submodule(fork: Fork, repository: Repository, name: str) -> bool:
 
 def problems(fork: Fork, repository: Repository) -> list[str]:
     """Return what would put the fork's checkouts or state into the repository's next commit."""
-    found = [f"git tracks {path} by mistake" for path in _tracked_by_mistake(fork, repository)]
+    messages = [f"git tracks {path} by mistake" for path in _tracked_by_mistake(fork, repository)]
     if "upstream" in _not_ignored(fork, repository) and (fork.root / "upstream/.git").exists():
-        found.append(f"{_GITIGNORE} lacks /upstream/")
-    return found
+        messages.append(f"{_GITIGNORE} lacks /upstream/")
+    return messages
 
 
 def keep_out(fork: Fork, repository: Repository) -> None:
@@ -56,10 +56,10 @@ def _not_ignored(fork: Fork, repository: Repository) -> list[str]:
 
 def _tracked_by_mistake(fork: Fork, repository: Repository) -> list[str]:
     """Return the clone's own state, and the gitlinks that `git submodule` would stop at."""
-    found = list(repository.staged(fork.in_repository(LOCAL_STATE)))
+    paths = list(repository.staged(fork.in_repository(LOCAL_STATE)))
     for name in _CHECKOUTS:
         entries = repository.staged(fork.in_repository(name))
         gitlinks = [path for path, entry in entries.items() if entry.mode == git.GITLINK]
         if gitlinks and not is_submodule(fork, repository, name):
-            found += gitlinks
-    return found
+            paths += gitlinks
+    return paths

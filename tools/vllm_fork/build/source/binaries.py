@@ -31,10 +31,10 @@ class CudaBuild:
 
 def cuda_build(wheel: OfficialWheel) -> CudaBuild | None:
     """Return what the wheel's largest extension of its own was built for; None if not for CUDA."""
-    own = [name for name in wheel.members if re.fullmatch(r"vllm/_\w*C\w*\.[^/]*so", name)]
-    if not own:
+    extensions = [name for name in wheel.members if re.fullmatch(r"vllm/_\w*C\w*\.[^/]*so", name)]
+    if not extensions:
         return None
-    binary = wheel.read(max(own, key=lambda name: wheel.members[name].file_size))
+    binary = wheel.read(max(extensions, key=lambda name: wheel.members[name].file_size))
     runtime = re.search(rb"\0libcudart\.so\.(\d+)\0", binary)
     return CudaBuild(runtime[1].decode(), set(architectures(binary))) if runtime else None
 

@@ -127,5 +127,5 @@ def open_build_dir(applied: Stack, mode: str, variables: Mapping[str, str]) -> I
 def _errors(log: Path) -> str:
     """With many jobs, the compiler's complaint is far from the end."""
     pattern = r"(?m)^.*(?:\berror:|\berror \w+:|CMake Error.*\n.*\n?|No space left).*"
-    found = re.findall(pattern, log.read_text(errors="replace"))
-    return "".join(f"\n  {line}" for line in "\n".join(found[:8]).splitlines())
+    errors = re.findall(pattern, log.read_text(errors="replace"))
+    return "".join(f"\n  {line}" for line in "\n".join(errors[:8]).splitlines())

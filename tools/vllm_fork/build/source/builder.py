@@ -89,15 +89,21 @@ def _build_extensions(
         provenance.verify(base, vllm.repository, vllm.pin)
         assembly = Assembly(patchset, stacks, base, options.keep_others)
         if members.keys() <= reach.plain:
-            mode, made = _compile_plain(assembly, members, options)
+            mode, compiled_files = _compile_plain(assembly, members, options)
         else:
-            mode, made = _compile_for_cuda(assembly, members, options)
+            mode, compiled_files = _compile_for_cuda(assembly, members, options)
         files: dict[str, File | None] = {}
         for name in members.values():
-            files[name] = File(made[name], base.is_executable(name)) if name in made else None
-            if name not in made:
+            files[name] = (
+                File(compiled_files[name], base.is_executable(name))
+                if name in compiled_files
+                else None
+            )
+            if name not in compiled_files:
                 console.warn(f"{name} is left out: it is stale, and is not built for these GPUs.")
-        return assembly.write(folder, mode, files, binaries.tags(base.tags, made.values()))
+        return assembly.write(
+            folder, mode, files, binaries.tags(base.tags, compiled_files.values())
+        )
 
 
 def _has_a_base_wheel(patchset: Patchset) -> bool:
@@ -128,8 +134,8 @@ def _compile_plain(
     mode = f"extensions: {'; '.join(toolchain.versions)}"
     with build_dir.open_build_dir(vllm, mode, toolchain.variables) as directory:
         directory.install(only=("cmake", "ninja"))
-        made = extensions.build_plain(directory, members, options.jobs or machine.jobs(1))
-    return _mode_with_digest(mode, toolchain, made), made
+        built = extensions.build_plain(directory, members, options.jobs or machine.jobs(1))
+    return _mode_with_digest(mode, toolchain, built), built
 
 
 def _compile_for_cuda(
@@ -143,7 +149,9 @@ def _compile_for_cuda(
             "Only plain C++ extensions can be spliced into such a wheel.",
         )
     toolchain.check_cuda(options.cuda_architectures)
-    if lacking := [each for each in toolchain.architectures if not theirs.runs_on(each)]:
+    if lacking := [
+        architecture for architecture in toolchain.architectures if not theirs.runs_on(architecture)
+    ]:
         raise _NeedsWhole(f"the official one has no kernels for {', '.join(lacking)}")
     console.say(f"The series reaches no compiled code but {', '.join(members)}.")
     if toolchain.cuda_major not in (None, theirs.major):
@@ -165,8 +173,8 @@ def _compile_for_cuda(
     with build_dir.open_build_dir(vllm, mode, toolchain.variables) as directory:
         directory.install(("cmake", "ninja", "jinja2", "torch"), toolchain.torch)
         _require_a_fitting_torch(directory, toolchain, requirements)
-        made = extensions.build_for_cuda(directory, members, jobs, scripts[cmake.TOP])
-    return _mode_with_digest(mode, toolchain, made), made
+        built = extensions.build_for_cuda(directory, members, jobs, scripts[cmake.TOP])
+    return _mode_with_digest(mode, toolchain, built), built
 
 
 def _build_whole(
@@ -218,9 +226,9 @@ def _build_whole(
                 "VLLM_VERSION_OVERRIDE": str(vllm.pin.version),
             },
         )
-        (made,) = output.glob("*.whl")
-        with official.open_file(made, None) as base:
-            listing = {made.name: base.read(f"{base.dist_info}/RECORD")}
+        (wheel_path,) = output.glob("*.whl")
+        with official.open_file(wheel_path, None) as base:
+            listing = {wheel_path.name: base.read(f"{base.dist_info}/RECORD")}
             mode = _mode_with_digest(mode, toolchain, listing)
             return Assembly(patchset, stacks, base, options.keep_others).write(folder, mode)
 

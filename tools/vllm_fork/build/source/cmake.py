@@ -55,10 +55,10 @@ def trim(scripts: Mapping[str, str], extensions: list[str]) -> dict[str, str]:
     Those are the external projects that they do not use, each of which CMake would fetch,
     and demands for a newer compiler that come after the last of them.
     """
-    found = list(commands(scripts))
-    users = {c.script for c in found if not set(extensions).isdisjoint(c.arguments)}
+    parsed = list(commands(scripts))
+    users = {c.script for c in parsed if not set(extensions).isdisjoint(c.arguments)}
     text, upcoming, is_past_all = scripts[TOP], None, True
-    for command in reversed(found):
+    for command in reversed(parsed):
         if command.name == DEFINITION and command.subject in extensions:
             is_past_all = False
         if command.script != TOP:

@@ -101,9 +101,9 @@ def _compile(
     return {p.relative_to(installed).as_posix(): p.read_bytes() for p in installed.rglob("*.so")}
 
 
-def _unexpected(made: Mapping[str, bytes], members: Mapping[str, str], remedy: str) -> ForkError:
+def _unexpected(built: Mapping[str, bytes], members: Mapping[str, str], remedy: str) -> ForkError:
     return ForkError(
-        f"CMake made {', '.join(made) or 'nothing'}, not {', '.join(members.values())}.", remedy
+        f"CMake made {', '.join(built) or 'nothing'}, not {', '.join(members.values())}.", remedy
     )
 
 

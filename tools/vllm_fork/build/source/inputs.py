@@ -99,15 +99,15 @@ class _Tree:
 
     @cached_property
     def plain(self) -> set[str]:
-        found = set[str]()
+        names = set[str]()
         for command in (c for c in self.commands if c.script == cmake.TOP):
             if command.name == "return":  # What follows is for GPUs.
                 break
             if command.name == cmake.DEFINITION and "CXX" in command.arguments:
                 headers = (h for f in self._inputs[command.subject] for h in self._includes[f])
                 if not any(map(_NOT_PLAIN.match, headers)):
-                    found.add(command.subject)
-        return found
+                    names.add(command.subject)
+        return names
 
     def _find_inputs(self) -> None:
         """A file belongs to the target that a command names, or else to the next to be defined."""
@@ -155,19 +155,19 @@ class _Tree:
         return files
 
     def _with_headers(self, files: set[str]) -> set[str]:
-        found, pending = set[str](), list(files)
+        reached, pending = set[str](), list(files)
         while pending:
-            if (path := pending.pop()) not in found:
-                found.add(path)
+            if (path := pending.pop()) not in reached:
+                reached.add(path)
                 for header in self._includes[path]:
                     pending += self._candidates(header, posixpath.dirname(path))
-        return found
+        return reached
 
     def _candidates(self, header: str, folder: str) -> Iterator[str]:
         """Beside the file, in `csrc`, or failing those in any folder that CMake may have added."""
         near = {posixpath.normpath(f"{place}/{header}") for place in (folder, "csrc")}
-        if found := near & self._includes.keys():
-            yield from found
+        if nearby := near & self._includes.keys():
+            yield from nearby
         else:
             ending = "/" + re.sub(r"^(\.\.?/)+", "", header)
             yield from (path for path in self._includes if f"/{path}".endswith(ending))

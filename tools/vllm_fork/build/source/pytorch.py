@@ -44,15 +44,15 @@ class Torch:
 
     def mismatches(self, requirements: Iterable[str], cuda_major: str | None) -> list[str]:
         """Return the ways in which it is not the torch of a wheel with these requirements."""
-        found = []
+        problems = []
         for wanted in map(Requirement, requirements):
             applies = wanted.name == "torch" and (not wanted.marker or wanted.marker.evaluate())
             if applies and not wanted.specifier.contains(self.version, prereleases=True):
-                found.append(f"the wheel is for torch{wanted.specifier}, not {self.version}")
+                problems.append(f"the wheel is for torch{wanted.specifier}, not {self.version}")
         if cuda_major and str(self.cuda).partition(".")[0] != cuda_major:
             its = f"for CUDA {self.cuda}" if self.cuda else "not for CUDA"
-            found.append(f"nvcc is of CUDA {cuda_major}, but torch {self.version} is {its}")
-        return found
+            problems.append(f"nvcc is of CUDA {cuda_major}, but torch {self.version} is {its}")
+        return problems
 
 
 def find(environment: Path) -> Torch:

@@ -41,12 +41,12 @@ def check(
 
 
 def _fetched(scripts: Mapping[str, str]) -> dict[str, str | None]:
-    found = dict[str, str | None]()
+    revisions = dict[str, str | None]()
     for text in scripts.values():
         for variable in _VARIABLE.finditer(text):
             remote = _REMOTE.search(text, variable.end())
-            found.setdefault(variable[1], remote[1] if remote else None)
-    return found
+            revisions.setdefault(variable[1], remote[1] if remote else None)
+    return revisions
 
 
 def _answers(applied: Stack, remote: str) -> bool:

@@ -67,10 +67,10 @@ class Toolchain:
         if banner := self._version(compiler, "install it, or name a compiler in CXX"):
             script = cmake if for_cuda else cmake.partition("return()")[0]
             bounds = re.findall(r'CXX_COMPILER_VERSION\s+VERSION_LESS\s+"?([\d.]+)', script)
-            found = re.search(r"\) (\d+(?:\.\d+)+)", banner)
+            match = re.search(r"\) (\d+(?:\.\d+)+)", banner)
             least = max(map(Version, ["0", *bounds]))
-            if found and "Free Software" in banner and Version(found[1]) < least:
-                self.problems.append(f"upstream needs GCC {least}, not {found[1]}; name it in CXX")
+            if match and "Free Software" in banner and Version(match[1]) < least:
+                self.problems.append(f"upstream needs GCC {least}, not {match[1]}; name it in CXX")
             self.variables["CXX"] = shlex.join(compiler)
             self._builds([*compiler, "-std=c++20", "-c"], "probe.cpp", "#include <concepts>\n")
         headers = self.torch.python_headers if self.torch else sysconfig.get_path("include")
@@ -92,11 +92,13 @@ class Toolchain:
         self.cuda_major = release[1]
         numbers = re.findall(rb"compute_(\d+)(\d)", process.run([nvcc, "--list-gpu-arch"]))
         known = [b".".join(number).decode() for number in numbers]
-        for each in architectures:
-            if re.sub(r"[af]?(\+PTX)?$", "", each) not in known:
-                self.problems.append(f"nvcc cannot build for {each}; it knows {', '.join(known)}")
+        for architecture in architectures:
+            if re.sub(r"[af]?(\+PTX)?$", "", architecture) not in known:
+                self.problems.append(
+                    f"nvcc cannot build for {architecture}; it knows {', '.join(known)}"
+                )
             else:
-                self.architectures.append(each)
+                self.architectures.append(architecture)
         *_, host = itertools.takewhile(lambda word: not word.startswith("-"), cxx_command())
         home = home or _home_of(nvcc)
         stubs = [f"-L{home}/{folder}/stubs" for folder in ("lib64", "lib")]
