@@ -22,14 +22,15 @@ class Cost:
     cpu_seconds: float
 
 
-def measure(*commands: Command, status: int = 0) -> Cost:
+def measure(*commands: Command, status: int | None = 0) -> Cost:
+    """Run commands that must exit with `status`. With None, 0 and 1 will both do."""
     started, peak, busy = time.perf_counter(), 0, 0.0
     for command in commands:
         with tempfile.TemporaryFile() as log:
             child = subprocess.Popen(command, stdout=log, stderr=log)
             _, waited, usage = os.wait4(child.pid, 0)
             child.returncode = os.waitstatus_to_exitcode(waited)
-            if child.returncode != status:
+            if child.returncode not in ((0, 1) if status is None else (status,)):
                 log.seek(0)
                 sys.exit(log.read().decode())
         peak = max(peak, usage.ru_maxrss)

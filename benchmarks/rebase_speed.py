@@ -1,4 +1,4 @@
-"""`vllm-fork rebase --check`: beside git, on longer series, and where patched files are gone.
+"""The speed of a rebase: beside git, after a stop, and as series and patches grow.
 
 Every release is cached. Beside git, the patches are ones that it carries, since it would stop at
 any other.
@@ -8,6 +8,8 @@ import argparse
 import itertools
 import os
 import random
+import re
+import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterable
@@ -36,13 +38,15 @@ HOOK_FILES = [
 ]
 LENGTHS = (30, 300)
 FAR = "0.33.0"
-"""It lacks many files of NEW, among them one that this fork patches."""
+"""It lacks many files of NEW."""
 LENGTHS_GONE = (10, 40)
-MOST_CPU_SECONDS = 15
-"""For this fork's check onto FAR."""
+FILE_LINES = (5_000, 20_000)
+MOST_TIMES_GIT = 3
+MOST_SHARE_TO_CONTINUE = 1 / 3
 MOST_MEGABYTES = 500
 MOST_GROWTH = 1.25
-"""Of the time for each patch, from the shorter series to the longer."""
+"""Of the time for each patch or hunk, from the smaller case to the larger."""
+MARKERS = re.compile(rb"(?ms)^<{7} .*?^={7}\n(.*?)^>{7} [^\n]*\n")
 
 
 def patches(repository: Repository, old: Pin, new: Pin, paths: Iterable[str]) -> Iterable[bytes]:
@@ -114,17 +118,64 @@ def beside_git(scratch: Path, rounds: int) -> bool:
         checkout = (*in_clone, "checkout", f"v{NEW}")
         applications.append(measure(checkout, (*in_clone, "am", "-3", *files)))
     ours = summarize("rebase --check, 6 patches", checks)
-    ratio = ours.seconds / summarize("git checkout + git am -3", applications).seconds
-    print(f"With its type check, rebase --check takes {ratio:.2f} times as long as git.")
-    return ours.megabytes < MOST_MEGABYTES
+    ratio = ours.cpu_seconds / summarize("git checkout + git am -3", applications).cpu_seconds
+    print(f"The check takes {ratio:.2f} times git's CPU time. The target is {MOST_TIMES_GIT}.")
+    return ratio <= MOST_TIMES_GIT and ours.megabytes < MOST_MEGABYTES
 
 
-def this_fork(_scratch: Path, rounds: int) -> bool:
-    pin(FAR)
-    check = (*TOOLKIT, "-C", Path(__file__).parents[1], "rebase", "--check", "--to", FAR)
-    cost = summarize(f"this fork onto {FAR}", [measure(check, status=1) for _ in range(rounds)])
-    print(f"The target is {MOST_CPU_SECONDS} s of CPU.")
-    return cost.cpu_seconds <= MOST_CPU_SECONDS and cost.megabytes < MOST_MEGABYTES
+def after_a_stop(scratch: Path, rounds: int) -> bool:
+    """Move this fork back to NEW. Each conflict is settled for the patch, so checks may fail."""
+    pin(NEW)
+    folder = scratch / "fork"
+    shutil.copytree(Path(__file__).parents[1] / "patchset", folder / "patchset")
+    measure((*TOOLKIT, "-C", folder, "sync"))
+    rebase: Command = (*TOOLKIT, "-C", folder, "rebase", "--no-verify")
+    checks = [measure((*rebase, "--check", "--to", NEW), status=1) for _ in range(rounds)]
+    whole = summarize(f"this fork onto {NEW}", checks)
+    summarize("up to the first stop", [measure((*rebase, "--to", NEW), status=1)])
+    workspace, shares = folder / "work" / "vllm", []
+    while (folder / ".vllm-fork" / "rebase.json").exists():
+        take_the_patchs_side(Repository(workspace / ".git", workspace), workspace)
+        cost = summarize("--continue", [measure((*rebase, "--continue"), status=None)])
+        shares.append(cost.cpu_seconds / whole.cpu_seconds)
+    print(f"--continue takes at most {max(shares):.2f} of a check. The target is a third.")
+    return max(shares) <= MOST_SHARE_TO_CONTINUE and whole.megabytes < MOST_MEGABYTES
+
+
+def take_the_patchs_side(repository: Repository, workspace: Path) -> None:
+    for path in repository.text("diff", "--name-only", "--diff-filter=U").splitlines():
+        (workspace / path).write_bytes(MARKERS.sub(rb"\1", (workspace / path).read_bytes()))
+    repository.run("add", "--all")
+
+
+def hunks(scratch: Path, rounds: int) -> bool:
+    """One patch makes the same edit in each function of a file, and upstream one beside it."""
+    costs = []
+    for lines in FILE_LINES:
+        upstream, folder = scratch / f"upstream-{lines}", scratch / f"hunks-{lines}"
+        body = (
+            "(x):\n    a = x + 1\n    b = a * 2\n    c = b - 0\n    d = c + 1\n    return d\n\n\n"
+        )
+        text = "".join(f"def f{number}{body}" for number in range(lines // 8))
+        repository = Repository(upstream / ".git", upstream)
+        repository.create()
+        (upstream / "vllm").mkdir()
+        versions = {"old": text, "new": text.replace("c + 1", "c + 2", 1)}
+        for tag, version in (versions | {"ours": text.replace("- 0", "- 7")}).items():
+            (upstream / "vllm" / "large.py").write_text(version)
+            repository.run("add", "--all")
+            repository.run("commit", "-m", tag, f"--author={git.NAME} <{git.EMAIL}>")
+            repository.run("tag", tag)
+        (upstream / "edit.patch").write_bytes(repository.run("diff", "old", "ours"))
+        measure((*TOOLKIT, "init", folder, "--empty", "--git", upstream, "--rev", "old"))
+        measure((*TOOLKIT, "-C", folder, "add", upstream / "edit.patch"))
+        check = (*TOOLKIT, "-C", folder, "rebase", "--check", "--to", "new")
+        costs.append(
+            summarize(f"{lines // 8} hunks, {lines} lines", [measure(check) for _ in range(rounds)])
+        )
+    ratio = (costs[1].cpu_seconds / FILE_LINES[1]) / (costs[0].cpu_seconds / FILE_LINES[0])
+    print(f"Each hunk of the larger patch takes {ratio:.2f} times as much CPU time.")
+    return ratio <= MOST_GROWTH
 
 
 def growth(scratch: Path, rounds: int, gone: bool) -> bool:
@@ -147,7 +198,8 @@ def pin(version: str) -> Pin:
 def main() -> int:
     parts: dict[str, Callable[[Path, int], bool]] = {
         "git": beside_git,
-        "fork": this_fork,
+        "continue": after_a_stop,
+        "hunks": hunks,
         "changed": partial(growth, gone=False),
         "gone": partial(growth, gone=True),
     }

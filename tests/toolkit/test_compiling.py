@@ -62,7 +62,7 @@ def start_on(fork, files):
 def test_add_refuses_and_changes_nothing(fork):
     fork.add_patch("first", {"vllm/first.py": "first = 1\n"})
     before, patch = snapshot(fork.patchset), as_patch(fork, BROKEN)
-    assert f"vllm/engine.py, line 10 (in {patch}): '(' was never" in fork.fails("add", patch)
+    assert "vllm/engine.py, line 10 (in change.patch): '(' was never" in fork.fails("add", patch)
     assert snapshot(fork.patchset) == before
     assert fork.report("status")["rebase"] is None
 

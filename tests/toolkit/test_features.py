@@ -8,7 +8,7 @@ import pytest
 
 import miniature
 from sandbox import engine_with, members, write
-from vllm_fork.variants import dangling
+from vllm_fork.pysource import imports
 
 FEATURES = """
 [features.fast]
@@ -149,7 +149,7 @@ def test_a_dangling_import_or_entry_point_is_refused(parts):
     ],
 )
 def test_an_import_is_needed_unless_its_code_can_do_without(source, needed):
-    assert list(dangling.needed_imports("a/user.py", source.encode())) == needed
+    assert list(imports.needed("a/user.py", source.encode())) == needed
 
 
 def test_a_bad_choice_is_named(fork):

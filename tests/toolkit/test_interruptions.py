@@ -76,7 +76,7 @@ main()
 
 
 def test_an_export_killed_at_any_step_leaves_the_old_series_or_the_new(fork):
-    from vllm_fork.patchset import transaction
+    from vllm_fork.patchset import pending
 
     fork.add_patch("dropped", {"vllm/dropped.py": "a = 1\n"})
     fork.run("edit")
@@ -91,7 +91,7 @@ def test_an_export_killed_at_any_step_leaves_the_old_series_or_the_new(fork):
         if status == 0:
             break
         assert status == 9
-        fork.run("status") if steps == 2 else transaction.recover(fork.patchset)
+        fork.run("status") if steps == 2 else pending.recover(fork.patchset)
         outcomes.append(snapshot(fork.patchset))
         write(fork.patchset, dict.fromkeys(outcomes[-1].keys() - old.keys()) | old)
     new = snapshot(fork.patchset)

@@ -10,8 +10,8 @@ ORDER = [
     *("errors", "text", "credentials", "filetree", "console", "markup", "machine", "bundled"),
     *("process", "storage", "records", "git"),
     *("package_index", "pysource", "patchset", "sync", "series", "build", "run", "gate"),
-    *("rebase", "variants", "intake", "release", "nightly"),
-    *("cache", "status", "doctor", "cli", "__main__"),
+    *("merge", "checks", "rebase", "variants", "intake", "scaffold", "release", "nightly"),
+    *("cache", "status", "show", "doctor", "cli", "__main__"),
 ]
 
 

@@ -262,7 +262,7 @@ def evaluate(expression, files, folder):
 def before_and_after(bench, folder, text, expression):
     base, upstream, ours, _ = versions(text)
     step = bench.carry(base, upstream, ours)
-    assert step.conflicts == []
+    assert not step.conflicts
     before = evaluate(expression, ours, folder / "before")
     assert before
     return step, before, evaluate(expression, bench.files(step.tree), folder / "after")

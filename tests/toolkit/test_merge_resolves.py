@@ -612,10 +612,10 @@ def test_git_stops_and_the_syntax_decides(bench, kind, name):
     base, upstream, ours, right = versions(KINDS[kind][name])
     assert bench.carry(base, upstream, ours, auto=False).outcome == "conflict"
     step = bench.carry(base, upstream, ours)
-    assert (step.conflicts, step.problems) == ([], [])
+    assert [*step.conflicts, *step.problems] == []
     assert bench.files(step.tree) == right
     assert step.outcome == "resolved"
-    assert {note.kind for note in step.resolutions} & {kind, "rewrapped"}
+    assert {note.kind for note in step.notes} & {kind, "rewrapped"}
 
 
 @pytest.mark.parametrize("start", ["", "\ufeff"])
@@ -643,7 +643,7 @@ def test_a_field_stays_with_the_fields_when_upstream_moves_them(bench):
 
 
 def test_the_report_says_whose_additions_go_first(bench):
-    (note,) = bench.carry(*versions(BOTH_ADD["one list of two alike"])[:3]).resolutions
+    (note,) = bench.carry(*versions(BOTH_ADD["one list of two alike"])[:3]).notes
     assert note.where == "KERNELS > 'cuda'"
     assert note.detail == (
         'upstream added `"new"` where the patch adds `"ours"`; both are kept, upstream\'s first'

@@ -184,10 +184,12 @@ def test_only_the_real_conflict_in_a_file_gets_markers(bench):
         MODULE.format("import re", "import fork") + FILLER + "\n" + line("x = 1", "x = 2", "x = 3")
     )
     step = bench.carry(*versions(text)[:3])
-    marked = step.conflicts[0].unmerged.marked.decode()
+    marked = step.conflicts[0].partly_merged.decode()
     assert marked.startswith("import os\nimport re\nimport fork\nsetting_0")
-    assert marked.endswith("<<<<<<< upstream\nx = 2\n=======\nx = 3\n>>>>>>> the patch\n")
-    assert [note.kind for note in step.resolutions] == ["both-added"]
+    assert marked.endswith(
+        "<<<<<<< upstream\nx = 2\n||||||| base\nx = 1\n=======\nx = 3\n>>>>>>> the patch\n"
+    )
+    assert [note.kind for note in step.notes] == ["both-added"]
 
 
 def apart(opening, upstream, middle, ours, closing=None):
@@ -280,7 +282,7 @@ WRONG = [
 @pytest.mark.parametrize(("kind", "detail", "text"), WRONG)
 def test_a_clean_merge_that_is_wrong_fails(bench, kind, detail, text):
     step = bench.carry(*versions(text)[:3])
-    assert (step.outcome, step.conflicts, step.resolutions) == ("failed", [], [])
+    assert (step.outcome, [*step.conflicts, *step.notes]) == ("failed", [])
     (problem,) = step.problems
     assert problem.kind == kind
     assert detail in problem.detail

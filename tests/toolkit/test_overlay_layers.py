@@ -10,8 +10,8 @@ import pytest
 from vllm_fork.patchset import features
 from vllm_fork.patchset.features import FeatureChoice
 from vllm_fork.patchset.fork import Fork
+from vllm_fork.pysource.imports import needed
 from vllm_fork.pysource.modules import name_of_file
-from vllm_fork.variants import dangling
 
 PATCHSET = Path(__file__).parents[2] / "patchset"
 OVERLAY = PATCHSET / "overlay" / "vllm_gemlite"
@@ -111,7 +111,7 @@ def test_a_feature_alone_has_every_module_that_it_imports(feature):
     choice = FeatureChoice(FORK.config.features, features.choose(FORK, [feature], []))
     present = {path for path in FORK.overlay if choice.has_overlay_file(path)}
     absent = {name_of_file(path) for path in FORK.overlay.keys() - present}
-    imported = {n for p in present for n in dangling.needed_imports(p, FORK.overlay[p].content)}
+    imported = {n for p in present for n in needed(p, FORK.overlay[p].content)}
     for patch in FORK.series["vllm"].patches:
         if choice.has_patch("vllm", patch.name):
             imported |= set(ADDED_IMPORT.findall(patch.raw.decode()))

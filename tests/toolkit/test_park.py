@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import shutil
 
 import pytest
 
@@ -95,19 +96,72 @@ def test_a_new_rebase_parks_each_stop_and_what_depends_on_it(fork):
     assert "vllm-fork unpark stuck.patch" in stuck["stop"]["next"]
     assert list(parked(fork)) == ["caller.patch", "stuck.patch"]
     assert {"vllm/fine.py"} == members(fork.build()).keys() & {"vllm/fine.py", *HELPER, *CALLER}
+    assert parked(fork)["caller.patch"]["needs"] == ["stuck.patch"]
+    assert "unpark stuck.patch" in fork.fails("unpark", "caller", status=1)
+
+
+def test_what_depends_on_a_patch_is_parked_with_it_and_comes_back_with_it(fork):
+    fork.add_patch("helper", HELPER | engine_with(line_2="helper"))
+    fork.add_patch("other", {"vllm/other.py": "other = 1\n"})
+    fork.add_patch("caller", CALLER)
+    fork.add_patch("restore", engine_with(line_30="restore"))
+    fork.add_patch("user", {"vllm/user.py": "from vllm.caller import value\n"})
+    before = snapshot(fork.patchset)
+
+    assert "caller.patch is parked too" in fork.run("park", "helper").stdout
+
+    assert {name: patch["needs"] for name, patch in parked(fork).items()} == {
+        "helper.patch": [],
+        "caller.patch": ["helper.patch"],
+        "restore.patch": ["helper.patch"],
+        "user.patch": ["caller.patch"],
+    }
+    assert "other" not in (fork.patchset / "vllm/caller.patch.parked").read_text()
+    assert list(fork.outcomes("unpark", "helper")) == ["helper", "caller", "restore", "user"]
+    assert snapshot(fork.patchset) == before
+
+
+def test_a_patch_that_only_undoes_another_is_never_taken_for_merged(fork):
+    fork.add_patch("mistake", engine_with(line_2="mistake", line_30="ours"))
+    fork.add_patch("restore", engine_with(line_30="ours"))
+    before = snapshot(fork.patchset)
+    assert "restore.patch: it would change nothing" in fork.fails("drop", "mistake", status=1)
+    assert snapshot(fork.patchset) == before
+    fork.release("1.1.0", engine_with(line_30="theirs"))
+    fork.run("rebase", status=1)
+
+    assert fork.outcomes("rebase", "--park") == {"mistake": "parked", "restore": "parked"}
+
+    fork.run("unpark", "mistake", status=1)
+    write(fork.work, engine_with(line_2="mistake", line_30="both"))
+    fork.git("add", "--update")
+    assert fork.outcomes("rebase", "--continue") == {"mistake": "manual", "restore": "clean"}
+    assert engine_in_the_wheel(fork) == engine_with(line_30="both")
+
+
+def test_a_patch_that_was_parked_alone_is_still_checked_for_what_it_uses(fork):
+    fork.add_patch("helper", HELPER)
+    fork.add_patch("caller", CALLER)
+    fork.run("park", "caller")
+    fork.run("park", "helper")
+    assert fork.outcomes("unpark", "helper") == {"helper": "clean"}
+    fork.run("drop", "helper")
     assert fork.outcomes("unpark", "caller", status=1) == {"caller": "failed"}
 
 
-def test_a_patch_that_another_needs_is_not_parked(fork):
-    fork.add_patch("helper", HELPER)
-    fork.add_patch("caller", CALLER)
-    before = snapshot(fork.patchset)
-    assert "depends on it:\n  caller.patch" in fork.fails("park", "helper", status=1)
-    assert snapshot(fork.patchset) == before
+def test_a_parked_patch_from_a_private_clone_needs_and_names_no_clone(fork):
+    clone = fork.source()
+    fork.commit("Older", engine_with(line_5="older"), cwd=clone)
+    fork.commit("Ours", engine_with(line_5="ours"), cwd=clone)
+    fork.run("add", "--git", clone, "main~1..main", status=1)
+    fork.run("rebase", "--park")
 
-    for command in ("park caller", "park helper", "unpark helper", "unpark caller"):
-        fork.run(*command.split())
-    assert snapshot(fork.patchset) == before
+    stored = snapshot(fork.patchset) | members(fork.build())
+    assert not [name for name, content in stored.items() if clone.name.encode() in content]
+    shutil.rmtree(clone)
+    shutil.rmtree(fork.cache)
+    assert fork.outcomes("unpark", "ours", status=1) == {"ours": "conflict"}
+    assert "||||||| base\nline_5 = 'older'" in (fork.work / "vllm/engine.py").read_text()
 
 
 def test_a_parked_patch_that_upstream_has_merged_is_dropped_when_it_comes_back(fork):
@@ -162,7 +216,7 @@ def test_a_record_that_does_not_match_is_named(three):
     for files, message in [
         ({"vllm/series": "first.patch\nstuck.patch\nlast.patch\n"}, "stuck.patch is parked"),
         ({"vllm/stuck.patch": None}, "but stuck.patch is not"),
-        ({"vllm/stuck.patch.parked": json.dumps(record | {"format": 2})}, "newer vllm-fork"),
+        ({"vllm/stuck.patch.parked": json.dumps(record | {"format": 3})}, "newer vllm-fork"),
         ({"vllm/stuck.patch.parked": json.dumps(record | {"base": wrong_base})}, "does not fit"),
     ]:
         write(three.patchset, good)

@@ -39,7 +39,10 @@ def resolve(fork, files=RESOLVED):
 def test_a_conflict_opens_as_git_would_open_it(stopped):
     assert stopped.git("status", "--porcelain") == "UU vllm/engine.py\nA  vllm/new.py\n"
     assert stopped.git("log", "--format=%s", "pin..") == "Do first\n"
-    markers = "<<<<<<< upstream\nline_30 = 'theirs'\n=======\nline_30 = 'ours'\n>>>>>>> the patch\n"
+    markers = (
+        "<<<<<<< upstream\nline_30 = 'theirs'\n||||||| base\nline_30 = 30\n"
+        "=======\nline_30 = 'ours'\n>>>>>>> the patch\n"
+    )
     assert markers in (stopped.work / "vllm/engine.py").read_text()
     assert stopped.git("show", ":1:vllm/engine.py") == engine_with(line_2="first")["vllm/engine.py"]
     notes = stopped.work.with_name("vllm.conflict.txt").read_text()

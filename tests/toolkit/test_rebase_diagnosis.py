@@ -6,7 +6,8 @@ import pytest
 
 from sandbox import engine_with, write
 from scenarios import versions
-from vllm_fork.rebase import diagnosis
+from vllm_fork.checks import upstreamed
+from vllm_fork.rebase.report import diagnosis
 
 GAP = "".join(f"\n *|gap_{n} = {n}" for n in range(9))
 
@@ -44,7 +45,11 @@ CAUSES = {
 @pytest.mark.parametrize("sentence", CAUSES)
 def test_the_cause_and_its_evidence(bench, sentence):
     cause, text = CAUSES[sentence]
-    found = diagnosis.of(bench.repository, bench.carry(*versions(text)[:3]), [], "Upstream")
+    base, upstream, ours, _ = versions(text)
+    pick, target = bench.carry(base, upstream, ours), bench.pin(upstream)
+    original = pick.original
+    warnings = upstreamed.compare(bench.repository, original.files, original.base, target.commit)
+    found = diagnosis.diagnose(pick, warnings, [pick], target)
     assert (found.cause, found.sentence) == (cause, sentence)
 
 

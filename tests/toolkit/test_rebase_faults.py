@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from sandbox import engine_with, snapshot, write
-from vllm_fork.patchset import transaction
+from vllm_fork.patchset import pending
 
 pytestmark = pytest.mark.slow
 
@@ -102,7 +102,7 @@ def test_killed_at_any_step_it_is_old_or_new_and_the_next_command_recovers(fork,
         if done.returncode != 9:
             break
         copy = shutil.copytree(fork.patchset, fork.folder / f"left-{steps}")
-        transaction.recover(copy)
+        pending.recover(copy)
         seen.append(snapshot(copy))
         assert seen[-1] in (old[0], new[0]), steps
 

@@ -10,7 +10,7 @@ import miniature
 from old_files import STORED
 from sandbox import engine_with, snapshot, write
 from vllm_fork.git import Entry
-from vllm_fork.rebase import kept
+from vllm_fork.rebase.resolutions import Obstacle, Resolutions
 
 BOTH = engine_with(line_30="both")
 TWINS = "def f():\n    a()\n    b()\n    c()\n\n\ndef g():\n    x()\n"
@@ -37,7 +37,7 @@ def test_another_clone_replays_what_an_abandoned_rebase_kept(stopped):
 
     (name,) = snapshot(stopped.patchset).keys() - stopped.before.keys()
     stored = json.loads((stopped.patchset / name).read_text())
-    assert (stored["format"], stored["patch"]) == (1, "clash.patch")
+    assert (stored["format"], stored["patch"]) == (2, "clash.patch")
     assert "+line_30 = 'both'" in stored["diff"]
     assert not any("line_10" in line for line in stored["diff"])
     stopped.commit("Keep it", {}, cwd=stopped.root)
@@ -81,11 +81,12 @@ def test_what_d80f3b6_remembered_can_be_kept_and_leaves_the_wheel_as_it_is(old):
 def replay(bench, tmp_path):
     """Keep a change to `f`, and replay it on another text."""
     trees = (bench.tree({"m.py": text}) for text in (TWINS, TWINS.replace("b()", "ours()")))
-    name, content = kept.render(bench.repository, "key", "a.patch", "pkg 1", *trees)
+    store = Resolutions(bench.index, tmp_path, None)
+    ((name, content),) = store.to_commit(Obstacle([]).key, "a.patch", "pkg 1", *trees).items()
 
     def run(text, save=lambda content: content):
         write(tmp_path, {name: save(content)})
-        tree = kept.replay(bench.index, tmp_path, "key", bench.tree({"m.py": text}))
+        tree = store.replay(Obstacle([]), bench.tree({"m.py": text}))
         return tree and bench.files(tree)["m.py"]
 
     return run
@@ -102,8 +103,9 @@ def test_a_hunk_among_lines_that_repeat_gets_enough_context(bench, tmp_path):
     after = before.replace(b"b", b"c", 5).replace(b"c", b"b", 4)
     trees = [bench.tree({"m.txt": text}) for text in (before, after)]
     trees[1] = bench.index.put(trees[1], {"new": Entry("100755", bench.repository.store(b"x"))})
-    write(tmp_path, dict([kept.render(bench.repository, "key", "a.patch", "pkg 1", *trees)]))
-    assert kept.replay(bench.index, tmp_path, "key", trees[0]) == trees[1]
+    store = Resolutions(bench.index, tmp_path, None)
+    write(tmp_path, store.to_commit(Obstacle([]).key, "a.patch", "pkg 1", *trees))
+    assert store.replay(Obstacle([]), trees[0]) == trees[1]
 
 
 @pytest.mark.parametrize(
@@ -119,7 +121,7 @@ def test_it_is_read_however_it_was_saved(replay, save):
 
 
 @pytest.mark.parametrize(
-    ("old", "new"), [(b'"format": 1', b'"format": 2'), (b"}", b""), (b"b/m.py", b"b/../m.py")]
+    ("old", "new"), [(b'"format": 2', b'"format": 3'), (b"}", b""), (b"b/m.py", b"b/../m.py")]
 )
 def test_one_that_is_damaged_or_newer_is_named_and_not_used(replay, capsys, old, new):
     assert replay(TWINS, lambda raw: raw.replace(old, new)) is None

@@ -3,7 +3,8 @@
 import pytest
 
 from typed_series import GAP, carry
-from vllm_fork.rebase.verify.typecheck import ty
+from vllm_fork import records, storage
+from vllm_fork.checks.types import ty
 
 TOPK = "def topk(logits, k: int):\n    return k\n"
 USER = f"from pkg.ops import topk\n{GAP}def go():\n    return 0\n"
@@ -347,6 +348,10 @@ def test_a_resolution_for_the_same_import_twice_still_replays(bench):
     problem = ("duplicate", "pkg/user.py", "the name `json` is there 2 times")
     resolved = bench.files(step.parent) | {"pkg/by_hand.py": ""}
     key = [([b"# 7"], [b"import json"])], [problem]  # As d80f3b6 made it, when this was a stop.
-    bench.rerere.record(key, step.parent, bench.tree(resolved))
+    stored = {"format": 1, "before": {"pkg/by_hand.py": None}}
+    stored["after"] = {"pkg/by_hand.py": ("100644", b"")}
+    file = bench.resolutions.local / f"{storage.key(key)}.json"
+    records.write(file, stored)
     (step,), _ = carry(bench, FILES, upstream, patch)
+    file.unlink()
     assert (step.outcome, bench.files(step.tree)) == ("remembered", resolved)

@@ -85,7 +85,7 @@ def test_a_conflict_is_resolved_once_and_kept_for_every_clone(fork):
     assert not fork.work.exists()
 
     fork.run("rebase", "--for", "0.9.0", status=1)
-    assert json.loads((fork.root / ".git/vllm-fork/rebase.json").read_text())["format"] == 2
+    assert json.loads((fork.root / ".git/vllm-fork/rebase.json").read_text())["format"] == 3
     assert "A rebase with --for 0.9.0 is under way" in fork.run("status").stdout
     for option in "--skip", "--park":
         assert "cannot leave a patch out" in fork.fails("rebase", option)

@@ -6,14 +6,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+# GitHub's runners obey `::command` at the start of a line, and `##[command]` anywhere.
+_WORKFLOW_COMMAND = re.compile(r"(?m)(^[^\S\n]*:(?=:)|##(?=\[))")
 # After a colon, anything up to an @ may be a password. Unless it starts as a port, so may spaces.
 _CREDENTIALS = re.compile(r"(?<=://)(?:[^/\s:\[]*:(?:(?!\d+\b)(?:[^\s@]+ +)*)?\S*|[^/\s]*)@")
 _QUERY = re.compile(r"(https?://[^\s?]*)\?\S*[^\s.,:;)'\"`]")
 
 
 def printable(text: str) -> str:
-    """Spell out whatever a terminal would obey instead of showing."""
-    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+    """Spell out whatever a terminal or a workflow's runner would obey instead of showing."""
+    spelt = _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+    return _WORKFLOW_COMMAND.sub(r"\1\\", spelt)
 
 
 def redact(text: str) -> str:

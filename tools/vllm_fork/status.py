@@ -4,6 +4,7 @@ from typing import Any
 
 from vllm_fork import console
 from vllm_fork.build import manifest, version
+from vllm_fork.patchset import features
 from vllm_fork.patchset.config import VLLM
 from vllm_fork.patchset.fork import Fork, Patchset
 from vllm_fork.series.workspace import Workspace
@@ -29,14 +30,21 @@ def collect(fork: Fork) -> dict[str, Any]:
             name: [manifest.describe_patch(patch) for patch in series.patches]
             for name, series in patchset.series.items()
         },
+        "features": {name: _features(patchset, name) for name in pins},
         "parked": {
-            name: [each.describe() for each in series.parked]
+            name: [{**parked.describe(), "needs": parked.needs} for parked in series.parked]
             for name, series in patchset.series.items()
         },
         "upstream": vars(upstream),
         "edits": edits,
         "rebase": rebase,
     }
+
+
+def _features(patchset: Patchset, name: str) -> dict[str, list[str]]:
+    series = patchset.series[name]
+    patches = [patch.name for patch in series.patches] + [patch.name for patch in series.parked]
+    return {patch: features.of_patch(patchset.config, name, patch) for patch in patches}
 
 
 def _edit(fork: Fork, patchset: Patchset, name: str) -> dict[str, object] | None:
@@ -55,18 +63,18 @@ def _edit(fork: Fork, patchset: Patchset, name: str) -> dict[str, object] | None
 def _rebase(fork: Fork) -> dict[str, object] | None:
     if not fork.rebase_record.exists():
         return None
-    from vllm_fork.rebase import job
+    from vllm_fork.rebase import state
 
-    found = job.load(fork)
-    assert found is not None
+    transaction = state.load(fork)
+    assert transaction is not None
     return {
-        "command": found.command,
-        "series": found.series,
-        "from": found.source.describe(),
-        "to": found.target.describe(),
-        "patch": found.stop and found.stop.patch,
-        "interrupted": found.stop is None,
-        "variant": found.variant and found.variant.carry_options,
+        "command": transaction.command,
+        "series": transaction.series,
+        "from": transaction.source.describe(),
+        "to": transaction.target.describe(),
+        "patch": transaction.stop and transaction.stop.patch,
+        "interrupted": transaction.stop is None,
+        "variant": transaction.variant and transaction.variant.carry_options,
     }
 
 
@@ -80,7 +88,10 @@ def render(status: dict[str, Any]) -> str:
             f"{title}, commit {pin['commit'][:12]} from {pin['git'] or 'its source archive'}: "
             + console.count(len(patches), "patch")
         )
-        lines += _table([_patch_row(patch) for patch in patches])
+        owners = status["features"][name]
+        rows = _table([_patch_row(patch, owners[patch["name"]]) for patch in patches])
+        for row, patch in zip(rows, patches, strict=True):
+            lines += [row, f"      {patch['subject']}"]
         for parked in status["parked"][name]:
             lines.append(f"  {parked['name']} is parked. {parked['reason']}".rstrip())
         if (rebase := status["rebase"]) and rebase["series"] == name:
@@ -109,15 +120,17 @@ def render(status: dict[str, Any]) -> str:
     return console.printable("\n".join(lines))
 
 
-def _patch_row(patch: dict[str, Any]) -> list[str]:
+def _patch_row(patch: dict[str, Any], owners: list[str]) -> list[str]:
     return [
         patch["name"],
         f"+{patch['added']} -{patch['removed']}",
         console.count(len(patch["files"]), "file"),
+        ", ".join(owners),
         patch["upstream_status"] or "(no Upstream-Status)",
     ]
 
 
 def _table(rows: list[list[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    cells = (filter(None, map(str.ljust, row, widths)) for row in rows)
+    return [f"  {'  '.join(row)}".rstrip() for row in cells]

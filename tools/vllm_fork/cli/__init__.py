@@ -23,6 +23,7 @@ from vllm_fork.cli import (
     rebase,
     release,
     run,
+    show,
     status,
     sync,
     workflows,
@@ -63,6 +64,7 @@ cli.add_command(prefetch.prefetch)
 cli.add_command(rebase.rebase)
 cli.add_command(release.release)
 cli.add_command(run.run)
+cli.add_command(show.show)
 cli.add_command(status.status)
 cli.add_command(sync.sync)
 cli.add_command(park.unpark)

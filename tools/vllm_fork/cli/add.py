@@ -49,6 +49,7 @@ _FOLDER = click.Path(exists=True, file_okay=False, resolve_path=True, path_type=
 @click.option("--fuzzy", is_flag=True, help="Take what `patch -p1` takes, and report each guess.")
 @click.option("--exclude", metavar="GLOB", multiple=True, help="Leave these files out. Repeatable.")
 @click.option("-m", "--message", metavar="TEXT", help="The commit message of the one new patch.")
+@click.option("--check", is_flag=True, help="Change nothing, and report on every patch.")
 @parameters.series_option
 @parameters.merge_options
 @parameters.report_options
@@ -65,6 +66,7 @@ def add(
     fuzzy: bool,
     exclude: tuple[str, ...],
     message: str | None,
+    check: bool,
     series: str,
     no_auto: bool,
     no_verify: bool,
@@ -79,7 +81,9 @@ def add(
     from vllm_fork.intake.base_search import AUTO
     from vllm_fork.intake.branch import Branch
     from vllm_fork.intake.installed import Installed
+    from vllm_fork.intake.patch_source import PatchFiles, PatchSource
     from vllm_fork.intake.script import Script
+    from vllm_fork.rebase.transaction import Options
 
     if sum(map(bool, (script or arguments, installed, commits))) != 1:
         raise click.UsageError("Give one of: patches, --script, --installed or --git.")
@@ -92,24 +96,18 @@ def add(
     if message is not None and not message.strip():
         raise click.UsageError("The message is empty.")
 
-    intake: add.Intake
+    source: PatchSource
     if script:
-        intake = Script(script, arguments, requirements, cwd)
+        source = Script(script, arguments, requirements, cwd)
     elif installed:
-        intake = Installed(installed)
+        source = Installed(installed)
     elif commits:
-        intake = Branch(*commits, fuzzy)
+        source = Branch(*commits, fuzzy)
     else:
-        intake = add.PatchFiles(arguments, fuzzy)
+        source = PatchFiles(arguments, fuzzy)
     fork = forks.find(start)
-    plan = add.add(
-        fork,
-        series,
-        intake,
-        base,
-        auto=not no_auto,
-        verify=not no_verify,
-        exclude=exclude,
-        message=message,
+    options = Options(not no_auto, not no_verify)
+    report = add.add(
+        fork, series, source, base, options, exclude=exclude, message=message, check=check
     )
-    conclusion.conclude(fork, plan, as_json, markdown)
+    conclusion.conclude(fork, report, as_json, markdown)

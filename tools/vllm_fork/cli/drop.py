@@ -15,7 +15,8 @@ from vllm_fork.cli import forks, parameters
 @click.pass_obj
 def drop(start: Path, name: str, series: str, no_auto: bool, no_verify: bool) -> None:
     """Remove a patch, and fit the later ones to its absence."""
-    from vllm_fork.intake import drop
+    from vllm_fork.rebase import drop
+    from vllm_fork.rebase.transaction import Options
 
-    changes = drop.drop(forks.find(start), series, name, auto=not no_auto, verify=not no_verify)
+    changes = drop.drop(forks.find(start), series, name, Options(not no_auto, not no_verify))
     print(console.printable("\n".join(changes)))

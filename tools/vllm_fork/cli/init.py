@@ -32,17 +32,17 @@ def init(
     Inside a git repository, the fork becomes a sub-folder of it. For a repository of its own
     there, run `git init DIR` first.
     """
-    from vllm_fork.intake import init
     from vllm_fork.patchset.fork import Fork
+    from vllm_fork.scaffold import init
 
     if version and (remote or rev):
         raise click.UsageError("Give either --version, or --git and --rev.")
     template = forks.find_or_bundled(start, quiet=empty)
-    plan = init.init(
+    report = init.init(
         template, folder, empty=empty, version=version, remote=remote, rev=rev, label=label
     )
     console.say(f"The new fork is in {folder}. Its files are not committed yet.")
-    if plan:
+    if report:
         conclusion.conclude(
-            Fork.find(folder), plan, as_json=False, markdown=None, from_outside=True
+            Fork.find(folder), report, as_json=False, markdown=None, from_outside=True
         )

@@ -15,11 +15,12 @@ from vllm_fork.cli import conclusion, forks, parameters
 @parameters.merge_options
 @click.pass_obj
 def park(start: Path, name: str, reason: str, series: str, no_auto: bool, no_verify: bool) -> None:
-    """Keep a patch in the patchset, and out of the wheel."""
-    from vllm_fork.intake import park
+    """Keep a patch in the patchset, and out of the wheel, with those that depend on it."""
+    from vllm_fork.rebase import park
+    from vllm_fork.rebase.transaction import Options
 
     fork = forks.find(start)
-    changes = park.park(fork, series, name, reason, auto=not no_auto, verify=not no_verify)
+    changes = park.park(fork, series, name, reason, Options(not no_auto, not no_verify))
     print(console.printable("\n".join(changes)))
 
 
@@ -38,9 +39,10 @@ def unpark(
     as_json: bool,
     markdown: str | None,
 ) -> None:
-    """Merge a parked patch back into its series."""
-    from vllm_fork.intake import park
+    """Merge a parked patch back into its series, with those that were parked with it."""
+    from vllm_fork.rebase import park
+    from vllm_fork.rebase.transaction import Options
 
     fork = forks.find(start)
-    plan = park.unpark(fork, series, name, auto=not no_auto, verify=not no_verify)
-    conclusion.conclude(fork, plan, as_json, markdown)
+    report = park.unpark(fork, series, name, Options(not no_auto, not no_verify))
+    conclusion.conclude(fork, report, as_json, markdown)

@@ -62,7 +62,8 @@ def rebase(
     keeps your resolutions for it.
     """
     from vllm_fork.patchset.fork import Fork
-    from vllm_fork.rebase import sequencer
+    from vllm_fork.rebase import move, sequencer
+    from vllm_fork.rebase.transaction import Action, Options
 
     is_variant = bool(vllm or only or without)
     if is_variant and any((to is not None, remote, archive, no_auto, park)):
@@ -87,15 +88,16 @@ def rebase(
         )
         return
     if goes_on:
-        plan = sequencer.resume(
-            fork, skip=skip, park=park, verify=not no_verify, fix_imports=fix_imports
+        action = Action.DELETE if skip else Action.PARK if park else Action.PUSH
+        report = sequencer.resume(
+            fork, action, verify=not no_verify, fix_imports=fix_imports, keep=keep
         )
     elif is_variant:
         from vllm_fork.patchset.variant import Request
         from vllm_fork.variants import derive
 
         request = Request(vllm, only, without, verify=not no_verify)
-        plan = derive.resolve(fork, series, request, check=check)
+        report = derive.resolve(fork, series, request, check=check, keep=keep)
     else:
         from vllm_fork.sync import resolve_pin
 
@@ -103,15 +105,6 @@ def rebase(
             if not check:
                 sequencer.require_ready(fork, fork.pin(series).name)
             pin = resolve_pin.resolve(fork.root, fork.pin(series), to, remote, archive)
-            plan = sequencer.rebase(
-                fork,
-                pin,
-                check=check,
-                auto=not no_auto,
-                verify=not no_verify,
-                fix_imports=fix_imports,
-                park=park,
-            )
-    if keep:
-        sequencer.keep_resolutions(fork, plan)
-    conclusion.conclude(fork, plan, as_json, markdown)
+            options = Options(not no_auto, not no_verify, fix_imports, park_stops=park)
+            report = move.rebase(fork, pin, options, check=check, keep=keep)
+    conclusion.conclude(fork, report, as_json, markdown)

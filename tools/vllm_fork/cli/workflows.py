@@ -17,7 +17,7 @@ def workflows(start: Path, force: bool, enterprise_server: bool) -> None:
 
     For a fork in a sub-folder, they go to the root of the repository.
     """
-    from vllm_fork.intake import workflows
+    from vllm_fork.scaffold import workflows
 
     files = workflows.files_for(forks.find(start), enterprise_server=enterprise_server)
     if not force:

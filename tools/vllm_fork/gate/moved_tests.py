@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from functools import cached_property
 
-from vllm_fork.git import Repository
+from vllm_fork.git import FILE, Entry, Repository
 from vllm_fork.pysource.nodes import Definition, Name, bound
 from vllm_fork.pysource.parsing import parse
 
@@ -18,6 +18,7 @@ Matcher = Callable[[str, Collection[str]], list[str]]
 """Returns those of some test files that an entry names."""
 
 _TEST_FILE = re.compile(r"tests/([\w./-]*/)?test_[\w.-]*\.py")
+_HEADING = re.compile(rb"(?m)^([ \t]*)(?:async +)?(?:def|class) +(\w+)")
 _SIMILAR = 0.5  # As for git's renames.
 
 
@@ -34,6 +35,8 @@ class MovedTests:
         """Return the new id of `file::Class::test[case]`, or nothing if that test is gone."""
         plain_id, bracket, case = test_id.partition("[")
         path, *parts = plain_id.split("::")
+        if path in self.old_files and path in self.new_files and self._has_every_test(path, path):
+            return [test_id]
         old_tests = self._old_tests(path)
         name = tuple(parts)
         while name and name not in old_tests:  # It is inherited or generated, or a patch adds it.
@@ -67,7 +70,7 @@ class MovedTests:
     def departures(self, path: str) -> list[str]:
         """Return the new ids of the tests that have left an old file for another."""
         new_path = self._new_path(path)
-        if new_path and self.new_files[new_path] == self.old_files[path]:
+        if new_path and self._has_every_test(path, new_path):
             return []
         homes = [
             self._home(name, node)
@@ -96,8 +99,15 @@ class MovedTests:
             return moved
         return new_path
 
+    def _has_every_test(self, path: str, new_path: str) -> bool:
+        """Whether each test's first line is still there. It saves parsing most files."""
+        old, new = self.old_files[path], self.new_files[new_path]
+        if old == new:
+            return True
+        return _headings(self._text(old)) <= _headings(self._text(new))
+
     def _still_has(self, new_path: str, name: Name) -> bool:
-        text = self._new_text(new_path)
+        text = self._text(self.new_files[new_path])
         module = parse(text)
         if module is None:
             return name[-1].encode() in text
@@ -135,10 +145,10 @@ class MovedTests:
     def _old_tests(self, path: str | None) -> dict[Name, ast.AST]:
         if path is None or path not in self.old_files:
             return {}
-        return dict(_definitions(parse(self._repository.blobs([self.old_files[path]])[0])))
+        return dict(_definitions(parse(self._text(self.old_files[path]))))
 
-    def _new_text(self, path: str) -> bytes:
-        return self._repository.blobs([self.new_files[path]])[0]
+    def _text(self, blob: str) -> bytes:
+        return self._repository.content(Entry(FILE, blob))
 
     def _test_files(self, commit: str) -> dict[str, str]:
         entries = self._repository.entries(commit, "tests")
@@ -169,6 +179,17 @@ def _definitions(parent: ast.AST | None, prefix: Name = ()) -> Iterator[tuple[Na
             yield from _definitions(node, (*prefix, node.name))
         elif isinstance(node, ast.If | ast.Try | ast.With):
             yield from _definitions(node, prefix)
+
+
+def _headings(text: bytes) -> set[tuple[bytes, ...]]:
+    """Return each test's name after the names around it, as far as indentation shows them."""
+    around: list[tuple[int, bytes]] = []
+    headings = set()
+    for indent, name in _HEADING.findall(text):
+        around = [outer for outer in around if outer[0] < len(indent)] + [(len(indent), name)]
+        if name.lower().startswith(b"test"):
+            headings.add(tuple(part for _, part in around))
+    return headings
 
 
 def _code(definition: ast.AST) -> list[str]:

@@ -18,7 +18,9 @@ from vllm_fork.package_index.concealment import conceal
 from vllm_fork.patchset import edit_config
 from vllm_fork.patchset.config import VLLM, Pin
 from vllm_fork.patchset.fork import CONFIG, Fork
-from vllm_fork.rebase import markdown, report, sequencer
+from vllm_fork.rebase import move, sequencer
+from vllm_fork.rebase.report import markdown
+from vllm_fork.rebase.transaction import Options
 from vllm_fork.release import history, preconditions
 from vllm_fork.sync import resolve_pin
 
@@ -67,7 +69,7 @@ def check_and_gate(fork: Fork, attempt: Attempt) -> NightlyOutcome:
 
 def rebase_and_renumber(fork: Fork, newest: Pin) -> None:
     """Rebase, and take the next release number if this one is spent."""
-    if not sequencer.rebase(fork, newest, fix_imports=True).is_complete:
+    if not move.rebase(fork, newest, Options(fix_imports=True)).is_complete:
         sequencer.abort(fork)
         raise ForkError(f"The series does not carry to {newest} here.")
     last = max((release.number for release in history.from_tags(fork)), default=0)
@@ -78,8 +80,8 @@ def rebase_and_renumber(fork: Fork, newest: Pin) -> None:
 
 
 def _check(fork: Fork, pin: Pin) -> tuple[bool, str]:
-    plan = sequencer.rebase(fork, pin, check=True, fix_imports=True)
-    return plan.is_complete, markdown.render(report.of(plan))
+    report = move.rebase(fork, pin, Options(fix_imports=True), check=True)
+    return report.is_complete, markdown.render(report)
 
 
 def _parked(fork: Fork) -> str:

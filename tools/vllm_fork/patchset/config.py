@@ -24,6 +24,8 @@ _FEATURE = ("[a-z][a-z0-9]*(-[a-z0-9]+)*", "a name of lower-case letters, digits
 _PATCH = (r"([\w-]+/)?[^/]+", "a patch's file name, in which * may stand for any text")
 _OVERLAY_PATH = (r"[^/]+(/[^/]+)*/?", "a path in the overlay, in which * may stand for any text")
 _TEST = (r"\w[^\n]*", "a test's id, or a path in which * may stand for any text")
+_NETWORK_REMOTE = re.compile(r"(?!file:)[^/]+:")
+"""As git reads an address: a colon before any slash makes it a URL, or a host and a path."""
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,13 @@ class Pin:
             "git": self.git and redact(self.git),
             "rev": self.rev,
         }
+
+    def describe_publicly(self) -> PinSummary:
+        """Describe it for a wheel. A remote that is a folder on this machine is not named."""
+        summary = self.describe()
+        if self.git and not _NETWORK_REMOTE.match(self.git):
+            summary["git"] = "(a local repository)"
+        return summary
 
 
 @dataclass(frozen=True)

@@ -55,6 +55,15 @@ def names_patch(entry: str, series: str, name: str) -> bool:
     return (folder or VLLM) == series and (name == pattern or fnmatchcase(name, pattern))
 
 
+def of_patch(config: Config, series: str, name: str) -> list[str]:
+    """Return the features that name a patch."""
+    return [
+        title
+        for title, feature in config.features.items()
+        if any(names_patch(entry, series, name) for entry in feature.patches)
+    ]
+
+
 def choose(patchset: Patchset, only: Sequence[str], without: Sequence[str]) -> list[str] | None:
     """Return the features that `--only` and `--without` leave in, or None if that is all."""
     if not (only or without):

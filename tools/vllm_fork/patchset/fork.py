@@ -12,13 +12,14 @@ from vllm_fork import bundled, console, storage
 from vllm_fork.errors import ForkError
 from vllm_fork.filetree import File, read_at_most, read_folder
 from vllm_fork.git import Repository
-from vllm_fork.patchset import config, series, transaction
+from vllm_fork.patchset import config, pending, series
 from vllm_fork.patchset.config import Config, Pin
 from vllm_fork.patchset.series import Series
 from vllm_fork.text import encode
 
 CONFIG = "fork.toml"
 GATE = "gate.toml"
+RESOLUTIONS = "resolutions"
 LOCAL_STATE = ".vllm-fork"
 
 _LONGEST_QUALIFIER = 40  # A label on GitHub has at most 50 characters.
@@ -72,7 +73,7 @@ class Fork:
         if self.patchset.parent == self.root:
             storage.note_fork(self.root)
         with storage.locked_folder(self.patchset):
-            transaction.recover(self.patchset)
+            pending.recover(self.patchset)
             self._ignore_local_state()
             yield
 

@@ -17,10 +17,12 @@ SUFFIX = ".parked"
 
 @dataclass(frozen=True)
 class _Record:
-    format: Literal[1]
+    format: Literal[1, 2]
     reason: str
     pin: Pin
     base: list[str]
+    needs: tuple[str, ...] = ()
+    """Format 1 lacks it."""
 
 
 class ParkedSummary(TypedDict):
@@ -39,7 +41,9 @@ class ParkedPatch:
     pin: Pin
     """The upstream that the patch was last applied to."""
     base: bytes
-    """What the patches before it had changed there, as one diff."""
+    """How the files that it edits or uses differed from that upstream, as one diff."""
+    needs: tuple[str, ...]
+    """The patches that it was parked with, because it depends on them."""
     record: bytes
     """The record as it is stored."""
 
@@ -57,18 +61,20 @@ class ParkedPatch:
             "name": self.name,
             "subject": self.patch.description.subject,
             "reason": self.reason,
-            "pin": self.pin.describe(),
+            "pin": self.pin.describe_publicly(),
         }
 
     @classmethod
-    def of(cls, patch: Patch, reason: str, pin: Pin, base: bytes) -> "ParkedPatch":
+    def of(
+        cls, patch: Patch, reason: str, pin: Pin, base: bytes, needs: tuple[str, ...]
+    ) -> "ParkedPatch":
         """Make the record for a patch that is being parked."""
-        record = _Record(1, reason, pin, decode(base).split("\n")[:-1])
-        return cls(patch, reason, pin, base, records.encode(record, indent=1) + b"\n")
+        record = _Record(2, reason, pin, decode(base).split("\n")[:-1], needs)
+        return cls(patch, reason, pin, base, needs, records.encode(record, indent=1) + b"\n")
 
     @classmethod
     def parse(cls, patch: Patch, raw: bytes, title: str) -> "ParkedPatch":
         """Read the record of a patch that is parked."""
         record = records.decode(raw, _Record, title, "Restore it, or upgrade vllm-fork.")
         base = encode("".join(f"{line}\n" for line in record.base))
-        return cls(patch, record.reason, record.pin, base, raw)
+        return cls(patch, record.reason, record.pin, base, record.needs, raw)

@@ -6,9 +6,10 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 
 from vllm_fork.git import Repository
+from vllm_fork.pysource import sources
 from vllm_fork.pysource.nodes import bound, dotted
 from vllm_fork.pysource.parsing import parse
-from vllm_fork.text import decode, encode
+from vllm_fork.text import encode
 
 
 class Availability(enum.IntEnum):
@@ -81,25 +82,24 @@ class Modules:
 
 def top_level(text: bytes) -> Iterator[tuple[ast.stmt, Availability]]:
     """Yield each statement of a module's own scope, with when it runs."""
-
-    def walk(
-        block: list[ast.stmt], available: Availability
-    ) -> Iterator[tuple[ast.stmt, Availability]]:
-        for statement in block:
-            if isinstance(statement, ast.If):
-                yield from walk(
-                    statement.body,
-                    Availability.FOR_TYPING if is_for_typing(statement) else available,
-                )
-                yield from walk(statement.orelse, available)
-            elif isinstance(statement, ast.Try):
-                handled = [each for handler in statement.handlers for each in handler.body]
-                yield from walk([*statement.body, *handled, *statement.orelse], available)
-            else:
-                yield statement, available
-
     module = parse(text)
-    return walk(module.body if module else [], Availability.AT_RUN_TIME)
+    return own_scope(module.body if module else [])
+
+
+def own_scope(
+    block: list[ast.stmt], available: Availability = Availability.AT_RUN_TIME
+) -> Iterator[tuple[ast.stmt, Availability]]:
+    """Yield the statements of a block, with those under an `if` or a `try` in its place."""
+    for statement in block:
+        if isinstance(statement, ast.If):
+            inner = Availability.FOR_TYPING if is_for_typing(statement) else available
+            yield from own_scope(statement.body, inner)
+            yield from own_scope(statement.orelse, available)
+        elif isinstance(statement, ast.Try):
+            handled = [inner for handler in statement.handlers for inner in handler.body]
+            yield from own_scope([*statement.body, *handled, *statement.orelse], available)
+        else:
+            yield statement, available
 
 
 def is_for_typing(node: ast.AST) -> bool:
@@ -128,16 +128,19 @@ def definers(repository: Repository, tree: str, name: str, under: str) -> list[s
     """Return the Python files in a folder that seem to define a name at their top level."""
     word = re.escape(encode(name))
     pattern = re.compile(rb"\n(?:(?:async +def|def|class) +%b\b|%b *(?::|=[^=]))" % (word, word))
-    found = mentioners(repository, tree, [name], under)
-    return [path for path in found if pattern.search(b"\n" + (repository.read(tree, path) or b""))]
+    texts = sources.read_all(repository, tree, under)
+    paths = mentioners(repository, tree, [name], under)
+    return [path for path in paths if pattern.search(b"\n" + texts[path])]
 
 
 def mentioners(repository: Repository, tree: str, words: Iterable[str], under: str) -> list[str]:
     """Return the Python files in a folder that have any of the words in their text."""
-    patterns = (part for word in words for part in ("-e", word))
-    output, _ = repository.query("grep", "-lzIFw", *patterns, tree, "--", under)
-    paths = (hit.partition(b":")[2] for hit in output.split(b"\0"))
-    return [decode(path) for path in paths if path.endswith(b".py")]
+    texts, paths = sources.read_all(repository, tree, under), set[str]()
+    for word in map(encode, words):
+        # `re` finds a leading literal far faster than a leading `\b`.
+        whole = re.compile(rb"%b\b(?<!\w%b)" % ((re.escape(word),) * 2))
+        paths.update(path for path, text in texts.items() if word in text and whole.search(text))
+    return [path for path in texts if path in paths and path.endswith(".py")]
 
 
 def top_folder(path: str | None) -> str:

@@ -1,7 +1,8 @@
 """Follow a name through imports and re-exports to the place where it is defined."""
 
 import ast
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -62,15 +63,15 @@ def resolve_within(tree: Modules, path: str, scope: ast.AST, name: Name) -> Symb
 
 def definition(tree: Modules, symbol: Symbol) -> ast.stmt | None:
     """Return the one statement that defines a resolved symbol, or None."""
-    block = [statement for statement, _ in modules.top_level(tree.source(symbol.module) or b"")]
-    found = None
+    scope: ast.AST | None = parse(tree.source(symbol.module) or b"")
+    node = None
     for part in symbol.name:
-        candidates = [each for each in block if _defines(each, part)]
+        candidates = _definitions(scope).get(part, []) if scope else []
         if len(candidates) != 1:
             return None
-        (found,) = candidates
-        block = found.body if isinstance(found, ast.ClassDef) else []
-    return found
+        (node,) = candidates
+        scope = node if isinstance(node, ast.ClassDef) else None
+    return node
 
 
 def bases(tree: Modules, symbol: Symbol) -> list[Symbol]:
@@ -101,26 +102,13 @@ def member(tree: Modules, classes: list[Symbol], name: str) -> Symbol | None:
 def imports_in(scope: ast.AST, package: str) -> dict[str, Symbol]:
     """Return each name that an import at any depth binds, with what it imports."""
     statements = (n for n in ast.walk(scope) if isinstance(n, ast.Import | ast.ImportFrom))
-    return dict(pair for node in statements for pair in _imported(node, package))
+    return dict(pair for node in statements for pair in bound_by_import(node, package))
 
 
-@lru_cache(maxsize=512)
-def foreign_uses(text: bytes, package: str) -> frozenset[Symbol]:
-    """Return what a file imports, and the attributes that it reads from those, unresolved."""
-    module = parse(text)
-    if module is None:
-        return frozenset()
-    nodes = list(ast.walk(module))
-    statements = (node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom))
-    imported = [pair for node in statements for pair in _imported(node, package)]
-    found, roots = {symbol for _, symbol in imported}, dict(imported)
-    for node in nodes:
-        if isinstance(node, ast.Attribute) and (name := dotted(node)) and name[0] in roots:
-            found.add(roots[name[0]].child(*name[1:]))
-    return frozenset(found)
-
-
-def _imported(node: ast.Import | ast.ImportFrom, package: str) -> Iterator[tuple[str, Symbol]]:
+def bound_by_import(
+    node: ast.Import | ast.ImportFrom, package: str
+) -> Iterator[tuple[str, Symbol]]:
+    """Yield each name that an import statement binds, with what it stands for."""
     for alias in node.names:
         if isinstance(node, ast.ImportFrom):
             yield alias.asname or alias.name, Symbol(modules.absolute(node, package), (alias.name,))
@@ -143,7 +131,7 @@ def _namespace(text: bytes, package: str) -> _Namespace:
                 starred.append(modules.absolute(statement, package))
                 continue
             case ast.Import() | ast.ImportFrom():
-                bindings = list(_imported(statement, package))
+                bindings = list(bound_by_import(statement, package))
             case ast.Assign(targets=[ast.Name(id=name)], value=ast.Attribute(attr=attribute)) if (
                 name == attribute and (parts := dotted(statement.value))
             ):
@@ -156,11 +144,19 @@ def _namespace(text: bytes, package: str) -> _Namespace:
     return _Namespace(names, starred)
 
 
-def _defines(statement: ast.stmt, name: str) -> bool:
-    match statement:
-        case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
-            marks = (dotted(decorator)[-1:] for decorator in statement.decorator_list)
-            return statement.name == name and not {("overload",), ("setter",)} & set(marks)
-        case ast.Assign(targets=[ast.Name(id=target)]) | ast.AnnAssign(target=ast.Name(id=target)):
-            return target == name
-    return False
+@lru_cache(maxsize=32)
+def _definitions(scope: ast.AST) -> dict[str, list[ast.stmt]]:
+    """The statements of a module or a class, by the name that each defines."""
+    block: Iterable[ast.stmt] = getattr(scope, "body", [])
+    if isinstance(scope, ast.Module):
+        block = (statement for statement, _ in modules.own_scope(scope.body))
+    by_name = defaultdict[str, list[ast.stmt]](list)
+    for statement in block:
+        match statement:
+            case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
+                marks = {dotted(decorator)[-1:] for decorator in statement.decorator_list}
+                if not marks & {("overload",), ("setter",)}:
+                    by_name[statement.name].append(statement)
+            case ast.Assign(targets=[ast.Name(id=name)]) | ast.AnnAssign(target=ast.Name(id=name)):
+                by_name[name].append(statement)
+    return by_name

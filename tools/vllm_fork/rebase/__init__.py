@@ -1,1 +1,1 @@
-"""Carry a series from one upstream commit to another, and verify the result."""
+"""The transaction over a stack of patches, and the commands that are programs over it."""

@@ -5,19 +5,23 @@ from pathlib import Path
 from vllm_fork import console
 from vllm_fork.errors import CheckFailed, ForkError, itemize
 from vllm_fork.git import Entry, Repository
+from vllm_fork.merge import cherry_pick, three_way
 from vllm_fork.patchset import diff
 from vllm_fork.patchset.fork import Fork
 from vllm_fork.patchset.series import Series
-from vllm_fork.rebase import git_merge
-from vllm_fork.rebase.carry import Decision, Step
+from vllm_fork.rebase.picking import Pick
 from vllm_fork.rebase.plan import Plan
-from vllm_fork.rebase.stored_formats import Stop
-from vllm_fork.series import patch_files, stack, workspace
-from vllm_fork.series.stack import Stack
+from vllm_fork.rebase.transaction import Decision, Stop
+from vllm_fork.series import backups, patch_files, stack, workspace
+from vllm_fork.series.stack import Index, Stack
 from vllm_fork.series.workspace import Workspace
 from vllm_fork.text import encode
 
-_MARKERS = (b"<<<<<<< ", b">>>>>>> ")
+_MARKERS = (b"<<<<<<< ", b"||||||| ", b">>>>>>> ")
+_SHOWN = "refs/vllm-fork/stopped"
+"""The files as a stop has left them, before any edit."""
+_TAKEN = "refs/vllm-fork/taken"
+"""The last resolution that has gone into the transaction."""
 
 
 def notes_file(fork: Fork, series: str) -> Path:
@@ -27,33 +31,50 @@ def notes_file(fork: Fork, series: str) -> Path:
 
 def stage_conflict(fork: Fork, plan: Plan) -> Stop:
     """Commit the patches so far in the workspace, and stage the stopped one as git would."""
-    repository, job, step = plan.repository, plan.job, plan.stopped_step
+    repository, target, stopped = plan.index.repository, plan.transaction.target, plan.stopped_pick
     commits = list(plan.start)
-    for done in plan.steps:
-        if not (done.outcome.drops or done.outcome.stops):
-            commits.append(stack.commit(repository, done.tree, commits[-1], done.patch.description))
-    so_far = Stack(repository, job.target, Series(job.series, b"", []), commits)
-    with console.progress(f"Opening the rebase in work/{job.series}"):
-        if opened := Workspace.find(fork, job.series):
-            reset(opened, so_far)
+    for pick in plan.picks:
+        if pick is stopped:
+            break
+        if not pick.outcome.drops:
+            commits.append(stack.commit(repository, pick.tree, commits[-1], pick.patch.description))
+    so_far = Stack(repository, target, Series(target.name, b"", []), commits)
+    with console.progress(f"Opening the rebase in work/{target.name}"):
+        if opened := Workspace.find(fork, target.name):
+            reset(fork, opened, so_far)
         else:
             opened = workspace.create(fork, so_far)
-        if step:
-            _stage(opened.repository, repository, step, so_far.tip)
-    return Stop(step.patch.name if step else None, so_far.tip)
+        if stopped is None:
+            return Stop(None, so_far.tip)
+        _stage(opened.repository, plan.index, stopped, so_far.tip)
+    return Stop(stopped.name, so_far.tip, stopped.key)
 
 
-def reset(opened: Workspace, applied: Stack) -> None:
-    """Replace whatever the rebase has put in the workspace, even if it was killed doing so."""
-    git_dir = opened.repository.git_dir
-    for stale in (*git_dir.glob("*.lock"), *git_dir.glob("refs/*/*.lock")):
+def reset(fork: Fork, opened: Workspace, applied: Stack) -> None:
+    """Replace whatever is in the workspace, even after a kill. Edits are copied first."""
+    repository = opened.repository
+    for stale in (*repository.git_dir.glob("*.lock"), *repository.git_dir.glob("refs/*/*.lock")):
         stale.unlink()
+    head = opened.sync_point.head
+    known = {_tree(repository, name) for name in (head, _SHOWN, _TAKEN)}
+    for tree in dict.fromkeys([*backups.edited_trees(repository), _tree(repository, "HEAD")]):
+        if tree and tree not in known:
+            backups.keep_diff(fork, opened.name, patch_files.diff(repository, head, tree))
     opened.load(applied, force=True)
 
 
-def is_unresolved(opened: Workspace) -> bool:
-    """Return whether a file is still in conflict, or a resolution of it is not staged."""
-    return bool(_names(opened.repository, "ls-files", "--unmerged"))
+def is_untouched(opened: Workspace) -> bool:
+    """Return whether the conflict is as the stop has left it."""
+    repository = opened.repository
+    has_conflicts = bool(repository.run("ls-files", "--unmerged"))
+    return has_conflicts and backups.edited_trees(repository) == [_tree(repository, _SHOWN)]
+
+
+def mark_as_taken(opened: Workspace) -> None:
+    """Note that what is staged is in the stored transaction, and so needs no copy."""
+    repository = opened.repository
+    commit = three_way.commit_on(repository, repository.text("write-tree"), None)
+    repository.run("update-ref", _TAKEN, commit)
 
 
 def read_resolution(opened: Workspace, stop: Stop, store: Repository) -> Decision:
@@ -75,7 +96,7 @@ def read_resolution(opened: Workspace, stop: Stop, store: Repository) -> Decisio
     if untracked := _names(repository, "ls-files", "--others", "--exclude-standard"):
         console.warn(f"these files in {opened} are not added, and stay out:{itemize(untracked)}")
 
-    result = git_merge.commit_on(repository, repository.text("write-tree"), stop.head)
+    result = three_way.commit_on(repository, repository.text("write-tree"), stop.head)
     store.copy_from(repository, result)
     changes = patch_files.diff(store, stop.head, result)
     marked = [
@@ -90,24 +111,31 @@ def read_resolution(opened: Workspace, stop: Stop, store: Repository) -> Decisio
             f"{opened} has changes, but the rebase stopped for the overlay, not for a patch.",
             "Put them aside with `git stash` there, and bring them back after the rebase.",
         )
-    return Decision(store.tree_of(stop.head), changes)
+    return Decision(store.tree_of(stop.head), changes, stop.key)
 
 
 def _names(repository: Repository, *command: str) -> list[str]:
     return sorted(set(repository.text(*command, "-z").split("\0")[:-1]))
 
 
-def _stage(target: Repository, store: Repository, step: Step, head: str) -> None:
-    unmerged_paths = [each.unmerged for each in step.conflicts if any(each.unmerged.stages)]
+def _tree(repository: Repository, revision: str) -> str | None:
+    return repository.text_or_none("rev-parse", "--verify", "--quiet", f"{revision}^{{tree}}")
+
+
+def _stage(target: Repository, index: Index, pick: Pick, head: str) -> None:
+    store, (base, ours) = index.repository, pick.merged_from
+    unmerged_paths = [c.unmerged for c in pick.conflicts if any(c.unmerged.stages)]
+    marked = {}
+    if unmerged_paths:
+        marked = cherry_pick.with_markers(store, base, pick.parent, ours, list(pick.conflicts))
     shown = {}
     for unmerged in unmerged_paths:
         entry = unmerged.upstream or unmerged.ours
-        shown[unmerged.path] = (
-            Entry(entry.mode, store.store(unmerged.marked)) if entry and unmerged.marked else entry
-        )
-    with stack.scratch_index(store) as index:
-        commit = git_merge.commit_on(store, index.put(step.tree, shown), head)
-    target.copy_from(store, f"+{commit}:refs/vllm-fork/stopped")
+        if entry and unmerged.path in marked:
+            entry = Entry(entry.mode, store.store(marked[unmerged.path]))
+        shown[unmerged.path] = entry
+    commit = three_way.commit_on(store, index.put(pick.tree, shown), head)
+    target.copy_from(store, f"+{commit}:{_SHOWN}")
     target.run("read-tree", "--reset", "-u", commit)
     index_info = stack.index_info(dict.fromkeys(shown))
     for unmerged in unmerged_paths:
@@ -116,4 +144,4 @@ def _stage(target: Repository, store: Repository, step: Step, head: str) -> None
                 target.store(store.content(entry))
                 index_info += stack.index_info({unmerged.path: entry}, number)
     target.run("update-index", "-z", "--index-info", stdin=index_info)
-    (target.git_dir / "MERGE_MSG").write_bytes(encode(step.patch.description.message))
+    (target.git_dir / "MERGE_MSG").write_bytes(encode(pick.patch.description.message))

@@ -1,25 +1,25 @@
-"""Run a job against the fork: start it, go on after a stop, land it or give it up.
+"""Run a transaction against the fork: try it, land it, stop for a person, go on, or give it up.
 
-The patchset changes in one transaction at the very end. The gitlink and the workspace follow from
-it, and the job's record stays until they have, so that the next command can finish what a killed
+The patchset changes in one step at the very end. The gitlink and the workspace follow from it, and
+the transaction's record stays until they have, so that the next command can finish what a killed
 one left.
 """
 
-import re
 from dataclasses import replace
 
-from vllm_fork import console, process, storage
+from vllm_fork import console, process, records, storage
 from vllm_fork.errors import CheckFailed, ForkError, itemize
-from vllm_fork.patchset import transaction
-from vllm_fork.patchset.config import VLLM, Pin
+from vllm_fork.patchset import pending
+from vllm_fork.patchset.config import VLLM
 from vllm_fork.patchset.fork import CONFIG, Fork
-from vllm_fork.patchset.variant import Variant
-from vllm_fork.rebase import conflict_workspace, job, kept, parking, plan, report, terminal
-from vllm_fork.rebase.carry import Decision, Outcome, Step
-from vllm_fork.rebase.job import RebaseJob
+from vllm_fork.rebase import conflict_workspace, landing, plan, state
+from vllm_fork.rebase.picking import Outcome
 from vllm_fork.rebase.plan import Plan
-from vllm_fork.series import membership, patch_files, stack, workspace
-from vllm_fork.series.patch_files import Commit, FileUpdates
+from vllm_fork.rebase.report import collect, terminal
+from vllm_fork.rebase.report.records import Report
+from vllm_fork.rebase.transaction import Action, Decision, Stop, Transaction, series_digest
+from vllm_fork.series import backups, stack, workspace
+from vllm_fork.series.patch_files import FileUpdates
 from vllm_fork.series.workspace import Workspace
 from vllm_fork.sync import store, submodule
 from vllm_fork.text import encode
@@ -34,252 +34,247 @@ def require_ready(fork: Fork, series: str) -> None:
         )
 
 
-def rebase(
+def check(
     fork: Fork,
-    target: Pin,
+    transaction: Transaction,
+    start_command: str,
     *,
-    check: bool = False,
-    auto: bool = True,
-    verify: bool = True,
-    fix_imports: bool = False,
-    park: bool = False,
-) -> Plan:
-    """Move a series to `target`, or with `check` only plan it. Return the plan.
+    keep: bool = False,
+) -> Report:
+    """Report on every patch, and change nothing. `start_command` is the one that would.
 
-    With `park`, each patch that stops is parked.
+    With `keep`, here and below, the resolutions by hand are written to the patchset.
     """
+    with plan.make(fork, transaction, is_local=not transaction.variant) as planned:
+        if keep:
+            _keep_resolutions(fork, planned)
+        return collect.of_trial(planned, start_command)
+
+
+def run(fork: Fork, transaction: Transaction, *, keep: bool = False) -> Report:
+    """Land a transaction or stop in `work/`. The caller has the lock and has `require_ready`."""
+    with plan.make(fork, transaction) as planned:
+        return carry_out(fork, planned, keep=keep)
+
+
+def carry_out(fork: Fork, planned: Plan, *, keep: bool = False) -> Report:
+    """Do that for a transaction that is planned already."""
+    transaction, report = planned.transaction, collect.of_run(planned)
+    _remember_resolutions(planned)
+    if not planned.is_complete:
+        _stop(fork, planned, report)
+        if keep:
+            _keep_resolutions(fork, planned)
+        return report
+    kept = landing.resolution_changes(planned) if keep or transaction.variant else {}
+    changes = {} if transaction.variant else landing.all_changes(fork, planned)
+    land(fork, transaction, changes | kept)
+    if keep or kept:
+        _announce(planned, kept)
+    return report
+
+
+def land(fork: Fork, transaction: Transaction, changes: FileUpdates) -> None:
+    """Write the changes to the patchset in one step, and close the transaction."""
+    backups.keep_files(fork, changes)
+    with process.uninterrupted():
+        state.save(fork, transaction)
+        pending.commit(fork.patchset, changes)
+        _close(fork, transaction)
+
+
+def resume(fork: Fork, action: Action, *, verify: bool, fix_imports: bool, keep: bool) -> Report:
+    """Go on after a stop: push the patch as it is staged, delete it, or park it."""
     with fork.locked():
-        source, origin = fork.pin(target.name), job.origin(fork, target.name)
-        new = RebaseJob(
-            "rebase", source, target, origin, auto=auto, verify=verify, fix_imports=fix_imports
-        )
-        new.parks_stops = park
-        if check or source == target:
-            return plan.make(fork, new, trial=True)
-        if target.name == VLLM:
-            submodule.require_pristine(fork, source)
-        return advance(fork, new)
-
-
-def resolve_variant(fork: Fork, target: Pin, variant: Variant, *, check: bool) -> Plan:
-    """Carry a series as a variant's build does, but stop in `work/` for a person to resolve.
-
-    Nothing lands. At the end, the resolutions are kept in the patchset.
-    """
-    with fork.locked():
-        new = job.for_variant(fork, target, variant)
-        return plan.make(fork, new, trial=True) if check else advance(fork, new)
-
-
-def resume(fork: Fork, *, skip: bool, verify: bool, fix_imports: bool, park: bool = False) -> Plan:
-    """Go on with a stopped job, with what is staged, or with its patch skipped or parked."""
-    with fork.locked():
-        current = _require_job(fork)
-        if job.origin(fork, current.series) != current.origin:
+        transaction = _require_transaction(fork)
+        if series_digest(fork, transaction.series) != transaction.series_digest:
             raise ForkError(
-                f"patchset/{current.series} or its pin has changed since the rebase started.",
+                f"patchset/{transaction.series} or its pin has changed since the rebase started.",
                 "Restore it, or run `vllm-fork rebase --abort` and start again. The patches that "
                 "you have resolved and continued from are remembered.",
             )
-        stop, opened = current.stop, Workspace.find(fork, current.series)
-        if (skip or park) and not (stop and stop.patch):
-            raise ForkError("The rebase is not stopped at a patch.", "Use --continue or --abort.")
-        if park and current.variant:
-            raise _cannot_leave_out(current.variant)
-        if park and stop and stop.patch:
-            current.parked[stop.patch] = current.stop_reason
-        elif stop and (skip or opened):
-            decision = Decision()
-            if opened and not skip:
-                decision = conflict_workspace.read_resolution(
-                    opened, stop, store.ensure(current.target)
-                )
-            if stop.patch and current.variant and not decision.diff:
-                raise _cannot_leave_out(current.variant)
-            if stop.patch:
-                current.decisions[stop.patch] = decision
-        current.verify &= verify
-        current.fix_imports |= fix_imports
-        current.stop = None
-        job.save(fork, current)
-        return advance(fork, current)
-
-
-def keep_resolutions(fork: Fork, made: Plan) -> None:
-    """Write the resolutions by hand that a plan has used to the patchset."""
-    changes: FileUpdates = {}
-    for step in made.steps:
-        if step.outcome in (Outcome.MANUAL, Outcome.REMEMBERED):
-            trees, target = (step.parent, step.tree), str(made.job.target)
-            name, content = kept.render(
-                made.repository, step.conflict_key, step.patch.name, target, *trees
+        stop, opened = transaction.stop, Workspace.find(fork, transaction.series)
+        decision = None
+        if action is not Action.PUSH:
+            _decide(fork, transaction, _require_patch(stop), action, None)
+        elif stop and opened:
+            decision = conflict_workspace.read_resolution(
+                opened, stop, store.ensure(transaction.target)
             )
-            if not made.job.variant:
-                changes[f"{kept.FOLDER}/{name}"] = content
-            elif not _is_kept(fork, made, step):
-                # The same conflict may need another resolution in another variant.
-                prefix = "-".join(re.findall(r"[\w.]+", made.job.variant.carry_options))
-                changes[f"{kept.FOLDER}/{prefix[:100]}-{name}"] = content
-    if not changes:
-        if not made.job.variant:
-            console.warn("no patch was resolved by hand, so there is no resolution to keep.")
-        return
-    with fork.locked():
-        (fork.patchset / kept.FOLDER).mkdir(exist_ok=True)
-        transaction.commit(fork.patchset, changes)
-    paths = [f"patchset/{path}" for path in changes]
-    console.say(f"Commit these, and other clones replay them:{itemize(paths)}")
+            if stop.patch:
+                _decide(
+                    fork,
+                    transaction,
+                    stop.patch,
+                    action if decision.diff else Action.DELETE,
+                    decision,
+                )
+        options = transaction.options
+        transaction.options = replace(
+            options,
+            verify=options.verify and verify,
+            fix_imports=options.fix_imports or fix_imports,
+        )
+        transaction.stop = None
+        state.save(fork, transaction)
+        if opened and decision:
+            conflict_workspace.mark_as_taken(opened)
+        return run(fork, transaction, keep=keep)
 
 
 def abort(fork: Fork, *, keep: bool = False) -> None:
-    """Give up the job that is under way, and put the workspace back.
+    """Give up the transaction that is under way, and put the workspace back.
 
     With `keep`, its resolutions go to the patchset first, the one that is staged included.
     """
     with fork.locked():
-        current = _require_job(fork)
+        transaction = _require_transaction(fork)
         if keep:
-            keep_resolutions(fork, _plan_with_what_is_staged(fork, current))
-        current.stop, current.decisions, current.parked = None, {}, {}
-        job.save(fork, current)
-        _close(fork, current)
+            _keep_with_what_is_staged(fork, transaction)
+        for step in transaction.todo:
+            if step.decision and not keep:
+                backups.keep_diff(fork, step.name, step.decision.diff)
+            step.action, step.decision = Action.PUSH, None
+        transaction.stop = None
+        state.save(fork, transaction)
+        _close(fork, transaction)
 
 
 def recover_interrupted(fork: Fork) -> bool:
-    """Clear up after a command that was killed. Returns whether its job is now over."""
+    """Clear up after a command that was killed. Return whether its transaction is now over."""
     with fork.locked():
-        found = job.load(fork)
-        if found is None or found.stop:
+        transaction = state.load(fork)
+        if transaction is None or transaction.stop:
             return False
-        has_landed = job.origin(fork, found.series) != found.origin
-        if found.decisions and not has_landed:
+        has_landed = series_digest(fork, transaction.series) != transaction.series_digest
+        is_resumed = any(
+            step.decision or step.action is not Action.PUSH for step in transaction.todo
+        )
+        if transaction.owns_workspace and is_resumed and not has_landed:
             return False  # A person's work is in it, and `--continue` goes on from there.
-        state = "It had landed" if has_landed else "The patchset is as it was"
-        console.say(f"The last `vllm-fork {found.command}` was cut short. {state}; clearing up.")
-        _close(fork, found)
+        outcome = "It had landed" if has_landed else "The patchset is as it was"
+        console.say(
+            f"The last `vllm-fork {transaction.command}` was cut short. {outcome}; clearing up."
+        )
+        _close(fork, transaction)
         return True
 
 
-def keep_copies(fork: Fork, changes: FileUpdates) -> None:
-    """Copy the files that are about to be replaced, which may never have been committed."""
-    copies = fork.state / "replaced"
-    storage.remove(copies)
-    for path in changes:
-        if (fork.patchset / path).is_file():
-            storage.write(copies / path, (fork.patchset / path).read_bytes())
-
-
-def land(fork: Fork, current: RebaseJob, changes: FileUpdates) -> None:
-    """Write the changes to the patchset in one transaction, and close the job."""
-    keep_copies(fork, changes)
-    with process.uninterrupted():
-        job.save(fork, current)
-        transaction.commit(fork.patchset, changes)
-        _close(fork, current)
-
-
-def changes_for(fork: Fork, finished: Plan) -> FileUpdates:
-    """Return the files of the patchset that a finished plan changes."""
-    changes, target = series_changes(finished) | finished.overlay_changes, finished.job.target
-    changes |= finished.gate.files
-    if target != fork.pin(target.name):
-        from vllm_fork.patchset import edit_config  # Slow to import.
-
-        raw = changes.get(CONFIG) or (fork.patchset / CONFIG).read_bytes()
-        changes[CONFIG] = edit_config.with_pin(raw, target)
-    return membership.with_features(fork, target.name, changes)
-
-
-def series_changes(finished: Plan) -> FileUpdates:
-    """Return the files of its series that a finished plan changes."""
-    repository, current = finished.repository, finished.job
-    kept = zip(finished.current.patches, finished.start, finished.start[1:], strict=False)
-    commits = {
-        patch.name: Commit(repository.tree_of(parent), repository.tree_of(own), patch.description)
-        for patch, parent, own in kept
-    }
-    for step in finished.steps:
-        if not step.outcome.drops:
-            commits[step.patch.name] = Commit(step.parent, step.tree, step.patch.description)
-    series = parking.apply(finished)
-    if current.command == "unpark" and current.incoming[0].name in commits:
-        commits = parking.restore_order(repository, series, commits)
-    changes = patch_files.difference(finished.current, series)
-    return changes | patch_files.changes(repository, series, commits)
-
-
-def advance(fork: Fork, current: RebaseJob) -> Plan:
-    """Land the job or stop in `work/`. The caller holds the lock and has called `require_ready`."""
-    made = plan.make(fork, current, trial=False)
-    if made.is_complete and current.variant:
-        with process.uninterrupted():
-            job.save(fork, current)
-            keep_resolutions(fork, made)
-            _close(fork, current)
-        return made
-    if made.is_complete:
-        land(fork, current, changes_for(fork, made))
-        return made
-    with process.uninterrupted():
-        current.owns_workspace = True
-        job.save(fork, current)
-        stop = conflict_workspace.stage_conflict(fork, made)
-        text = terminal.render(report.of(made), limit=None)
-        storage.write(conflict_workspace.notes_file(fork, current.series), encode(text + "\n"))
-        current.stop = stop
-        job.save(fork, current)
-    return made
-
-
-def _plan_with_what_is_staged(fork: Fork, current: RebaseJob) -> Plan:
-    """Raise if work that is half done or broken would be lost. An untouched stop is left out."""
-    stop, opened = current.stop, Workspace.find(fork, current.series)
-    if not (stop and stop.patch and opened) or conflict_workspace.is_unresolved(opened):
-        return plan.make(fork, current, trial=False)
-    decision = conflict_workspace.read_resolution(opened, stop, store.ensure(current.target))
-    decisions = current.decisions | {stop.patch: decision}
-    made = plan.make(fork, replace(current, decisions=decisions), trial=False)
-    if made.stopped_step and made.stopped_step.patch.name == stop.patch:
-        problems = [f"{each.path}: {each.detail}" for each in made.stopped_step.problems]
-        raise CheckFailed(
-            f"What is staged for {stop.patch} does not pass:{itemize(problems)}",
-            "Fix it, or leave out --keep-resolutions.",
+def _decide(
+    fork: Fork, transaction: Transaction, name: str, action: Action, decision: Decision | None
+) -> None:
+    if action is not Action.PUSH and transaction.variant:
+        raise ForkError(
+            f"A rebase with {transaction.variant.carry_options} keeps resolutions, and cannot "
+            "leave a patch out.",
+            "Resolve it. Or run `vllm-fork rebase --abort`, give the patch a feature of its own in "
+            f"patchset/{CONFIG}, and build --without that.",
         )
-    return made
-
-
-def _is_kept(fork: Fork, made: Plan, step: Step) -> bool:
-    with stack.scratch_index(made.repository) as index:
-        folder = fork.patchset / kept.FOLDER
-        return kept.replay(index, folder, step.conflict_key, step.parent) == step.tree
-
-
-def _cannot_leave_out(variant: Variant) -> ForkError:
-    return ForkError(
-        f"A rebase with {variant.carry_options} keeps resolutions, and cannot leave a patch out.",
-        "Resolve it. Or run `vllm-fork rebase --abort`, give the patch a feature of its own in "
-        f"patchset/{CONFIG}, and build --without that.",
+    step = transaction.step(name)
+    is_refined = (
+        action is Action.PUSH
+        and decision
+        and step.decision
+        and decision.parent == step.decision.parent
     )
+    if step.decision and not is_refined:
+        backups.keep_diff(fork, name, step.decision.diff)
+    if action is Action.PARK:
+        transaction.park(name, transaction.stop_reason)
+    elif action is Action.DELETE:
+        transaction.delete(name)
+    else:
+        step.decision = decision
 
 
-def _require_job(fork: Fork) -> RebaseJob:
-    if (found := job.load(fork)) is None:
+def _stop(fork: Fork, planned: Plan, report: Report) -> None:
+    transaction = planned.transaction
+    with process.uninterrupted():
+        transaction.owns_workspace = True
+        state.save(fork, transaction)
+        records.write(plan.progress_file(fork), planned.progress)
+        stop = conflict_workspace.stage_conflict(fork, planned)
+        text = terminal.render(report, limit=None)
+        storage.write(conflict_workspace.notes_file(fork, transaction.series), encode(text + "\n"))
+        transaction.stop = stop
+        state.save(fork, transaction)
+
+
+def _remember_resolutions(planned: Plan) -> None:
+    made_on = str(planned.transaction.target)
+    for pick in planned.picks:
+        if pick.key and pick.outcome is Outcome.MANUAL:
+            planned.resolutions.remember(pick.key, pick.name, made_on, pick.parent, pick.tree)
+
+
+def _keep_resolutions(fork: Fork, planned: Plan) -> None:
+    changes = landing.resolution_changes(planned)
+    backups.keep_files(fork, changes)
+    pending.commit(fork.patchset, changes)
+    _announce(planned, changes)
+
+
+def _announce(planned: Plan, kept: FileUpdates) -> None:
+    if kept:
+        paths = [f"patchset/{path}" for path in kept]
+        console.say(f"Commit these, and other clones replay them:{itemize(paths, len(paths))}")
+    elif any(pick.outcome in (Outcome.MANUAL, Outcome.REMEMBERED) for pick in planned.picks):
+        console.say("The patchset has these resolutions already.")
+    else:
+        console.warn("no patch was resolved by hand, so there is no resolution to keep.")
+
+
+def _keep_with_what_is_staged(fork: Fork, transaction: Transaction) -> None:
+    """Raise if work is half done or broken. A conflict that nobody has touched is left out."""
+    stop, opened = transaction.stop, Workspace.find(fork, transaction.series)
+    staged = None
+    if stop and stop.patch and opened and not conflict_workspace.is_untouched(opened):
+        decision = conflict_workspace.read_resolution(
+            opened, stop, store.ensure(transaction.target)
+        )
+        if decision.diff:
+            staged, transaction.step(stop.patch).decision = stop.patch, decision
+    with plan.make(fork, transaction) as planned:
+        for pick in planned.picks:
+            decided = pick.original.step.decision
+            if pick.name == staged and pick.outcome.stops:
+                problems = [f"{problem.path}: {problem.detail}" for problem in pick.problems]
+                raise CheckFailed(
+                    f"What is staged for {staged} does not pass:{itemize(problems)}",
+                    "Fix it, or leave out --keep-resolutions.",
+                )
+            if decided and pick.outcome is not Outcome.MANUAL:
+                backups.keep_diff(fork, pick.name, decided.diff)
+        _remember_resolutions(planned)
+        _keep_resolutions(fork, planned)
+    if opened and staged:
+        conflict_workspace.mark_as_taken(opened)
+
+
+def _require_transaction(fork: Fork) -> Transaction:
+    if (transaction := state.load(fork)) is None:
         raise ForkError("No rebase is under way.", "Start one with `vllm-fork rebase`.")
-    return found
+    return transaction
 
 
-def _close(fork: Fork, current: RebaseJob) -> None:
+def _require_patch(stop: Stop | None) -> str:
+    if not (stop and stop.patch):
+        raise ForkError("The rebase is not stopped at a patch.", "Use --continue or --abort.")
+    return stop.patch
+
+
+def _close(fork: Fork, transaction: Transaction) -> None:
     """Make the submodule and the workspace agree with the patchset, whichever state that is in."""
-    pin, series = fork.pin(current.series), fork.series(current.series)
-    has_moved = current.command == "rebase" and pin == current.target and not current.variant
-    if pin.name == VLLM and has_moved:
+    pin, series = fork.pin(transaction.series), fork.series(transaction.series)
+    if pin.name == VLLM and pin == transaction.target and transaction.moves_pin:
         submodule.sync(fork)
     if opened := Workspace.find(fork, pin.name):
-        if current.owns_workspace:
-            conflict_workspace.reset(opened, stack.apply(store.ensure(pin), pin, series))
+        if transaction.owns_workspace:
+            conflict_workspace.reset(fork, opened, stack.apply(store.ensure(pin), pin, series))
         elif not (opened.unexported() or opened.sync_point.covers(pin, series)):
-            current.owns_workspace = True  # A checkout that is cut short looks like edits.
-            job.save(fork, current)
+            transaction.owns_workspace = True  # A checkout that is cut short looks like edits.
+            state.save(fork, transaction)
             workspace.refresh(opened, pin, series)
     conflict_workspace.notes_file(fork, pin.name).unlink(missing_ok=True)
+    plan.progress_file(fork).unlink(missing_ok=True)
     fork.rebase_record.unlink()

@@ -6,8 +6,7 @@ from vllm_fork.filetree import read_folder
 from vllm_fork.gate import settings, verdict
 from vllm_fork.gate.verdict import Verdict
 from vllm_fork.git import Repository
-from vllm_fork.patchset.fork import CONFIG, GATE, Fork, Patchset
-from vllm_fork.rebase import kept
+from vllm_fork.patchset.fork import CONFIG, GATE, RESOLUTIONS, Fork, Patchset
 from vllm_fork.release import history, wheel_list
 from vllm_fork.release.history import Release
 from vllm_fork.series.workspace import Workspace
@@ -29,7 +28,7 @@ def require_committed(fork: Fork, patchset: Patchset) -> tuple[Repository, str]:
     if not entries:
         raise CheckFailed("The patchset is not committed.", "Commit the fork with git first.")
     stored = dict(zip(entries, repository.blobs(e.id for e in entries.values()), strict=True))
-    resolutions = (f"{kept.FOLDER}/{name}" for name in read_folder(fork.patchset / kept.FOLDER))
+    resolutions = (f"{RESOLUTIONS}/{name}" for name in read_folder(fork.patchset / RESOLUTIONS))
     used = (*patchset.files, GATE, wheel_list.FILE, *resolutions)
     dirty = []
     for path in sorted({*stored, *(f"patchset/{name}" for name in used)}):

@@ -59,6 +59,17 @@ def between(repository: Repository, old: str, new: str) -> list[FileDelta]:
     return files
 
 
+def renamed(repository: Repository, old: str, new: str, paths: set[str]) -> set[str]:
+    """Return the new names of those files that git takes to be renamed between two trees."""
+    if all(
+        repository.find(f"{new}:{path}") or not repository.find(f"{old}:{path}") for path in paths
+    ):
+        return set()
+    options = "-r", "-z", "-M", "--name-status", "--diff-filter=R"
+    fields = repository.text("diff-tree", *options, old, new).split("\0")
+    return {now for was, now in zip(fields[1::3], fields[2::3], strict=True) if was in paths}
+
+
 def hunks(git_output: bytes) -> list[Hunk]:
     """Return the hunks of every file in a diff that git has printed."""
     return [hunk for file in diff.parse(git_output, Dialect.GIT_OUTPUT) for hunk in file.hunks]

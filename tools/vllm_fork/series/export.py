@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 from vllm_fork import console
 from vllm_fork.errors import CheckFailed, ForkError, itemize
 from vllm_fork.git import Repository
-from vllm_fork.patchset import patch, series, transaction
+from vllm_fork.patchset import patch, pending, series
 from vllm_fork.patchset.config import VLLM, Pin
 from vllm_fork.patchset.fork import Fork
 from vllm_fork.patchset.patch import Description, Patch
@@ -45,7 +45,7 @@ def export(fork: Fork, name: str | None, *, check: bool = False, force: bool = F
                 )
             return report
         if changes:
-            transaction.commit(fork.patchset, changes)
+            pending.commit(fork.patchset, changes)
         for workspace, head in heads.items():
             fingerprint = fork.series(workspace.name).fingerprint
             workspace.record_sync_point(fork.pin(workspace.name).commit, head, fingerprint)

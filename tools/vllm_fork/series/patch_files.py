@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from vllm_fork.errors import ForkError
@@ -24,14 +25,21 @@ class Commit:
     description: Description
 
 
-def changes(repository: Repository, current: Series, commits: dict[str, Commit]) -> FileUpdates:
-    """Return the file updates that make `current` the series of these commits, by file name."""
+def changes(
+    repository: Repository, current: Series, commits: dict[str, Commit], exact: Collection[str] = ()
+) -> FileUpdates:
+    """Return the file updates that make `current` the series of these commits, by file name.
+
+    The patches that are named in `exact` are known to yield their commits.
+    """
     series.check_length(f"patchset/{current.name}", len(commits))
     existing = {stored.name: stored for stored in current.patches}
     files: FileUpdates = {}
     with stack.scratch_index(repository) as index:
         for name, commit in commits.items():
-            if not (name in existing and _stands_for(existing[name], commit, index)):
+            if name not in exact and not (
+                name in existing and _stands_for(existing[name], commit, index)
+            ):
                 new = render(repository, commit)
                 series.check_size(name, len(new.raw))
                 if not _stands_for(new, commit, index):

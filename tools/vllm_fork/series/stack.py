@@ -17,6 +17,8 @@ from vllm_fork.process import CommandFailed
 from vllm_fork.text import encode
 
 _APPLY = ("apply", "--cached", "--whitespace=nowarn")
+_applied: dict[tuple[Path, str, str], list[str]] = {}
+"""The commits of each series that this command has applied, so that none is applied twice."""
 
 
 class DoesNotApply(ForkError):
@@ -109,7 +111,13 @@ class Stack:
 
 def apply(repository: Repository, pin: Pin, series: Series, start: str | None = None) -> Stack:
     """Apply a series to its pin, or to the commit `start`, as one commit for each patch."""
-    tree = start or pin.commit
+    key = repository.git_dir, start or pin.commit, series.fingerprint
+    if key not in _applied:
+        _applied[key] = _commit_each(repository, pin, series, start or pin.commit)
+    return Stack(repository, pin, series, list(_applied[key]))
+
+
+def _commit_each(repository: Repository, pin: Pin, series: Series, tree: str) -> list[str]:
     commits = [tree]
     with scratch_index(repository) as index:
         for position, patch in enumerate(series.patches):
@@ -123,7 +131,7 @@ def apply(repository: Repository, pin: Pin, series: Series, start: str | None = 
                     "Restore the patch and the pin that it was written for, or correct it by hand.",
                 ) from None
             commits.append(commit(repository, tree, commits[-1], patch.description))
-    return Stack(repository, pin, series, commits)
+    return commits
 
 
 def squash(repository: Repository, pin: Pin, series: Series) -> Stack:

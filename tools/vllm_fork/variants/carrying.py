@@ -1,22 +1,37 @@
-"""Carry a series for a variant, as a rebase that never lands. The result is cached."""
+"""Carry a series for a variant, in a transaction that never lands. The result is cached."""
 
-from pathlib import Path
+from dataclasses import replace
 
 from vllm_fork import console, records, storage
 from vllm_fork.errors import CheckFailed
 from vllm_fork.filetree import read_folder
 from vllm_fork.patchset.config import VLLM, Pin
-from vllm_fork.patchset.fork import Fork
+from vllm_fork.patchset.fork import RESOLUTIONS, Fork
 from vllm_fork.patchset.variant import Variant
-from vllm_fork.rebase import kept
+from vllm_fork.rebase.transaction import Options, Transaction, toolkit_digest
 from vllm_fork.series.patch_files import FileUpdates
+
+
+def begin(fork: Fork, target: Pin, variant: Variant) -> Transaction:
+    """Return the transaction that pushes a variant's patches of one series onto its pin."""
+    options = Options(verify=variant.verified, fix_imports=True)
+    transaction = Transaction.begin(fork, "rebase", target, options)
+    transaction.variant = variant
+    transaction.replay(fork.series(target.name))
+    return transaction
+
+
+def command(target: Pin, variant: Variant) -> str:
+    """Return the command that stops at the conflicts of that transaction."""
+    series = "" if target.name == VLLM else f" --series {target.name}"
+    return f"vllm-fork rebase{series} {variant.carry_options}"
 
 
 def carry(fork: Fork, target: Pin, variant: Variant) -> FileUpdates:
     """Return how the variant's files of one series, and of the overlay, differ from the fork's."""
     inputs = variant.patchset, variant.features, variant.verified, target
-    resolutions = read_folder(fork.patchset / kept.FOLDER)
-    toolkit = read_folder(Path(__file__).parents[1])
+    resolutions = read_folder(fork.patchset / RESOLUTIONS)
+    toolkit = toolkit_digest()
     file = storage.cache("variants") / f"{storage.key(inputs, resolutions, toolkit)}.json"
     changes = records.read_cached(file, FileUpdates)
     if changes is None:
@@ -27,36 +42,39 @@ def carry(fork: Fork, target: Pin, variant: Variant) -> FileUpdates:
 
 
 def _carry(fork: Fork, target: Pin, variant: Variant) -> FileUpdates:
-    from vllm_fork.rebase import job, plan, report, sequencer, terminal  # Slow to import.
+    from vllm_fork.rebase import landing, plan  # Slow to import.
+    from vllm_fork.rebase.picking import Outcome
+    from vllm_fork.rebase.report import collect, terminal, wording
 
-    made = plan.make(fork, job.for_variant(fork, target, variant), trial=True)
-    document = report.of(made)
-    document["patches"] = [each for each in document["patches"] if each["outcome"] != "skipped"]
-    if made.is_complete:
-        needs_review = any(step.problems or step.warnings for step in made.steps)
-        if needs_review or any(report.overlay_lines(document)):
-            console.say(terminal.render(document))
-        else:
-            console.say(f"{report.title(document)}. {report.summary(document)}")
-        return sequencer.series_changes(made) | made.overlay_changes
+    # Every clone must build the same variant, so what only this one remembers does not count.
+    with plan.make(fork, begin(fork, target, variant), is_local=False) as planned:
+        report = collect.of_trial(planned, command(target, variant))
+        changes = landing.source_changes(planned) if planned.is_complete else None
+    present = [patch for patch in report.patches if patch.outcome is not Outcome.SKIPPED]
+    report = replace(report, patches=present)
+    needs_review = any(patch.problems or patch.warnings for patch in present)
+    if changes is None or needs_review or any(wording.overlay_lines(report)):
+        console.say(terminal.render(report))
+    else:
+        console.say(f"{wording.title(report)}. {wording.summary(report)}")
+    if changes is not None:
+        return changes
 
-    console.say(terminal.render(document))
-    subject = "The series" if made.stopped_step else "The overlay"
+    subject = "The series" if planned.stopped_pick else "The overlay"
     cause = f"{subject} does not carry to {target} unaided"
     remedies = []
-    if variant.features is not None and made.stopped_step:
+    if variant.features is not None and planned.stopped_pick:
         cause = f"{subject} does not hold on {target} with only the chosen features"
         remedies.append(
             "If a patch builds on one that is left out, say so in its feature's `needs`."
         )
-    if made.stopped_step:
-        series = "" if target.name == VLLM else f" --series {target.name}"
+    if planned.stopped_pick:
         remedies.append(
-            f"`vllm-fork rebase{series} {variant.carry_options}` stops at each conflict, and keeps "
-            "your resolution for this build."
+            f"`{command(target, variant)}` stops at each conflict, and keeps your resolution for "
+            "this build."
         )
     else:
         remedies.append("Make the overlay fit both, or leave out its feature with --without.")
-    if not any(step.conflicts for step in made.steps):
+    if not any(pick.conflicts for pick in planned.picks):
         remedies.append("If it is right as it is, add --no-verify.")
     raise CheckFailed(f"{cause}. Nothing was built.", "\n".join(remedies))

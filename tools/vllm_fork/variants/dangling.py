@@ -1,20 +1,15 @@
 """Find what a variant still imports from the overlay files and packages that it leaves out."""
 
-import ast
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from vllm_fork.build import declarations, spliceability
 from vllm_fork.errors import CheckFailed, itemize
 from vllm_fork.patchset.config import OVERLAY
 from vllm_fork.patchset.fork import CONFIG, Patchset
-from vllm_fork.pysource import modules, walking
-from vllm_fork.pysource.nodes import dotted
+from vllm_fork.pysource import imports, modules
 from vllm_fork.series import stack
 from vllm_fork.series.stack import Stack
 from vllm_fork.sync import store
-
-_IMPORT_ERRORS = {"ImportError", "ModuleNotFoundError"}
 
 
 def require_none(whole: Patchset, derived: Patchset) -> None:
@@ -29,7 +24,7 @@ def require_none(whole: Patchset, derived: Patchset) -> None:
     uses = [
         (f"patchset/{OVERLAY}/{path}", name)
         for path, file in derived.overlay.items()
-        for name in needed_imports(path, file.content)
+        for name in imports.needed(path, file.content)
     ]
     for name, pin in derived.config.pins.items():
         with store.ensure(pin).open_reader() as repository:
@@ -56,9 +51,9 @@ def _uses_in_series(applied: Stack) -> Iterator[tuple[str, str]]:
         names: list[str] = []
         if vendor:
             if vendor.includes(path):
-                names += needed_imports(vendor.into + path.removeprefix(vendor.package), text)
+                names += imports.needed(vendor.into + path.removeprefix(vendor.package), text)
         elif spliceability.is_shipped(path):
-            names += needed_imports(path, text)
+            names += imports.needed(path, text)
         elif path == declarations.PYPROJECT:
             names += _entry_points(text)
         yield from ((user, name) for name in names)
@@ -70,56 +65,3 @@ def _entry_points(pyproject: bytes) -> list[str]:
     except declarations.Unspliceable:
         return []  # The build says what is wrong with the file.
     return [target.partition(":")[0].strip() for group in groups for target in group.values()]
-
-
-def needed_imports(path: str, text: bytes) -> Iterator[str]:
-    """Yield the dotted names that a file imports and cannot do without."""
-    if not path.endswith(".py"):
-        return
-    for lineage in walking.walk(text, None):
-        match lineage[-1]:
-            case ast.Import(names=aliases):
-                names = [alias.name for alias in aliases]
-            case ast.ImportFrom(names=aliases) as statement:
-                module = modules.absolute(statement, modules.package_of(path))
-                names = [f"{module}.{alias.name}" for alias in aliases]
-            case ast.Call(args=[ast.Constant(value=str(name)), *_]) if _calls(
-                lineage[-1], "import_module"
-            ):
-                names = [name]
-            case _:
-                continue
-        if not _is_optional(lineage):
-            yield from names
-
-
-def _is_optional(lineage: Sequence[ast.AST]) -> bool:
-    """Whether an import is for typing alone, or its code asks first or expects it to fail."""
-    for outer, inner in itertools.pairwise(lineage):
-        match outer:
-            case ast.If(test=test, body=body) if inner in body:
-                if modules.is_for_typing(outer) or _finds_a_module(test):
-                    return True
-            case ast.Try(body=body, handlers=handlers) if inner in body:
-                if any(each.type and _names_import_error(each.type) for each in handlers):
-                    return True
-            case ast.With(items=items):
-                managers = (item.context_expr for item in items)
-                if any(_calls(m, "suppress") and _names_import_error(m) for m in managers):
-                    return True
-    return False
-
-
-def _finds_a_module(test: ast.expr) -> bool:
-    match test:
-        case ast.Compare(left=left, ops=[ast.IsNot()], comparators=[ast.Constant(value=None)]):
-            return _calls(left, "find_spec")
-    return _calls(test, "find_spec")
-
-
-def _calls(node: ast.AST, function: str) -> bool:
-    return isinstance(node, ast.Call) and dotted(node.func)[-1:] == (function,)
-
-
-def _names_import_error(expression: ast.expr) -> bool:
-    return any(isinstance(n, ast.Name) and n.id in _IMPORT_ERRORS for n in ast.walk(expression))

@@ -17,7 +17,7 @@ from vllm_fork.sync import resolve_pin
 from vllm_fork.variants import base_wheel, carrying, dangling
 
 if TYPE_CHECKING:
-    from vllm_fork.rebase.plan import Plan
+    from vllm_fork.rebase.report.records import Report
 
 
 def load(fork: Fork, request: Request) -> Patchset:
@@ -37,7 +37,7 @@ def load_for_wheel(fork: Fork, wheel: BuiltWheel) -> Patchset:
         return _derive(fork, whole, configure_for_wheel(fork, whole, wheel))
 
 
-def resolve(fork: Fork, series_name: str, request: Request, *, check: bool) -> "Plan":
+def resolve(fork: Fork, series_name: str, request: Request, *, check: bool, keep: bool) -> "Report":
     """Start a rebase of one series for a variant, in which a person resolves its conflicts."""
     from vllm_fork.rebase import sequencer  # Slow to import.
 
@@ -50,7 +50,11 @@ def resolve(fork: Fork, series_name: str, request: Request, *, check: bool) -> "
             raise ForkError("Those options give the default wheel, which has nothing to resolve.")
         if name not in config.pins:
             raise ForkError(f"The chosen features leave out {name}, with all of its series.")
-        return sequencer.resolve_variant(fork, config.pins[name], config.variant, check=check)
+        transaction = carrying.begin(fork, config.pins[name], config.variant)
+        if check:
+            command = carrying.command(transaction.target, config.variant)
+            return sequencer.check(fork, transaction, command, keep=keep)
+        return sequencer.run(fork, transaction, keep=keep)
 
 
 def configure(fork: Fork, whole: Patchset, request: Request) -> Config:

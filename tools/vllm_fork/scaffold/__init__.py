@@ -1,0 +1,1 @@
+"""`init` and `workflows`: the files with which a fork starts."""
