@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from vllm_fork import console
 from vllm_fork.build import official, provenance
-from vllm_fork.patchset import transaction
+from vllm_fork.patchset import pending
 from vllm_fork.patchset.config import VLLM
 from vllm_fork.patchset.fork import CONFIG, Fork, Patchset
 from vllm_fork.sync import store
@@ -32,6 +32,6 @@ def record(fork: Fork, patchset: Patchset, architecture: str) -> Patchset:
             return patchset
         pinned = replace(pin, wheels=pin.wheels | {architecture: artifact.sha256})
         settings = edit_config.with_pin((fork.patchset / CONFIG).read_bytes(), pinned)
-        transaction.commit(fork.patchset, {CONFIG: settings})
+        pending.commit(fork.patchset, {CONFIG: settings})
         console.say(f"Recorded the checksum of {wheel.path.name} in patchset/{CONFIG}. Commit it.")
         return fork.load()

@@ -94,13 +94,6 @@ class Pin:
             "rev": self.rev,
         }
 
-    def describe_publicly(self) -> PinSummary:
-        """Describe it for a wheel. A remote that is a folder on this machine is not named."""
-        summary = self.describe()
-        if self.git and not _NETWORK_REMOTE.match(self.git):
-            summary["git"] = "(a local repository)"
-        return summary
-
 
 @dataclass(frozen=True)
 class Feature:
