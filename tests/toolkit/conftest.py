@@ -1,6 +1,7 @@
 import shutil
 import signal
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -66,7 +67,8 @@ def fork(cold, warm_cache):
 
 @pytest.fixture
 def gated(fork):
-    return GatedFork(fork)
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as notes:
+        yield GatedFork(fork, Path(notes))
 
 
 @pytest.fixture

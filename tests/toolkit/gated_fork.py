@@ -22,8 +22,9 @@ TESTS = {
 
 
 class GatedFork:
-    def __init__(self, sandbox):
+    def __init__(self, sandbox, notes):
         self.sandbox = sandbox
+        self.notes = notes  # A lasting folder to which the gate's tests can write.
         sandbox.pretend_to_have_a_gpu()
         sandbox.env["PYTHONPATH"] = sysconfig.get_path("purelib")  # For pytest, with no index.
         self.settings()

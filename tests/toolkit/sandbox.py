@@ -9,8 +9,10 @@ import zipfile
 from pathlib import Path
 
 import miniature
+from vllm_fork.confinement import landlock
 
 COMMAND = [sys.executable, "-m", "vllm_fork"]
+ADD_SCRIPT = ("add", *([] if landlock.version() else ["--unconfined"]), "--script")
 AUTHOR = {
     f"GIT_{role}_{field}": value
     for role in ("AUTHOR", "COMMITTER")

@@ -6,7 +6,7 @@ import zipfile
 import pytest
 
 import miniature
-from sandbox import engine_with, snapshot, write
+from sandbox import ADD_SCRIPT, engine_with, snapshot, write
 from vllm_fork.errors import ForkError
 from vllm_fork.intake import hunks, patch_folder, sources
 from vllm_fork.patchset import patch
@@ -187,7 +187,7 @@ def test_a_whole_stock_file_does_not_undo_the_series(fork):
     fork.add_patch("first", engine_with(line_30="first"))
     write(fork.folder, engine_with(line_2="ours"))
     write(fork.folder, {"copy.sh": f"cp {fork.folder}/vllm/engine.py vllm/\n"})
-    add = ("add", "--script", fork.folder / "copy.sh")
+    add = (*ADD_SCRIPT, fork.folder / "copy.sh")
     assert "Add --base 1.0.0" in fork.fails(*add)
     fork.run(*add, "--base", "1.0.0")
     assert engine(fork) == engine_with(line_2="ours", line_30="first")

@@ -7,7 +7,7 @@ import zipfile
 import pytest
 
 import miniature
-from sandbox import engine_with, members, snapshot, write
+from sandbox import ADD_SCRIPT, engine_with, members, snapshot, write
 from vllm_fork.intake import scratch_install
 from vllm_fork.intake.script_file import ScriptFile
 
@@ -38,7 +38,7 @@ PYTHON_FINDERS = [
 
 def script(fork, text, name="fix.py"):
     write(fork.folder, {f"scripts/{name}": text})
-    return "add", "--script", fork.folder / "scripts" / name
+    return *ADD_SCRIPT, fork.folder / "scripts" / name
 
 
 @pytest.fixture
@@ -100,28 +100,10 @@ def test_each_way_of_finding_vllm_finds_the_scratch_install(fork, real_install, 
     ]
     command = script(fork, "#!/usr/bin/env bash\nset -e\n" + "".join(steps), "fix.sh")
 
-    done = fork.run(*command, "--", "{vllm}", real_install / "vllm", "{site-packages}")
+    fork.run(*command, "--", "{vllm}", real_install / "vllm", "{site-packages}")
 
-    assert "with your rights" in done.stderr
     assert fork.patched("vllm/engine.py").decode() == miniature.ENGINE + "".join(marks)
     assert (fork.work / "vllm/helper.py").read_text() == helper
-
-
-def test_a_script_that_reaches_for_the_environment_beside_it(fork):
-    package = fork.folder / "scripts/.venv/lib/python3.12/site-packages/vllm"
-    write(package, {"__init__.py": "", "engine.py": miniature.ENGINE})
-    text = f'folder=$(echo "${{0%/*}}"/.venv/lib/*/site-packages/vllm){SED}'
-    before = snapshot(package)
-
-    fork.run(*script(fork, text, "fix.sh"))
-
-    assert fork.patched("vllm/engine.py").decode() == engine_with(line_2="ours")["vllm/engine.py"]
-    assert snapshot(package) == before
-
-    forbid_namespaces(fork)
-    refusal = fork.fails(*script(fork, text, "fix.sh"))
-    assert f"changed your own install, {package}," in refusal
-    assert "\n  engine.py\n" in refusal
 
 
 def test_only_whole_paths_are_redirected(tmp_path):

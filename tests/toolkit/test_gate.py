@@ -121,7 +121,7 @@ def test_a_quick_run_gives_the_official_wheel_only_what_did_not_pass_on_ours(gat
     body = f"""
     @pytest.mark.parametrize("name", ["good", "bad"])
     def test(name):
-        with open("{gated.folder}/ran", "a") as file:
+        with open("{gated.notes}/ran", "a") as file:
             print(name, "ours" if ours else "official", file=file)
         assert name == "good"
     """
@@ -130,7 +130,7 @@ def test_a_quick_run_gives_the_official_wheel_only_what_did_not_pass_on_ours(gat
 
     verdict = gated.gate("--quick", "--no-own")
 
-    assert (gated.folder / "ran").read_text() == "good ours\nbad ours\nbad official\n"
+    assert (gated.notes / "ran").read_text() == "good ours\nbad ours\nbad official\n"
     assert verdict["partial"] == ["--quick", "--no-own"]
     assert verdict["counts"] == {"upstream": {"passed_on_ours": 4, "fails_on_both": 1}}
     assert verdict["passed_on_both"] == 0
@@ -153,7 +153,7 @@ def test_jobs_is_how_many_files_run_at_once(gated):
         while len(list(folder.glob(f"{ours}-*"))) < 2:
             time.sleep(0.05)
     """
-    gated.start_on({f"tests/test_{name}.py": PRELUDE + meet % gated.folder for name in "ab"})
+    gated.start_on({f"tests/test_{name}.py": PRELUDE + meet % gated.notes for name in "ab"})
     gated.add_patch("ours", OURS)
     gated.settings(standing=["tests/test_a.py", "tests/test_b.py"], related=0, timeout=60)
     assert gated.gate("--jobs", 2)["passed_on_both"] == 2
@@ -161,16 +161,16 @@ def test_jobs_is_how_many_files_run_at_once(gated):
 
 def test_the_forks_own_tests_have_retries_of_their_own(gated):
     fails_once = f"""def test_races():
-    with open("{gated.folder}/tries", "a") as file:
+    with open("{gated.notes}/tries", "a") as file:
         assert file.write("x") and file.tell() > 1
 """
     gated.start_on()
     write(gated.root, {"tests/own/test_ours.py": fails_once + "def test_holds(): ...\n"})
     gated.settings(own=["tests/own"], retries=2, own_retries=0)
     assert gated.gate(status=1)["standings"] == {"test_races": "broken"}
-    assert (gated.folder / "tries").read_text() == "x"
+    assert (gated.notes / "tries").read_text() == "x"
 
-    (gated.folder / "tries").unlink()
+    (gated.notes / "tries").unlink()
     gated.settings(own=["tests/own"], retries=2)
     assert gated.gate()["standings"] == {"test_races": "flaky"}
 
@@ -206,13 +206,13 @@ def test_a_flaky_test_is_retried_a_bounded_number_of_times_and_named(gated):
     @pytest.mark.parametrize("failures", [2, 3])
     def test_flaky(failures):
         if ours:
-            with open("{gated.folder}/tries-" + str(failures), "a") as file:
+            with open("{gated.notes}/tries-" + str(failures), "a") as file:
                 assert file.write("x") and file.tell() > failures
     """
     with_tests(gated, body, retries=2)
     verdict = gated.gate(status=1)
     assert verdict["standings"] == {"test_flaky[2]": "flaky", "test_flaky[3]": "regressed"}
-    assert (gated.folder / "tries-3").read_text() == "xxx"
+    assert (gated.notes / "tries-3").read_text() == "xxx"
 
 
 def test_an_intended_difference_needs_a_reason_and_must_not_be_stale(gated):

@@ -10,7 +10,7 @@ from vllm_fork.gate import failures, runner
 
 def glitch(gated, name, times):
     """Code that is true on the official wheel's first runs."""
-    count = f"(file := open('{gated.folder}/{name}', 'a')).write('x') and file.tell() <= {times}"
+    count = f"(file := open('{gated.notes}/{name}', 'a')).write('x') and file.tell() <= {times}"
     return f"(not ours and {count})"
 
 
@@ -58,7 +58,7 @@ def test_a_cached_failure_is_run_again_and_corrected(gated):
 
     for _ in range(2):
         assert gated.gate("--quick", status=1)["standings"] == {"test_vanishes": "regressed"}
-        assert (gated.folder / "tries").read_text() == "xxx"
+        assert (gated.notes / "tries").read_text() == "xxx"
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.slow
 
 
 def test_an_interrupted_gate_goes_on_from_the_files_that_it_had_finished(gated):
-    log, hold = gated.folder / "ran", gated.folder / "hold"
+    log, hold = gated.notes / "ran", gated.notes / "hold"
     body = f"""
     def test():
         with open("{log}", "a") as file:

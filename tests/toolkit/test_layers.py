@@ -8,7 +8,7 @@ import vllm_fork
 # The gate comes before the rebase, so that what both need has to stay below them, in `pysource`.
 ORDER = [
     *("errors", "text", "credentials", "filetree", "console", "markup", "machine", "bundled"),
-    *("process", "storage", "records", "git"),
+    *("process", "storage", "scratch", "records", "confinement", "git"),
     *("package_index", "pysource", "patchset", "sync", "series", "build", "run", "gate"),
     *("merge", "checks", "rebase", "variants", "intake", "scaffold", "release", "nightly"),
     *("cache", "status", "show", "doctor", "cli", "__main__"),

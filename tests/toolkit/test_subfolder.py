@@ -10,7 +10,7 @@ import pytest
 from larger_repository import LargerRepository
 from miniature import COMMIT, RELEASES, WHEEL_NAME
 from old_files import STORED, unpack
-from sandbox import engine_with, members, snapshot, write
+from sandbox import ADD_SCRIPT, engine_with, members, snapshot, write
 
 pytestmark = pytest.mark.slow
 
@@ -84,7 +84,7 @@ def test_every_way_in_and_parking_leave_the_rest_of_the_repository_alone(fork):
         return fork.run("-C", "ml/vllm", *args, cwd=company.top)
 
     run("add", "docker/patches", "--fuzzy", "--base", "auto")
-    run("add", "--script", "docker/patch.sh", "--", "{vllm}")
+    run(*ADD_SCRIPT, "docker/patch.sh", "--", "{vllm}")
     run("add", "--installed", installed)
     run("add", "--git", source, "v1.0.0..main")
     run("park", "from-a-branch")

@@ -166,7 +166,7 @@ def files_with_a_secret(folder):
 @pytest.fixture
 def private(gated):
     """A private repository, with the fork in `ml/vllm`. Its index and its upstream are private."""
-    services, log = PrivateServices(gated), gated.folder / "password-in-reach"
+    services, log = PrivateServices(gated), gated.notes / "password-in-reach"
     gated.start_on()
     shutil.copytree(gated.source(), gated.folder / "upstream")
     gated.add_patch("ours", engine_with(line_9="ours"))
@@ -246,7 +246,7 @@ def test_a_private_repositorys_sub_folder_follows_upstream(private, gated, effor
     assert config["pins"]["vllm"]["version"] == "1.2.0"
     outcome = json.loads((gated.folder / "artifacts/nightly/outcome.json").read_text())
     assert outcome["warning"] == ""  # It would be null had upstream's remote refused the token.
-    assert "False" in (gated.folder / "password-in-reach").read_text()
+    assert "False" in (gated.notes / "password-in-reach").read_text()
     if effort > 1:
         shutil.rmtree(gated.folder / "artifacts")
         private.run("ml-vllm-ci.yml", branch)

@@ -19,7 +19,7 @@ def problems() -> Iterator[str]:
     checks: list[Callable[[], object]] = [
         _check_git,
         _check_hardware,
-        isolation.find_launcher,
+        isolation.require,
         fuzz.require_gnu_patch,
     ]
     for check in checks:

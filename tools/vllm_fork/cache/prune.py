@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from vllm_fork import console, storage
+from vllm_fork import console, scratch, storage
 from vllm_fork.cache import activity, forks, inventory, kinds, sources
 from vllm_fork.cache.entry import Entry, Size, is_draft, list_folder, locks_of, measure, modified
 from vllm_fork.patchset.fork import Fork
@@ -36,6 +36,8 @@ class Pruning:
 def prune(current: Fork | None, days: int, dry_run: bool) -> Pruning:
     """Remove what nothing is using, and nothing has used for `days`."""
     result = Pruning(days, dry_run)
+    if not dry_run:
+        scratch.remove_abandoned()
     if not storage.cache_root().exists():
         return result
     stock = inventory.take(current)

@@ -15,7 +15,7 @@ _FOLDER = click.Path(exists=True, file_okay=False, resolve_path=True, path_type=
     "--script",
     metavar="FILE [-- ARGS...]",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="Run this Python or shell script, with your rights, on a scratch install of the patched "
+    help="Run this Python or shell script on a scratch install of the patched "
     "vLLM, and take what it changes. In ARGS, {vllm} and {site-packages} stand for its folders.",
 )
 @click.option(
@@ -28,6 +28,13 @@ _FOLDER = click.Path(exists=True, file_okay=False, resolve_path=True, path_type=
 @click.option(
     "--cwd", metavar="DIR", type=_FOLDER, help="Run the script here, not in the site-packages."
 )
+@click.option(
+    "--timeout",
+    metavar="SECONDS",
+    type=click.IntRange(1),
+    help="Stop the script after this long.  [default: 600]",
+)
+@click.option("--unconfined", is_flag=True, help="Let the script write wherever you can.")
 @click.option(
     "--installed",
     metavar="PATH",
@@ -60,6 +67,8 @@ def add(
     script: Path | None,
     requirements: tuple[str, ...],
     cwd: Path | None,
+    timeout: int | None,
+    unconfined: bool,
     installed: Path | None,
     commits: tuple[str, str] | None,
     base: str | None,
@@ -82,13 +91,13 @@ def add(
     from vllm_fork.intake.branch import Branch
     from vllm_fork.intake.installed import Installed
     from vllm_fork.intake.patch_source import PatchFiles, PatchSource
-    from vllm_fork.intake.script import Script
+    from vllm_fork.intake.script import DEFAULT_SECONDS, Script
     from vllm_fork.rebase.transaction import Options
 
     if sum(map(bool, (script or arguments, installed, commits))) != 1:
         raise click.UsageError("Give one of: patches, --script, --installed or --git.")
-    if (requirements or cwd) and not script:
-        raise click.UsageError("--with and --cwd go with --script.")
+    if (requirements or cwd or timeout or unconfined) and not script:
+        raise click.UsageError("--with, --cwd, --timeout and --unconfined go with --script.")
     if fuzzy and (script or installed):
         raise click.UsageError("--fuzzy is for patches, not for --script or --installed.")
     if script and base == AUTO:
@@ -98,7 +107,9 @@ def add(
 
     source: PatchSource
     if script:
-        source = Script(script, arguments, requirements, cwd)
+        source = Script(
+            script, arguments, requirements, cwd, timeout or DEFAULT_SECONDS, not unconfined
+        )
     elif installed:
         source = Installed(installed)
     elif commits:

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 @click.option(
     "--prepare", is_flag=True, help="Install the wheel, fetch the models, and run no test."
 )
+@click.option("--unconfined", is_flag=True, help="Let the tests write wherever you can.")
 @click.option("--json", "as_json", is_flag=True, help="Print the verdict.")
 @click.pass_obj
 def gate(
@@ -48,6 +49,7 @@ def gate(
     short: bool,
     jobs: int | None,
     prepare: bool,
+    unconfined: bool,
     as_json: bool,
 ) -> None:
     """Run upstream's tests and the fork's against a wheel, and record a verdict.
@@ -56,14 +58,14 @@ def gate(
     a verdict from --quick, --short or --no-own.
     """
     from vllm_fork.build import wheel, wheel_info
-    from vllm_fork.gate import pipeline, reports
+    from vllm_fork.gate import isolation, pipeline, reports
     from vllm_fork.gate.comparison import Status
     from vllm_fork.gate.options import GateOptions
     from vllm_fork.variants import derive
 
     if prepare and (only_list or as_json):
         raise click.UsageError("--prepare goes with neither --list nor --json.")
-    options = GateOptions(afresh, quick, no_own, short, jobs)
+    options = GateOptions(afresh, quick, no_own, short, jobs, unconfined)
     fork, patchset = forks.load_for_build(forks.find(start).root)
     if request.has_options:
         patchset = derive.load(fork, request)
@@ -95,7 +97,7 @@ def gate(
         )
     if not verdict.passed:
         culprits = [test.test for test in verdict.tests if test.standing.fails]
-        raise CheckFailed(
-            " ".join(verdict.objections) + itemize(culprits),
-            f"See summary.md and logs/ in {folder}.",
-        )
+        remedy = f"See summary.md and logs/ in {folder}."
+        if not unconfined and any(isolation.is_blocked_write(t.message) for t in verdict.tests):
+            remedy += " Tests can write only to scratch folders, such as $TMPDIR and $HOME."
+        raise CheckFailed(" ".join(verdict.objections) + itemize(culprits), remedy)

@@ -1,16 +1,18 @@
 """One environment in which either wheel is tested, so that nothing else differs between them."""
 
+import os
 import platform
 import re
+import shutil
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from importlib import metadata
 from pathlib import Path
 
-from vllm_fork import bundled, storage
+from vllm_fork import bundled, scratch, storage
 from vllm_fork.build import spliceability
 from vllm_fork.filetree import read_folder
 from vllm_fork.gate import isolation, models
@@ -19,6 +21,7 @@ from vllm_fork.gate.runner import OWN, PATCHED, UPSTREAM, Runner
 from vllm_fork.gate.settings import GateSettings
 from vllm_fork.gate.verdict import Hardware
 from vllm_fork.package_index.artifact import Artifact
+from vllm_fork.patchset.config import VLLM
 from vllm_fork.run import environment, launch
 from vllm_fork.run.environment import Contents, Environment
 from vllm_fork.series import stack
@@ -38,6 +41,7 @@ class Harness:
     gpus: list[str]
     official: Artifact
     workers: int
+    is_confined: bool
     snapshots: dict[str, Path] | None = None
 
     @cached_property
@@ -78,6 +82,7 @@ class Harness:
             sys.version,
             [name for name in installed if not name.startswith("vllm-")],
             self.hardware,
+            self.is_confined,
             {name: path.name for name, path in (self.snapshots or {}).items()},
             sorted((k, v) for k, v in _variables(venv).items() if k not in ("PATH", "VIRTUAL_ENV")),
             [read_folder(folder) for folder in (isolation.INSIDE, bundled.TESTBED)],
@@ -88,24 +93,26 @@ class Harness:
     @contextmanager
     def start_runner(self, venv: Environment, suites: set[str], logs: Path) -> Iterator[Runner]:
         """Check out the suites in a scratch folder, and yield a runner for them."""
-        with tempfile.TemporaryDirectory(prefix="vllm-fork-") as scratch:
+        with scratch.folder() as folder:
             roots = {OWN: self.root}
             with stack.scratch_index(self.applied.repository) as index:
                 for suite, tree in self.trees.items():
                     if suite in suites:
-                        index.check_out(tree, roots.setdefault(suite, Path(scratch, suite)))
-            models.link_into_cache(
-                self.snapshots or {}, Path(scratch, "cache", "huggingface", "hub")
-            )
+                        index.check_out(tree, roots.setdefault(suite, folder / suite))
+            models.link_into_cache(self.snapshots or {}, folder / "cache" / "huggingface" / "hub")
+            (folder / "home").mkdir()
+            bytecode = _prepare_bytecode(venv, folder.parent)
             env = launch.prepare_variables(
                 venv, self.applied.pin, bool(self.gpus), _variables(venv)
             ) | {
                 "HF_HUB_OFFLINE": "1",
                 "LC_ALL": "C.UTF-8",
                 "PYTHONHASHSEED": "0",  # Or the ids of tests made from a set would differ.
-                "XDG_CACHE_HOME": f"{scratch}/cache",
-                "XDG_CONFIG_HOME": f"{scratch}/config",
+                "XDG_CACHE_HOME": f"{folder}/cache",
+                "XDG_CONFIG_HOME": f"{folder}/config",
             }
+            if self.is_confined:
+                env |= {"HOME": f"{folder}/home", "PYTHONPYCACHEPREFIX": str(bytecode)}
             yield Runner(
                 python=venv.python,
                 env=env if self.gpus else env | {"OMP_NUM_THREADS": "1"},
@@ -115,7 +122,25 @@ class Harness:
                 workers=self.workers,
                 excluded=list(self.settings.excluded),
                 on_cpu=not self.gpus,
+                writable=[folder, bytecode] if self.is_confined else None,
             )
+
+
+def _prepare_bytecode(venv: Environment, tmp: Path) -> Path:
+    """Return where tests keep bytecode, since the environment is read-only to them.
+
+    It lasts, so that torch is compiled once. That of the wheel and of earlier checkouts goes:
+    Python tells two sources apart only by their size and the second in which they were written.
+    """
+    prefix = venv.path / "gate-bytecode"
+    prefix.mkdir(exist_ok=True)
+    site = prefix / venv.site_packages.relative_to(os.sep)
+    stale = list((prefix / tmp.relative_to(os.sep)).glob(f"{scratch.PREFIX}????????"))
+    for wheel in metadata.distributions(name=VLLM, path=[str(venv.site_packages)]):
+        stale += [site / top for top in {file.parts[0] for file in wheel.files or []} - {".."}]
+    for path in stale:
+        shutil.rmtree(path, ignore_errors=True)  # Another gate may be writing there.
+    return prefix
 
 
 def _variables(venv: Environment) -> dict[str, str]:

@@ -15,6 +15,8 @@ class GateOptions:
     short: bool = False
     """Leave out the related files, and the tests under `[long]`."""
     workers: int | None = None
+    unconfined: bool = False
+    """Let tests write wherever the user can."""
 
     @property
     def partial(self) -> list[str]:

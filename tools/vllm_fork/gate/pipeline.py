@@ -52,7 +52,7 @@ def make_harness(fork: Fork, patchset: Patchset, options: GateOptions) -> Harnes
     if options.short:
         standing = tuple(entry for entry in rules.standing if entry not in rules.long)
         rules = replace(rules, standing=standing, related=0, excluded=rules.excluded | rules.long)
-    return Harness(fork.root, applied, rules, gpus, stock, workers)
+    return Harness(fork.root, applied, rules, gpus, stock, workers, not options.unconfined)
 
 
 def choose_tests(harness: Harness) -> Selection:
@@ -80,7 +80,7 @@ def gate(
     _require_its_own(patchset, wheel)
     harness = make_harness(fork, patchset, options)
     chosen = choose_tests(harness)
-    isolation.find_launcher()
+    isolation.require(harness.is_confined)
     if not harness.gpus:
         console.say(testbed.BANNER)
     sha256 = storage.sha256_of(wheel.path)

@@ -13,7 +13,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from vllm_fork import process
+from vllm_fork import process, scratch
 from vllm_fork.errors import ForkError
 from vllm_fork.gate import isolation
 from vllm_fork.process import Pipes
@@ -74,6 +74,8 @@ class Runner:
     excluded: Sequence[str] = ()
     on_cpu: bool = False
     """With no GPU, a process can be forked safely, and no test needs cleaning up after."""
+    writable: Sequence[Path] | None = ()
+    """Where tests can write, beside their temporary folder and the logs. None is anywhere."""
 
     def run(self, jobs: Sequence[TestJob], report: Callable[[TestJob, TestResults], None]) -> None:
         """Run the jobs on the workers, and call `report` as each one ends."""
@@ -146,8 +148,8 @@ class _Worker(ExitStack):
         self, job: TestJob, done: list[str], log: Path
     ) -> tuple[list[_Event], bytes | None]:
         """The events, and pytest's status: empty if the worker died, and None after a hang."""
-        (questions, answers), scratch = self._pipes(job.suite)
-        events = scratch / "events"
+        (questions, answers), tmp = self._pipes(job.suite)
+        events = tmp / "events"
         events.write_bytes(b"")
         request = vars(job) | {"done": done, "events": str(events), "log": str(log)}
         request["excluded"] = self.runner.excluded
@@ -175,15 +177,16 @@ class _Worker(ExitStack):
         if not self.started or self.started[0] != suite:
             self._end()
             runner = self.runner
-            scratch = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="gate-")))
+            tmp = self.enter_context(scratch.folder())
+            writable = None if runner.writable is None else [*runner.writable, runner.logs]
             preloads = ["tests.conftest"] if runner.on_cpu and suite != OWN else []
             worker = process.daemon(
-                [*isolation.find_launcher(), runner.python, isolation.WORKER, *preloads],
-                env={**runner.env, "TMPDIR": str(scratch)},
+                [*isolation.launcher(tmp, writable), runner.python, isolation.WORKER, *preloads],
+                env={**runner.env, "TMPDIR": str(tmp)},
                 cwd=runner.roots[suite],
                 log=runner.logs / "workers.log",
             )
-            self.started = suite, self.enter_context(worker), scratch
+            self.started = suite, self.enter_context(worker), tmp
         return self.started[1:]
 
     def _end(self) -> None:

@@ -16,12 +16,15 @@ from vllm_fork import console
 from vllm_fork.build.official import OfficialWheel
 from vllm_fork.filetree import File
 from vllm_fork.intake import edited_package
+from vllm_fork.intake.distributions import Distribution, Owners
 from vllm_fork.package_index import uv
 
 _SITECUSTOMIZE = Path(__file__).with_name("inside") / "sitecustomize.py"
 # Only where a word or a string starts, so that "$VENV"/lib/python3.12/site-packages is left alone.
+WORD_START = r"""(?P<lead>(?<!\+)(^|[\s=:,(\[<>`]|:-)([rfb]?["']+)?)"""
+SITE_NAMES = ("site-packages", "dist-packages")
 _SITE_PACKAGES = re.compile(
-    r"""(?m)(?P<lead>(?<!\+)(^|[\s=:,(\[<>`]|:-)([rfb]?["']+)?)"""
+    rf"(?m){WORD_START}"
     r"(~|\$HOME|\$\{HOME\})?/([\w.*+-]+/)+(site|dist)-packages\b"
 )
 # The real one would reset PATH, and so lead back to the system's Python.
@@ -29,8 +32,10 @@ _SUDO = b"""#!/bin/sh
 while [ "${1#-}" != "$1" ]; do shift; done
 exec env "$@"
 """
-_OTHER_INSTALLS = re.compile(
-    r"PYTHON(HOME|STARTUP|SAFEPATH)|CONDA_.*|PIP_(TARGET|PREFIX|ROOT|USER|PYTHON)"
+# These lead to another install, or to a cache that a script cannot write to.
+_LEADS_OUTSIDE = re.compile(
+    r"XDG_(CACHE|DATA|STATE)_HOME|(PIP|UV|TRITON)_CACHE_DIR|VLLM_CACHE_ROOT|TE?MP$"
+    r"|PYTHON(HOME|STARTUP|SAFEPATH|PYCACHEPREFIX)|CONDA_.*|PIP_(TARGET|PREFIX|ROOT|USER|PYTHON)"
     r"|UV_(PYTHON|SYSTEM_PYTHON|PROJECT_ENVIRONMENT)"
 )
 
@@ -52,7 +57,34 @@ class Stamp:
         )
 
 
-Stamps = dict[str, Stamp]
+@dataclass(frozen=True)
+class Change:
+    """A file before and after. None is one that is not there."""
+
+    before: Stamp | None
+    after: Stamp | None
+
+
+Changes = dict[str, Change]
+"""By the path in site-packages."""
+
+
+class Snapshot:
+    """A site-packages as it was when this was made."""
+
+    def __init__(self, site_packages: Path) -> None:
+        self._folder = site_packages
+        self._owners = Owners(site_packages)
+        self._stamps = _stamp_files(site_packages)
+
+    def changes(self) -> dict[Distribution | None, Changes]:
+        """Return what has changed since, by distribution. None has the files that are nobody's."""
+        before, after = self._stamps, _stamp_files(self._folder)
+        changed = sorted({path for path, _ in before.items() ^ after.items()})
+        return {
+            owner: {path: Change(before.get(path), after.get(path)) for path in paths}
+            for owner, paths in self._owners.group(changed).items()
+        }
 
 
 @dataclass(frozen=True)
@@ -62,6 +94,10 @@ class ScratchInstall:
     @property
     def prefix(self) -> Path:
         return self.folder / "venv"
+
+    @property
+    def tmp(self) -> Path:
+        return self.folder / "tmp"
 
     @property
     def python(self) -> Path:
@@ -78,6 +114,7 @@ class ScratchInstall:
         """
         venv.create(self.prefix, symlinks=True)
         (self.folder / "home").mkdir()
+        self.tmp.mkdir()
         for name in wheel.members.keys() - patched.keys():
             extracted = wheel.archive.extract(name, self.site_packages)
             if wheel.is_executable(name):
@@ -107,12 +144,13 @@ class ScratchInstall:
 
     def variables(self) -> dict[str, str]:
         """Return this process's variables, with nothing in them that leads to another vLLM."""
-        env = {n: self.redirect(v) for n, v in os.environ.items() if not _OTHER_INSTALLS.match(n)}
+        env = {n: self.redirect(v) for n, v in os.environ.items() if not _LEADS_OUTSIDE.match(n)}
         home = self.folder / "home"
         env.setdefault("XDG_CONFIG_HOME", str(Path.home() / ".config"))
         env.setdefault("NETRC", str(Path.home() / ".netrc"))
         return env | {
             "HOME": str(home),
+            "TMPDIR": str(self.tmp),
             "PATH": os.pathsep.join([str(self.python.parent), os.environ.get("PATH", os.defpath)]),
             "PYTHONPATH": str(self.site_packages),
             "PYTHONNOUSERSITE": "1",
@@ -123,6 +161,7 @@ class ScratchInstall:
             "VIRTUAL_ENV": str(self.prefix),
             "VLLM_NO_USAGE_STATS": "1",
             "GIT_CEILING_DIRECTORIES": str(self.folder),
+            "GIT_OPTIONAL_LOCKS": "0",
         }
 
     def _provide_pip(self) -> None:
@@ -134,13 +173,8 @@ class ScratchInstall:
             _write(self.python.with_name(name), launcher)
 
 
-def stamp_files(folder: Path) -> Stamps:
-    """Return the stamp of each file under a folder."""
+def _stamp_files(folder: Path) -> dict[str, Stamp]:
     return {name: Stamp.of(file) for name, file in edited_package.list_files(folder).items()}
-
-
-def changed_paths(before: Stamps, after: Stamps) -> list[str]:
-    return sorted({path for path, _ in before.items() ^ after.items()})
 
 
 def bundled_pip() -> list[Path]:

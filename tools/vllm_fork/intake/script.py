@@ -3,87 +3,93 @@
 import os
 import re
 import shlex
-import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from vllm_fork import console, git, process
+from vllm_fork import console, git, scratch
 from vllm_fork.build import spliceability
 from vllm_fork.build.official import OfficialWheel
+from vllm_fork.confinement import job, landlock
+from vllm_fork.confinement.job import Job, Outcome
 from vllm_fork.errors import ForkError, itemize
 from vllm_fork.filetree import File, is_leftover
 from vllm_fork.git import Repository
-from vllm_fork.intake import edited_package, real_installs, scratch_install, stale_files
+from vllm_fork.intake import edited_package, scratch_install, script_report, stale_files
 from vllm_fork.intake.applied import AppliedPatches
+from vllm_fork.intake.distributions import Distribution
 from vllm_fork.intake.edited_package import Edit, Edits
-from vllm_fork.intake.scratch_install import ScratchInstall, Stamps
+from vllm_fork.intake.scratch_install import Changes, ScratchInstall, Snapshot
+from vllm_fork.intake.script_copy import ScriptCopy
 from vllm_fork.intake.script_file import ScriptFile
+from vllm_fork.intake.script_redirects import Redirects
 from vllm_fork.intake.tree import blob_id
 from vllm_fork.patchset.config import VLLM, Pin
 from vllm_fork.patchset.fork import Fork
-from vllm_fork.process import CommandFailed
 from vllm_fork.series import stack
 from vllm_fork.sync import resolve_pin, store
 from vllm_fork.text import encode
 
-_SHOWN_LINES = 60
-_FINDING_VLLM = (
-    "It runs in the scratch site-packages unless --cwd names a folder, with an empty home and "
-    "no package but vLLM and those of --with. In its arguments, {vllm} and {site-packages} stand "
-    "for the scratch folders."
-)
+DEFAULT_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class ScriptRun:
+    """What a script did to a scratch install."""
+
+    install: ScratchInstall
+    outcome: Outcome
+    changes: dict[Distribution | None, Changes]
+    rewritten: dict[Path, bytes]
+    """The scripts that ran with another text than their own."""
+    copy: ScriptCopy
 
 
 @dataclass(frozen=True)
 class Script:
-    """A Python or shell script. It runs with the user's rights."""
+    """A Python or shell script. It can write only to a scratch install."""
 
     path: Path
     args: Sequence[str] = ()
     requirements: Sequence[str] = ()
     cwd: Path | None = None
+    seconds: int = DEFAULT_SECONDS
+    is_confined: bool = True
 
     def __call__(
         self, fork: Fork, pin: Pin, base: str | None, exclude: Sequence[str]
     ) -> AppliedPatches:
         edited_package.require_vllm(pin, "--script")
+        if self.is_confined:
+            _require_landlock()
         source = pin if base is None else resolve_pin.resolve(fork.root, pin, base)
         repository, start, beside = store.ensure(source), source.commit, {}
         if base is None:
             start = stack.apply(repository, pin, fork.series(VLLM)).tip
             beside = edited_package.other_packages(fork)
+        files = beside | _patched_files(repository, source, start)
         with (
             edited_package.open_official_wheel(source) as wheel,
-            tempfile.TemporaryDirectory(prefix="vllm-fork-") as folder,
+            self._run_to_its_end(wheel, files) as run,
         ):
-            scratch = ScratchInstall(Path(folder).resolve())
-            with console.progress(f"Making a scratch install of {source}"):
-                scratch.create(wheel, beside | _patched_files(repository, source, start))
-            self._install_requirements(scratch, wheel.version)
-            rewritten = self._file.rewrite(scratch.redirect)
-            before = scratch_install.stamp_files(scratch.site_packages)
-            output = self._run(scratch, rewritten)
-            edits, outside = _read_edits(scratch, before, wheel, repository.entries(start, VLLM))
-            edits = _as_saved(edits, rewritten)
+            edits, outside = _read_edits(run, wheel, repository.entries(start, VLLM))
+            edits = _as_saved(edits, run.rewritten)
             applied = edited_package.as_patch(
                 source, start, wheel, edits, exclude, self._file.description, self._file.stem
             )
-        if outside:
-            console.warn(
-                f"{self.path.name} also changed these, which are not vLLM's, so no patch has them. "
-                "A package of your own belongs in patchset/overlay/:"
-                + itemize(outside, len(outside))
-            )
+        self._name_what_is_left_out(outside)
+        output = script_report.quote(run.outcome)
         if not (applied.patches or applied.excluded):
             raise ForkError(
-                f"{self.path.name} changed nothing in vLLM.{_quote(output)}",
-                f"Is it applied already, or meant for another release (--base)? {_FINDING_VLLM}",
+                f"{self.path.name} changed nothing in vLLM.{output}",
+                "Is it applied already, or meant for another release (--base)? "
+                + script_report.FINDING_VLLM,
             )
-        if output:
-            console.say(f"{self.path.name} has ended.{_quote(output)}")
-        self._check(applied, scratch)
+        if run.outcome.output:
+            console.say(f"{self.path.name} has ended.{output}")
+        self._check(applied, run.install)
         if base is None:
             stale_files.refuse(fork, applied)
         return applied
@@ -92,50 +98,108 @@ class Script:
     def _file(self) -> ScriptFile:
         return ScriptFile(self.path)
 
-    def _install_requirements(self, scratch: ScratchInstall, version: str) -> None:
+    @contextmanager
+    def _run_to_its_end(
+        self, wheel: OfficialWheel, files: Mapping[str, File | None]
+    ) -> Iterator[ScriptRun]:
+        """Start again on a new install for as long as that can spare it a blocked write."""
+        redirects = Redirects()
+        own_folders = [self.path.resolve().parent, *filter(None, [self.cwd])]
+        while True:
+            with scratch.folder() as folder:
+                install = ScratchInstall(folder)
+                with console.progress(f"Making a scratch install of vllm {wheel.version}"):
+                    install.create(wheel, files)
+                self._install_requirements(install, wheel.version)
+                run = self._run(install, redirects)
+                blocked = list(map(Path, run.outcome.blocked))
+                extended = redirects.extend(blocked, install, own_folders)
+                if extended == redirects or run.outcome.exceeded:
+                    self._describe_copy(run.copy)
+                    script_report.require_success(self.path.name, run.outcome, self.seconds)
+                    yield run
+                    return
+            console.say(
+                f"{self.path.name} was kept from changing these, and starts again with scratch "
+                f"folders in their place:{itemize(run.outcome.blocked)}"
+            )
+            redirects = extended
+
+    def _install_requirements(self, install: ScratchInstall, version: str) -> None:
         requirements = list(self.requirements)
         if re.search(r"\bpip3?\b", self._file.text) and not scratch_install.bundled_pip():
             requirements.append("pip")
         if requirements:
-            scratch.install(requirements, version)
+            install.install(requirements, version)
 
-    def _run(self, scratch: ScratchInstall, rewritten: Mapping[Path, bytes]) -> list[str]:
-        """Run the script, and return the lines that it printed."""
-        file = self.path.absolute()
-        if rewritten:
-            file = self._file.copy(rewritten, scratch.folder / "script")
-        args = [self._expand(arg, scratch) for arg in self.args]
-        command = [*(self._file.interpreter or [str(scratch.python)]), str(file), *args]
-        cwd, output = self.cwd or scratch.site_packages, []
-        env = scratch.variables() | {"PWD": str(cwd)}
-        installs = real_installs.find([self.path.resolve().parent, self.cwd or Path.cwd()])
-        others = [install for install in installs if not install.is_relative_to(scratch.folder)]
-        title = f"Running {shlex.join([self.path.name, *self.args])} with your rights, unconfined"
-        with real_installs.guard(others, scratch.site_packages / VLLM) as launcher:
-            lines = process.run_logged(
-                [*launcher, *command], env=env, cwd=cwd, log=Path(os.devnull)
-            )
-            try:
-                with console.progress(title):
-                    for line in lines:
-                        output.append(line.rstrip())
-            except CommandFailed:
-                cause = f"{self.path.name} failed.{_quote(output)}"
-                raise ForkError(cause, f"Nothing was added. {_advise(output)}") from None
-        return output
+    def _run(self, install: ScratchInstall, redirects: Redirects) -> ScriptRun:
+        rewritten = self._file.rewrite(lambda text: redirects.apply(text, install))
+        file, cwd = self.path.absolute(), self.cwd or install.site_packages
+        copy = ScriptCopy(install.folder / "script")
+        if rewritten or redirects.folders:
+            script = self.path.resolve()
+            text = "\n".join([*self._file.sources.values(), *self.args])
+            contents = {script: script.read_bytes(), **rewritten}
+            copy.create([script.parent, *sorted(redirects.folders)], text, contents)
+            file = copy.path_of(script)
+            if cwd in redirects.folders:
+                cwd = copy.path_of(cwd)
+        args = [self._expand(redirects.apply(arg, install), install) for arg in self.args]
+        env = {name: redirects.apply(text, install) for name, text in install.variables().items()}
+        request = Job(
+            command=[*(self._file.interpreter or [str(install.python)]), str(file), *args],
+            env=env | {"PWD": str(cwd)},
+            cwd=str(cwd),
+            seconds=self.seconds,
+            writable=[str(install.folder)] if self.is_confined else None,
+            mounts=redirects.mounts(install),
+        )
+        snapshot = Snapshot(install.site_packages)
+        title = f"Running {shlex.join([self.path.name, *self.args])}"
+        with console.progress(title if self.is_confined else f"{title} unconfined"):
+            outcome = job.run(request, install.folder / "supervisor.log")
+        changes = snapshot.changes()
+        for path in (path for files in changes.values() for path in files):
+            redirects.restore_tmp(install.site_packages / path, install, rewritten.values())
+        return ScriptRun(install, outcome, changes, rewritten, copy)
 
-    def _expand(self, arg: str, scratch: ScratchInstall) -> str:
+    def _expand(self, arg: str, install: ScratchInstall) -> str:
         """A relative path keeps its meaning, unless it names something in the scratch install."""
-        site = scratch.site_packages
-        arg = scratch.redirect(arg).replace("{vllm}", f"{site}/{VLLM}")
-        arg = arg.replace("{site-packages}", str(site))
+        site = install.site_packages
+        arg = arg.replace("{vllm}", f"{site}/{VLLM}").replace("{site-packages}", str(site))
         if self.cwd or os.path.exists(site / arg) or not os.path.exists(arg):
             return arg
         is_path = "/" in arg or os.path.isfile(arg)
-        return scratch.redirect(os.path.abspath(arg)) if is_path else arg
+        return install.redirect(os.path.abspath(arg)) if is_path else arg
 
-    def _check(self, applied: AppliedPatches, scratch: ScratchInstall) -> None:
-        if any(encode(str(scratch.folder)) in commit.patch.diff for commit in applied.patches):
+    def _describe_copy(self, copy: ScriptCopy) -> None:
+        if copy.too_large:
+            console.warn(
+                f"{self.path.name} ran from a copy, which has only links to these, for their size. "
+                "`find` and `cp -r` do not follow links:" + itemize(list(map(str, copy.too_large)))
+            )
+        if changed := copy.changed_originals():
+            console.warn(
+                f"{self.path.name} changed its copy of these, and the originals are as they were:"
+                + itemize(list(map(str, changed)))
+            )
+
+    def _name_what_is_left_out(self, outside: Mapping[Distribution | None, list[str]]) -> None:
+        for owner, paths in outside.items():
+            listing = itemize(paths, len(paths))
+            if owner and owner.name != VLLM:
+                console.warn(
+                    f"{self.path.name} also changed {owner.name} {owner.version}, so no patch has "
+                    f"these:{listing}"
+                )
+            else:
+                console.warn(
+                    f"{self.path.name} also changed these, which are not vLLM's, so no patch has "
+                    f"them. A package of your own belongs in patchset/overlay/:{listing}"
+                )
+
+    def _check(self, applied: AppliedPatches, install: ScratchInstall) -> None:
+        if any(encode(str(install.folder)) in commit.patch.diff for commit in applied.patches):
             raise ForkError(
                 f"{self.path.name} wrote the path of its site-packages into vLLM, which would be "
                 "wrong wherever the wheel is installed.",
@@ -145,20 +209,14 @@ class Script:
             console.warn(f"{self.path.name} left .rej files, so some of its hunks did not apply.")
 
 
-def _quote(output: list[str]) -> str:
-    if not output:
-        return " It printed nothing."
-    which = "Its output" if len(output) <= _SHOWN_LINES else "The end of its output"
-    return f" {which}:" + "".join(f"\n  {line}" for line in output[-_SHOWN_LINES:])
-
-
-def _advise(output: list[str]) -> str:
-    if missing := re.findall(r"No module named '?(?!vllm\b)(\w+)", "\n".join(output)):
-        return (
-            f"It needs {missing[-1]}. Name its package with --with, or use --with vllm for all of "
-            "vLLM's dependencies."
+def _require_landlock() -> None:
+    """Raise unless this system can confine a script."""
+    if not landlock.version():
+        raise ForkError(
+            "Nothing here can keep a script from changing your files: that needs Landlock, which "
+            "is in Linux 5.13 and later, unless it is turned off or a container forbids it.",
+            "If you have read the script and trust it, `add --script` takes --unconfined.",
         )
-    return _FINDING_VLLM
 
 
 def _as_saved(edits: Edits, rewritten: Mapping[Path, bytes]) -> Edits:
@@ -182,25 +240,25 @@ def _patched_files(repository: Repository, pin: Pin, tip: str) -> dict[str, File
 
 
 def _read_edits(
-    scratch: ScratchInstall, before: Stamps, wheel: OfficialWheel, source: dict[str, git.Entry]
-) -> tuple[Edits, list[str]]:
-    """Return what changed in `vllm/`, and the paths that changed elsewhere in site-packages."""
-    after = scratch_install.stamp_files(scratch.site_packages)
+    run: ScriptRun, wheel: OfficialWheel, source: dict[str, git.Entry]
+) -> tuple[Edits, dict[Distribution | None, list[str]]]:
+    """Return what changed in `vllm/`, and by distribution the paths that changed elsewhere."""
     edits: dict[str, Edit | None] = {}
-    outside = []
-    for path in scratch_install.changed_paths(before, after):
-        is_upstreams = path in source or path in wheel.members
-        if not path.startswith(f"{VLLM}/") or (path in before and not is_upstreams):
-            if not is_leftover(path):
-                outside.append(path)
-            continue
-        if path not in after:
-            edits[path] = None
-            continue
-        edit = Edit(scratch.site_packages / path, after[path].executable)
-        if path in source and path in before and before[path].executable == edit.executable:
-            # A few files are executable in the source only.
-            edits[path] = replace(edit, executable=source[path].mode == git.EXECUTABLE)
-        elif path in source or not edited_package.is_as_in_wheel(edit.location, wheel, path):
-            edits[path] = edit
+    outside: dict[Distribution | None, list[str]] = {}
+    for owner, changes in run.changes.items():
+        for path, change in changes.items():
+            is_upstreams = path in source or path in wheel.members
+            if not path.startswith(f"{VLLM}/") or (change.before and not is_upstreams):
+                if not is_leftover(path):
+                    outside.setdefault(owner, []).append(path)
+                continue
+            if change.after is None:
+                edits[path] = None
+                continue
+            edit = Edit(run.install.site_packages / path, change.after.executable)
+            if path in source and change.before and change.before.executable == edit.executable:
+                # A few files are executable in the source only.
+                edits[path] = replace(edit, executable=source[path].mode == git.EXECUTABLE)
+            elif path in source or not edited_package.is_as_in_wheel(edit.location, wheel, path):
+                edits[path] = edit
     return edits, outside

@@ -1,9 +1,9 @@
-"""A script as its author saved it: what runs it, what it says of itself, and a copy to run."""
+"""A script as its author saved it: what runs it, what it says of itself, and its text to run."""
 
 import ast
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -68,32 +68,18 @@ class ScriptFile:
         assert comment is not None
         return re.sub(r"(?m)^#+ ?", "", comment[1]).strip()
 
-    def rewrite(self, redirect: Callable[[str], str]) -> dict[Path, bytes]:
-        """Return a new content for itself and for the scripts beside it, where they need one."""
+    @cached_property
+    def sources(self) -> dict[Path, str]:
+        """Its own text and that of the scripts beside it, by their real paths."""
         script = self.path.resolve()
         beside = (path for path in script.parent.iterdir() if path.suffix in (".py", ".sh"))
-        rewritten = {}
-        for path in {script, *beside}:
-            if path.is_file() and os.access(path, os.R_OK):
-                content = encode(redirect(_read(path)))
-                if content != path.read_bytes():
-                    rewritten[path] = content
-        return rewritten
+        readable = (path for path in beside if path.is_file() and os.access(path, os.R_OK))
+        return {path: _read(path) for path in readable} | {script: self.text}
 
-    def copy(self, rewritten: Mapping[Path, bytes], root: Path) -> Path:
-        """Return its path in a mirror under `root`, where all else links to the real thing."""
-        script = self.path.resolve()
-        contents = {script: script.read_bytes(), **rewritten}
-        for folder in reversed(script.parents):
-            mirror = root / folder.relative_to(os.sep)
-            mirror.mkdir()
-            for path in folder.iterdir() if os.access(folder, os.R_OK) else []:
-                if path in contents:
-                    (mirror / path.name).write_bytes(contents[path])
-                    (mirror / path.name).chmod(path.stat().st_mode)
-                elif path not in script.parents:
-                    (mirror / path.name).symlink_to(path)
-        return root / script.relative_to(os.sep)
+    def rewrite(self, redirect: Callable[[str], str]) -> dict[Path, bytes]:
+        """Return a new content for itself and for the scripts beside it, where they need one."""
+        contents = {path: encode(redirect(text)) for path, text in self.sources.items()}
+        return {path: new for path, new in contents.items() if new != path.read_bytes()}
 
 
 def _read(path: Path) -> str:

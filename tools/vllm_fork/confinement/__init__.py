@@ -1,0 +1,1 @@
+"""Have the kernel keep other people's code from changing the user's files."""
