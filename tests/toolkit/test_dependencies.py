@@ -104,6 +104,7 @@ def test_without_a_caller_a_renamed_class_stops_and_is_not_called_deleted(bench)
         ("self.a = 0", "self.b = bool(config)", "resolved"),
         ("self.a = Table(config)", "self.b = dict()", "resolved"),
         ("self.a = Table(config)", "self.b = config.size", "conflict"),
+        ("self.a = flag.pop()", "self.b = not flag", "conflict"),
         ("self.a = Table(self)", "self.b = flag", "conflict"),
         ("self.a = self.load()", "self.b = flag", "conflict"),
         ("self.a = Table(config)", "self.b = Table(flag)", "conflict"),

@@ -140,6 +140,7 @@ def test_unexported_work_is_never_overwritten(opened):
         "vllm/series",
         "vllm/theirs.patch",
     ]
+    assert "theirs = 1" in (opened.root / ".git/vllm-fork/replaced/vllm/theirs.patch").read_text()
 
 
 def test_a_clean_workspace_follows_the_patchset_and_never_reverts_it(opened):

@@ -187,6 +187,8 @@ def test_no_workflow_is_replaced_unasked(fork):
         str(company.top / ".github/workflows/one-ci.yml") in fork.run("workflows", "--force").stdout
     )
     assert (fork.root / ".github/prepare").exists()
+    (copy,) = company.top.rglob("discarded/*-one-ci.yml")
+    assert copy.read_text() == "name: theirs\n"
     assert fork.run("workflows").stdout == ""
 
 

@@ -117,8 +117,12 @@ def test_changes_in_upstream_survive_until_forced(fork, committed):
     fork.commit("Mine", changes, cwd=upstream) if committed else write(upstream, changes)
     assert "--force" in fork.fails("sync")
     assert checked_out(fork) == miniature.VLLM | changes
-    fork.run("sync", "--force")
+    said = fork.run("sync", "--force").stderr
     assert checked_out(fork) == miniature.VLLM
+    (copy,) = fork.root.glob(".git/vllm-fork/discarded/*")
+    assert copy.name in said
+    fork.git("apply", copy, cwd=upstream)
+    assert checked_out(fork) == miniature.VLLM | changes
 
 
 def test_a_foreign_folder_is_left_alone(fork):

@@ -10,7 +10,7 @@ from vllm_fork.cli import forks
 
 @click.command()
 @click.option("--check", is_flag=True, help="Change nothing; exit 1 if anything disagrees.")
-@click.option("--force", is_flag=True, help="Discard local changes in upstream/.")
+@click.option("--force", is_flag=True, help="Discard local changes in upstream/, and keep a copy.")
 @click.pass_obj
 def sync(start: Path, check: bool, force: bool) -> None:
     """Make upstream/ and its gitlink match the pin."""

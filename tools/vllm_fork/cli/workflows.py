@@ -17,11 +17,15 @@ def workflows(start: Path, force: bool, enterprise_server: bool) -> None:
 
     For a fork in a sub-folder, they go to the root of the repository.
     """
+    from vllm_fork.patchset import backups
     from vllm_fork.scaffold import workflows
 
-    files = workflows.files_for(forks.find(start), enterprise_server=enterprise_server)
+    fork = forks.find(start)
+    files = workflows.files_for(fork, enterprise_server=enterprise_server)
     if not force:
-        workflows.require_no_others(files, "--force replaces them. Commit your own changes first.")
+        workflows.require_no_others(files, "--force replaces them, and keeps copies.")
+    for path in workflows.differing(files):
+        backups.keep_file(fork, path)
     written = workflows.write(files)
     for path in written:
         print(path)

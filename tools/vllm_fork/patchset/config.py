@@ -24,8 +24,6 @@ _FEATURE = ("[a-z][a-z0-9]*(-[a-z0-9]+)*", "a name of lower-case letters, digits
 _PATCH = (r"([\w-]+/)?[^/]+", "a patch's file name, in which * may stand for any text")
 _OVERLAY_PATH = (r"[^/]+(/[^/]+)*/?", "a path in the overlay, in which * may stand for any text")
 _TEST = (r"\w[^\n]*", "a test's id, or a path in which * may stand for any text")
-_NETWORK_REMOTE = re.compile(r"(?!file:)[^/]+:")
-"""As git reads an address: a colon before any slash makes it a URL, or a host and a path."""
 
 
 @dataclass(frozen=True)

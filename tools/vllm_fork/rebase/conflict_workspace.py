@@ -6,13 +6,13 @@ from vllm_fork import console
 from vllm_fork.errors import CheckFailed, ForkError, itemize
 from vllm_fork.git import Entry, Repository
 from vllm_fork.merge import cherry_pick, three_way
-from vllm_fork.patchset import diff
+from vllm_fork.patchset import backups, diff
 from vllm_fork.patchset.fork import Fork
 from vllm_fork.patchset.series import Series
 from vllm_fork.rebase.picking import Pick
 from vllm_fork.rebase.plan import Plan
 from vllm_fork.rebase.transaction import Decision, Stop
-from vllm_fork.series import backups, patch_files, stack, workspace
+from vllm_fork.series import patch_files, stack, workspace
 from vllm_fork.series.stack import Index, Stack
 from vllm_fork.series.workspace import Workspace
 from vllm_fork.text import encode

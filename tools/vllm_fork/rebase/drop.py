@@ -5,14 +5,14 @@ from pathlib import Path
 from vllm_fork import console
 from vllm_fork.errors import CheckFailed, ForkError, itemize
 from vllm_fork.git import Repository
-from vllm_fork.patchset import pending, series
+from vllm_fork.patchset import backups, pending, series
 from vllm_fork.patchset.config import Pin
 from vllm_fork.patchset.fork import Fork
 from vllm_fork.patchset.series import Series
 from vllm_fork.rebase import landing, plan, sequencer
 from vllm_fork.rebase.report import collect, wording
 from vllm_fork.rebase.transaction import Options, Transaction
-from vllm_fork.series import backups, membership, patch_files, stack
+from vllm_fork.series import membership, patch_files, stack
 from vllm_fork.series.patch_files import FileUpdates
 from vllm_fork.series.patch_names import find_name
 from vllm_fork.sync import store

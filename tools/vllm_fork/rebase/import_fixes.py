@@ -31,11 +31,8 @@ def fixed(original: bytes, problems: list[Finding]) -> bytes:
         source = Source(text)
         statements = [n for n in ast.walk(source.module) if isinstance(n, ast.ImportFrom)]
         for node in sorted(statements, key=source.start, reverse=True):
-            start, end, indent = (
-                source.start(node),
-                source.end(node),
-                source.indent(source.start(node)),
-            )
+            start, end = source.start(node), source.end(node)
+            indent = source.indent(start)
             groups: dict[str | None, list[str]] = {}
             for alias in node.names:
                 home = homes.get(f"{node.module}.{alias.name}", node.module)

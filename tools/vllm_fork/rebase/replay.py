@@ -97,23 +97,13 @@ class Replay:
             after=self._with_overlay(tip, fixed),
         )
         series.changes += [_as_change(series, pick) for pick in picks]
-        trees = [
+        base, ours, upstream, merged = (
             Modules(repository, tree) for tree in (self.current, series.current, tip, series.after)
-        ]
+        )
         for path, file in self.overlay.files.items():
-            versions = [file], [fixed.files[path]]
-            series.changes.append(
-                Change(
-                    series,
-                    PREFIX + path,
-                    trees[0],
-                    trees[1],
-                    trees[2],
-                    trees[3],
-                    *versions,
-                    is_overlay=True,
-                )
-            )
+            name, old, new = PREFIX + path, [file], [fixed.files[path]]
+            change = Change(series, name, base, ours, upstream, merged, old, new, is_overlay=True)
+            series.changes.append(change)
         self.results = runner.run(series, self.results)
         return self.results.findings
 

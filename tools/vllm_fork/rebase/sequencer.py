@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from vllm_fork import console, process, records, storage
 from vllm_fork.errors import CheckFailed, ForkError, itemize
-from vllm_fork.patchset import pending
+from vllm_fork.patchset import backups, pending
 from vllm_fork.patchset.config import VLLM
 from vllm_fork.patchset.fork import CONFIG, Fork
 from vllm_fork.rebase import conflict_workspace, landing, plan, state
@@ -18,7 +18,7 @@ from vllm_fork.rebase.plan import Plan
 from vllm_fork.rebase.report import collect, terminal
 from vllm_fork.rebase.report.records import Report
 from vllm_fork.rebase.transaction import Action, Decision, Stop, Transaction, series_digest
-from vllm_fork.series import backups, stack, workspace
+from vllm_fork.series import stack, workspace
 from vllm_fork.series.patch_files import FileUpdates
 from vllm_fork.series.workspace import Workspace
 from vllm_fork.sync import store, submodule

@@ -47,8 +47,13 @@ def files_for(
 
 def require_no_others(files: dict[Path, File], remedy: str) -> None:
     """Raise if writing these files would replace something else."""
-    if others := [str(path) for path in _outdated(files) if path.exists()]:
+    if others := list(map(str, differing(files))):
         raise ForkError(f"These differ from the toolkit's workflows:{itemize(others)}", remedy)
+
+
+def differing(files: dict[Path, File]) -> list[Path]:
+    """Return those that exist with other content."""
+    return [path for path in _outdated(files) if path.exists()]
 
 
 def write(files: dict[Path, File]) -> list[Path]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 from vllm_fork import console
 from vllm_fork.errors import CheckFailed, ForkError, itemize
 from vllm_fork.git import Repository
-from vllm_fork.patchset import patch, pending, series
+from vllm_fork.patchset import backups, patch, pending, series
 from vllm_fork.patchset.config import VLLM, Pin
 from vllm_fork.patchset.fork import Fork
 from vllm_fork.patchset.patch import Description, Patch
@@ -44,6 +44,8 @@ def export(fork: Fork, name: str | None, *, check: bool = False, force: bool = F
                     f"The patchset is behind work/:{itemize(report)}", "Run `vllm-fork export`."
                 )
             return report
+        if force:
+            backups.keep_files(fork, changes)
         if changes:
             pending.commit(fork.patchset, changes)
         for workspace, head in heads.items():

@@ -7,6 +7,7 @@ from pathlib import Path
 from vllm_fork import console, credentials, git, process, storage
 from vllm_fork.errors import CheckFailed, ForkError, itemize
 from vllm_fork.git import Repository
+from vllm_fork.patchset import backups
 from vllm_fork.patchset.config import VLLM, Pin
 from vllm_fork.patchset.fork import Fork
 from vllm_fork.sync import store, subfolder
@@ -84,7 +85,7 @@ def sync(fork: Fork, force: bool = False) -> Pin:
             with storage.locked_folder(parent.git_dir):  # Other forks share its index.
                 subfolder.keep_out(fork, parent)
         checkout = _open(fork.root / PATH, None if fork.subfolder else parent)
-        _check_out(source, checkout, pin, force)
+        _check_out(fork, source, checkout, pin, force)
         if parent and has_gitlink(fork):
             with storage.locked_folder(parent.git_dir):
                 _record(fork, parent, pin)
@@ -133,7 +134,7 @@ def _require_no_changes(checkout: Repository, pin: Pin) -> None:
         raise ForkError(
             f"{PATH}/ has {'commits of its own' if own_commits else 'local changes'}. "
             "It is meant to stay pristine, and no build reads it.",
-            "Make changes in `vllm-fork edit`. `vllm-fork sync --force` discards these.",
+            "Make changes in `vllm-fork edit`. `vllm-fork sync --force` sets these aside.",
         )
 
 
@@ -152,7 +153,7 @@ def _open(folder: Path, parent: Repository | None) -> Repository:
     return checkout
 
 
-def _check_out(source: Repository, checkout: Repository, pin: Pin, force: bool) -> None:
+def _check_out(fork: Fork, source: Repository, checkout: Repository, pin: Pin, force: bool) -> None:
     unfinished, head = checkout.git_dir / _UNFINISHED, checkout.resolve("HEAD")
     if unfinished.exists():
         (checkout.git_dir / "index.lock").unlink(missing_ok=True)
@@ -162,11 +163,24 @@ def _check_out(source: Repository, checkout: Repository, pin: Pin, force: bool) 
             return
     with console.progress(f"Checking out {pin} in {PATH}/"):
         checkout.copy_from(source, f"+{pin.commit}:{_PINS}{pin.commit}")
+        if head and (force or unfinished.exists()):
+            _keep_edits(fork, checkout, pin, head)
         with process.uninterrupted():
             unfinished.touch()
             checkout.run("checkout", "--quiet", "--force", "--detach", pin.commit)
             checkout.run("clean", "--quiet", "--force", "-d")
             unfinished.unlink()
+
+
+def _keep_edits(fork: Fork, checkout: Repository, pin: Pin, head: str) -> None:
+    """Copy the changes, if some file is neither the last pin's nor this one's."""
+    pins = checkout.text("for-each-ref", "--merged=HEAD", "--format=%(objectname)", _PINS).split()
+    base = head if head in pins else next(iter(pins), pin.commit)
+    for tree in dict.fromkeys([*backups.edited_trees(checkout), checkout.tree_of(head)]):
+        others = {change.path for change in checkout.changes(pin.commit, tree)}
+        if any(change.new and change.path in others for change in checkout.changes(base, tree)):
+            diff = checkout.run("diff-tree", "-p", "--binary", "--full-index", base, tree)
+            backups.keep_diff(fork, PATH, diff)
 
 
 def _record(fork: Fork, parent: Repository, pin: Pin) -> None:

@@ -122,7 +122,8 @@ def _commute(theirs: Item, ours: Item, effects: set[SideEffect], existing: set[s
 def _are_unrelated_attributes(plain: ast.AST, other: ast.AST) -> bool:
     """Whether both set an attribute of `self`, and neither can see or change what the other does.
 
-    The plain value reads no attribute or element. The other may call what is not given `self`.
+    The plain value reads no attribute or element, and tests nothing that the other is given.
+    The other may call what is not given `self`.
     """
     plain_value, other_value = _attribute_value(plain), _attribute_value(other)
     if plain_value is None or other_value is None:
@@ -130,6 +131,9 @@ def _are_unrelated_attributes(plain: ast.AST, other: ast.AST) -> bool:
     reads = ast.Attribute | ast.Subscript | ast.comprehension | ast.operator | _ACTIVE
     is_plain = not any(isinstance(part, reads) for part in evaluated(plain_value))
     if not (is_plain or _is_empty_container(plain_value)):
+        return False
+    is_alias = isinstance(plain_value, ast.Name)
+    if not is_alias and {*mentioned(plain_value)} & {*mentioned(other_value)}:
         return False
     parts = list(ast.walk(other_value))
     owners = {part.value for part in parts if isinstance(part, ast.Attribute)}

@@ -76,10 +76,8 @@ def _patch(plan: Plan, pick: Pick, start_command: str | None) -> PatchReport:
 
 def _notes(plan: Plan, pick: Pick) -> Sequence[Note]:
     """A merge by syntax calls the other side upstream. In a file that upstream left, it is not."""
-    repository, commits = (
-        plan.index.repository,
-        (pick.original.pin.commit, plan.transaction.target.commit),
-    )
+    repository = plan.index.repository
+    commits = pick.original.pin.commit, plan.transaction.target.commit
     notes = []
     for note in pick.notes:
         old, new = (repository.read(commit, note.path) for commit in commits)

@@ -26,9 +26,19 @@ def keep_files(fork: Fork, paths: Iterable[str]) -> None:
 
 def keep_diff(fork: Fork, title: str, diff: bytes) -> None:
     """Store a person's edits, and say where."""
-    file = fork.state / "discarded" / f"{title[:100]}-{_checksum(diff)}.diff"
-    storage.write(file, diff)
-    console.say(f"A copy of your edits is in {_shown(fork, file)}.")
+    _keep(fork, "your edits", f"{title[:100]}-{_checksum(diff)}.diff", diff)
+
+
+def keep_file(fork: Fork, path: Path) -> None:
+    """Copy a file from outside the patchset, and say where."""
+    content = path.read_bytes()
+    _keep(fork, path.name, f"{_checksum(content)}-{path.name}", content)
+
+
+def _keep(fork: Fork, what: str, name: str, content: bytes) -> None:
+    file = fork.state / "discarded" / name
+    storage.write(file, content)
+    console.say(f"A copy of {what} is in {_shown(fork, file)}.")
 
 
 def edited_trees(repository: Repository) -> list[str]:
