@@ -1,4 +1,4 @@
-"""The examples of each stored format, which the scripts in stored/ had two commits write."""
+"""The examples of each stored format, which the scripts in stored/ had each release write."""
 
 import json
 import shutil
