@@ -16,16 +16,15 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
-from packaging.version import Version
-
 import edit_sites
+import sample_forks
 from measuring import TOOLKIT, Command, measure, summarize
+from sample_forks import pin
 from vllm_fork import console, git, storage
-from vllm_fork.git import Entry, Repository
+from vllm_fork.git import Repository
 from vllm_fork.patchset.config import Pin
-from vllm_fork.patchset.patch import Description
-from vllm_fork.series import patch_files, stack
-from vllm_fork.sync import releases, store
+from vllm_fork.series import stack
+from vllm_fork.sync import store
 
 OLD, NEW = "0.34.0", "0.35.0"
 HOOK_FILES = [
@@ -63,12 +62,8 @@ def patches(repository: Repository, old: Pin, new: Pin, paths: Iterable[str]) ->
             ]
             if quiet:
                 text = random.Random(path).choice(quiet).edited(before)
-                mode = repository.entries(old.commit, path)[path].mode
-                tree = index.put(old.commit, {path: Entry(mode, repository.store(text.encode()))})
-                description = Description.of(git.NAME, git.EMAIL, git.DATE, f"Edit {path}")
-                yield patch_files.render(
-                    repository, patch_files.Commit(old.commit, tree, description)
-                ).raw
+                tree = sample_forks.with_text(index, old.commit, path, text)
+                yield sample_forks.render(repository, old.commit, tree, f"Edit {path}")
 
 
 def _around(site: edit_sites.Site, lines: list[str]) -> str:
@@ -79,11 +74,7 @@ def fork_with(
     folder: Path, contents: list[bytes], old: Pin, new: Pin
 ) -> tuple[Command, list[Path]]:
     """The command that checks a new fork, and its patches."""
-    measure((*TOOLKIT, "init", folder, "--empty", "--version", old.release))
-    files = [folder / "patchset" / "vllm" / f"{n}.patch" for n in range(len(contents))]
-    for file, content in zip(files, contents, strict=True):
-        file.write_bytes(content)
-    files[0].with_name("series").write_text("".join(f"{file.name}\n" for file in files))
+    files = sample_forks.create(folder, old, contents)
     # Everything is still verified and reported. Of hundreds of random edits, one may fail.
     return (*TOOLKIT, "-C", folder, "rebase", "--check", "--no-verify", "--to", new.release), files
 
@@ -189,10 +180,6 @@ def growth(scratch: Path, rounds: int, gone: bool) -> bool:
     ratio = (costs[1].cpu_seconds / lengths[1]) / (costs[0].cpu_seconds / lengths[0])
     print(f"Each patch of the longer series takes {ratio:.2f} times as much CPU time.")
     return ratio <= MOST_GROWTH and costs[1].megabytes < MOST_MEGABYTES
-
-
-def pin(version: str) -> Pin:
-    return releases.fetch_pin(Pin("vllm", ""), Version(version))
 
 
 def main() -> int:
