@@ -42,7 +42,10 @@ def test_a_parked_patch_leaves_the_wheel_and_comes_back_as_it_was(three):
 
     assert engine_in_the_wheel(three) == engine_with(line_2="last", line_28="first")
     assert (three.patchset / "vllm/stuck.patch").read_bytes() == before["vllm/stuck.patch"]
-    assert "stuck.patch is parked. Waiting for upstream." in three.run("status").stdout
+    assert (
+        "stuck.patch is parked. Waiting for upstream.\n      Do stuck\n"
+        in three.run("status").stdout
+    )
     assert "parked already" in three.fails("park", "stuck")
     assert "is not parked" in three.fails("unpark", "first")
 
@@ -137,6 +140,15 @@ def test_a_patch_that_only_undoes_another_is_never_taken_for_merged(fork):
     fork.git("add", "--update")
     assert fork.outcomes("rebase", "--continue") == {"mistake": "manual", "restore": "clean"}
     assert engine_in_the_wheel(fork) == engine_with(line_30="both")
+
+
+def test_of_two_patches_that_upstream_merged_as_one_the_second_goes_only_with_the_first(fork):
+    fork.add_patch("draft", engine_with(line_30="draft"))
+    fork.add_patch("final", engine_with(line_30="final"))
+    fork.release("1.1.0", engine_with(line_30="final"))
+    assert fork.outcomes("rebase", "--check", "--park") == {"draft": "parked", "final": "parked"}
+    fork.run("rebase", status=1)
+    assert fork.outcomes("rebase", "--skip") == {"draft": "skipped", "final": "merged"}
 
 
 def test_a_patch_that_was_parked_alone_is_still_checked_for_what_it_uses(fork):

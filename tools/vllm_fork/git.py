@@ -76,10 +76,10 @@ class Repository:
     def of(cls, work_tree: Path) -> "Repository | None":
         """Return the repository whose top folder is exactly `work_tree`."""
         try:
-            found = cls(work_tree / ".git", Path(os.sep)).text("rev-parse", "--absolute-git-dir")
+            git_dir = cls(work_tree / ".git", Path(os.sep)).text("rev-parse", "--absolute-git-dir")
         except CommandFailed:
             return None
-        return cls(Path(found), work_tree)
+        return cls(Path(git_dir), work_tree)
 
     @classmethod
     def enclosing(cls, folder: Path) -> "Repository | None":
@@ -89,8 +89,8 @@ class Repository:
         """
         owners = {os.geteuid(), folder.stat().st_uid} if folder.exists() else {os.geteuid()}
         for parent in folder.parents:
-            if os.path.exists(parent / ".git") and (found := cls.of(parent)):
-                return found if (parent / ".git").stat().st_uid in owners else None
+            if os.path.exists(parent / ".git") and (repository := cls.of(parent)):
+                return repository if (parent / ".git").stat().st_uid in owners else None
         return None
 
     def create(self) -> None:
@@ -154,21 +154,21 @@ class Repository:
 
     def entries(self, tree: str, *paths: str) -> dict[str, Entry]:
         """Return every file of a tree, or those at or under `paths`."""
-        found = {}
+        entries = {}
         for record in self.text("ls-tree", "-r", "-z", tree, "--", *paths).split("\0")[:-1]:
             facts, _, path = record.partition("\t")
             mode, _, object_id = facts.split()
-            found[path] = Entry(mode, object_id)
-        return found
+            entries[path] = Entry(mode, object_id)
+        return entries
 
     def staged(self, path: str) -> dict[str, Entry]:
         """Return what the index holds at or under `path`."""
-        found = {}
+        entries = {}
         for record in self.text("ls-files", "--stage", "-z", "--", path).split("\0")[:-1]:
             facts, _, name = record.partition("\t")
             mode, object_id, _ = facts.split()
-            found[name] = Entry(mode, object_id)
-        return found
+            entries[name] = Entry(mode, object_id)
+        return entries
 
     def ignores(self, path: str) -> bool:
         """Return whether a path is untracked, and `git add` would leave it so."""
@@ -196,8 +196,8 @@ class Repository:
 
     def content(self, entry: Entry | None) -> bytes:
         """Return an entry's bytes, which are empty for an absent file and for a submodule."""
-        found = entry and entry.mode != GITLINK and self.find(entry.id)
-        return found[1] if found else b""
+        stored = entry and entry.mode != GITLINK and self.find(entry.id)
+        return stored[1] if stored else b""
 
     def find(self, name: str) -> tuple[str, bytes] | None:
         """Return an object's type and content."""
@@ -216,19 +216,19 @@ class Repository:
 
     def tree_of(self, commit: str) -> str:
         """Return the id of a commit's tree. A tree's id is returned as it is."""
-        found = self.find(commit)
-        return decode(found[1].split()[1]) if found and found[0] == "commit" else commit
+        stored = self.find(commit)
+        return decode(stored[1].split()[1]) if stored and stored[0] == "commit" else commit
 
     def changes(self, old: str, new: str) -> list[Change]:
         """Return the paths at which two trees differ."""
         fields = self.text("diff-tree", "-r", "-z", "--no-renames", old, new).split("\0")[:-1]
-        found = []
+        changes = []
         for facts, path in zip(fields[::2], fields[1::2], strict=True):
             old_mode, new_mode, old_id, new_id, kind = facts.removeprefix(":").split()
             before = None if kind == "A" else Entry(old_mode, old_id)
             after = None if kind == "D" else Entry(new_mode, new_id)
-            found.append(Change(path, before, after))
-        return found
+            changes.append(Change(path, before, after))
+        return changes
 
     def is_dirty(self) -> bool:
         """Return whether the work tree has changes or new files that are not committed."""

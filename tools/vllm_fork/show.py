@@ -90,7 +90,7 @@ def _changes(repository: Repository, files: list[FileDelta], old: Pin, new: Pin)
     paths = {file.old_path for file in files if file.old}
     renamed = sorted(delta.renamed(repository, old.commit, new.commit, paths))
     changed = surroundings.compare(repository, files, old.commit, new.commit, renamed)
-    for line in wording.review(changed.classes, [str(each) for each in changed.definitions]):
+    for line in wording.review(changed.classes, list(map(str, changed.definitions))):
         yield f"  {line}"
     before, after = (repository.entries(pin.commit, *paths, *renamed) for pin in (old, new))
     shown = set()

@@ -93,7 +93,10 @@ def render(status: dict[str, Any]) -> str:
         for row, patch in zip(rows, patches, strict=True):
             lines += [row, f"      {patch['subject']}"]
         for parked in status["parked"][name]:
-            lines.append(f"  {parked['name']} is parked. {parked['reason']}".rstrip())
+            row = f"  {parked['name']} is parked. {parked['reason']}".rstrip()
+            lines += [row, "      " + parked["subject"]]
+            if owners[parked["name"]]:
+                lines[-1] += f" ({', '.join(owners[parked['name']])})"
         if (rebase := status["rebase"]) and rebase["series"] == name:
             to = rebase["to"]["version"] or rebase["to"]["rev"] or rebase["to"]["commit"][:12]
             at = f"stopped at {rebase['patch'] or 'the overlay'}"

@@ -87,10 +87,10 @@ def _containers(path: tuple[ast.AST, ...]) -> Iterator[list[tuple[_Member, ast.A
         named = (e for e in node.elts if isinstance(e, ast.Name | ast.Attribute) or _is_text(e))
         yield [(("element", ast.unparse(element)), element) for element in named]
     elif isinstance(node, ast.Module | ast.stmt | ast.excepthandler):
-        scopes = [each for each in path if isinstance(each, Definition)]
+        scopes = [part for part in path if isinstance(part, Definition)]
         is_local = bool(scopes) and not isinstance(scopes[-1], ast.ClassDef)
         for block in (getattr(node, name, []) for name in ("body", "orelse", "finalbody")):
-            yield [each for statement in block for each in _declared(statement, is_local)]
+            yield [part for statement in block for part in _declared(statement, is_local)]
 
 
 def _is_text(node: ast.AST) -> bool:

@@ -188,14 +188,14 @@ def _count_chains(text: bytes) -> Counter[Chain]:
 
 def _children(node: ast.AST, line: int | None = None) -> Iterator[tuple[str, ast.AST]]:
     """Each child, or those near a line, with the name that the node gives to that part."""
-    own = _own_label(node)
+    node_label = _own_label(node)
     for field, value in ast.iter_fields(node):
         children = value if isinstance(value, list) else [value]
         for position in walking.near(children, line, line) if line else range(len(children)):
             child = children[position]
             if not isinstance(child, ast.AST):
                 continue
-            label = own
+            label = node_label
             if isinstance(node, ast.Dict):
                 key = node.keys[position]
                 label = f"[{ast.unparse(key)}]" if key and field == "values" else ""

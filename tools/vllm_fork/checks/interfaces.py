@@ -127,7 +127,7 @@ def _offered_names(text: bytes) -> Iterator[tuple[tuple[str, str], tuple[ast.stm
     lines = text.splitlines()
 
     def with_source(node: ast.stmt) -> tuple[ast.stmt, list[bytes]]:
-        first = min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
+        first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
         return node, lines[first - 1 : node.end_lineno]
 
     for statement, _ in modules.top_level(text):
@@ -160,25 +160,25 @@ def _signature(statement: ast.stmt) -> _Signature:
         return _Signature()
     args = statement.args
     groups = {"/": args.posonlyargs, "": args.args, "*": args.kwonlyargs}
-    parameters = [mark + ast.unparse(each) for mark, group in groups.items() for each in group]
+    parameters = [mark + ast.unparse(part) for mark, group in groups.items() for part in group]
     required = len(args.posonlyargs + args.args) - len(args.defaults) + args.kw_defaults.count(None)
     rest = [*statement.decorator_list, statement.returns, args.vararg, args.kwarg]
-    words = [type(statement).__name__, *(ast.unparse(each) if each else "" for each in rest)]
+    words = [type(statement).__name__, *(ast.unparse(part) if part else "" for part in rest)]
     return _Signature(tuple(parameters), required, " ".join(words))
 
 
 def _class_signature(node: ast.ClassDef) -> _Signature:
-    fields = [each for each in node.body if isinstance(each, ast.AnnAssign)]
+    fields = [member for member in node.body if isinstance(member, ast.AnnAssign)]
     abstract = [
-        each.name
-        for each in node.body
-        if isinstance(each, ast.FunctionDef | ast.AsyncFunctionDef)
-        and any("abstract" in ast.unparse(mark) for mark in each.decorator_list)
+        member.name
+        for member in node.body
+        if isinstance(member, ast.FunctionDef | ast.AsyncFunctionDef)
+        and any("abstract" in ast.unparse(mark) for mark in member.decorator_list)
     ]
     heading = map(ast.unparse, [*node.decorator_list, *node.keywords])
     return _Signature(
-        tuple(ast.unparse(each.target) for each in fields),
-        sum(each.value is None for each in fields),
+        tuple(ast.unparse(member.target) for member in fields),
+        sum(member.value is None for member in fields),
         " ".join([*heading, *abstract]),
         " ".join(map(ast.unparse, node.bases)),
     )

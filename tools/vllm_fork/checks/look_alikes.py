@@ -54,14 +54,14 @@ def _bypassed(change: Change, moves: Sequence[Move]) -> Iterator[Finding]:
         for file in change.new_python
         for name in _patched(file)
     }
-    for file in (each for each in change.old_python if change.upstream.has_file(each.path)):
+    for file in (delta for delta in change.old_python if change.upstream.has_file(delta.path)):
         for name in sorted(_patched(file)):
             symbol = Symbol(modules.name_of_file(file.path), (name,))
             if (file.path, name) in followers or not tracker.same_name(symbol):
                 continue
             is_here = symbols.resolve(tracker.new, symbol) == symbol
             places = set(tracker.by_importers(symbol)) if is_here else tracker.locate(symbol)
-            if places - patched and any(each.path == file.path for each in change.new_python):
+            if places - patched and any(delta.path == file.path for delta in change.new_python):
                 other = str(min(places - patched))
                 message = f"its users are now led to `{other}`, which is not patched"
                 yield Finding("look-alike", file.path, message, (other,), where=name)

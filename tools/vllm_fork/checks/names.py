@@ -44,7 +44,7 @@ class _Use:
     def function(self) -> Function | None:
         """The function of which it is a variable, if any."""
         functions = (node for node in reversed(self.around) if isinstance(node, Function))
-        return next((each for each in functions if self.name in _variables(each)), None)
+        return next((function for function in functions if self.name in _variables(function)), None)
 
     @property
     def is_set_by_upstream(self) -> bool:
@@ -123,9 +123,9 @@ def _unpatched_uses(change: Change, user: Symbol, name: str) -> Iterator[Finding
     for place in sorted(change.tracker.locate(user)) if patched else []:
         node, path = symbols.definition(change.merged, place), change.merged.path(place.module)
         if node and path and name in _read_by(node):
-            found = symbols.resolve_within(change.merged, path, node, (name,))
-            if found and found != patched:
-                facts = name, str(found), str(patched)
+            meaning = symbols.resolve_within(change.merged, path, node, (name,))
+            if meaning and meaning != patched:
+                facts = name, str(meaning), str(patched)
                 message = "it moved here, where `{}` is `{}` and not the patch's `{}`".format(
                     *facts
                 )
@@ -196,7 +196,7 @@ def _is_left_for_typing(change: Change, was: _Use, now: _Use) -> bool:
     if now.availability(change.merged) is not Availability.FOR_TYPING:
         return False
     functions = (node for node in now.around if isinstance(node, Function))
-    if any(now.name in symbols.imports_in(each, "") for each in functions):
+    if any(now.name in symbols.imports_in(function, "") for function in functions):
         return False
     return was.availability(change.ours) is Availability.AT_RUN_TIME
 
@@ -245,14 +245,14 @@ def _variables(function: Function) -> dict[str, list[int]]:
     outer = {n for node in nodes if isinstance(node, ast.Global | ast.Nonlocal) for n in node.names}
     loops = (node.target for node in nodes if isinstance(node, ast.comprehension))
     hidden = {name for target in loops for name in ast.walk(target)}
-    found = defaultdict(list)
+    first_lines = defaultdict(list)
     for node in (*ast.iter_child_nodes(function.args), *nodes):
         match node:
             case ast.Name(id=name, ctx=ast.Store()) | ast.arg(arg=name) if node not in hidden:
-                found[name].append(node.lineno)
+                first_lines[name].append(node.lineno)
             case ast.FunctionDef(name=name) | ast.ExceptHandler(name=str(name)):
-                found[name].append(node.lineno)
-    return {name: lines for name, lines in found.items() if name not in outer}
+                first_lines[name].append(node.lineno)
+    return {name: lines for name, lines in first_lines.items() if name not in outer}
 
 
 def _bound_on(statement: ast.stmt, lines: list[int]) -> Iterator[str]:
@@ -261,4 +261,4 @@ def _bound_on(statement: ast.stmt, lines: list[int]) -> Iterator[str]:
 
 
 def _read_by(node: ast.AST) -> set[str]:
-    return {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
+    return {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}

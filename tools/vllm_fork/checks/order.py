@@ -73,7 +73,7 @@ def _rankings(files: Iterable[tuple[str, bytes, list[int]]]) -> dict[_Label, _Ra
     for path, text, lines in files:
         for nodes in walking.walk(text, lines):
             if (members := _members(nodes)) is not None:
-                ranking = _Ranking(path, nodes[-1], [ast.unparse(each) for each in members])
+                ranking = _Ranking(path, nodes[-1], [ast.unparse(member) for member in members])
                 by_label[tuple(_label(nodes))].append(ranking)
     return {label: same[0] for label, same in by_label.items() if len(same) == 1}
 
@@ -85,11 +85,12 @@ def _members(nodes: tuple[ast.AST, ...]) -> list[ast.expr] | None:
         case ast.Dict(keys=keys):
             return [key for key in keys if key]
         case ast.ClassDef(body=body):
-            counted = (each for each in body if isinstance(each, ast.Assign))
+            counted = (statement for statement in body if isinstance(statement, ast.Assign))
             return [
-                each.targets[0]
-                for each in counted
-                if isinstance(each.value, ast.Call) and dotted(each.value.func)[-1:] == ("auto",)
+                statement.targets[0]
+                for statement in counted
+                if isinstance(statement.value, ast.Call)
+                and dotted(statement.value.func)[-1:] == ("auto",)
             ] or None
     return None
 

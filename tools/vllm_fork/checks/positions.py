@@ -106,7 +106,7 @@ def _shifted_by(file: FileDelta, change: Change) -> Iterator[str]:
 def _calls(tree: Modules, path: str, call: re.Pattern[bytes]) -> Iterator[_Slot]:
     """The uses of a position on the lines where the pattern matches, definitions aside."""
     text = tree.source(modules.name_of_file(path)) or b""
-    starts = (found.start() for found in call.finditer(text))
+    starts = (match.start() for match in call.finditer(text))
     lines = [
         text.count(b"\n", 0, at) + 1
         for at in starts
@@ -149,12 +149,12 @@ def _slots(
             case ast.Call(args=[_, *_]):
                 yield from _arguments(context, node)
             case ast.MatchClass(cls=cls, patterns=[_, *_] as patterns):
-                names = [ast.Name(ast.unparse(each), lineno=each.lineno) for each in patterns]
+                names = [ast.Name(ast.unparse(part), lineno=part.lineno) for part in patterns]
                 yield from _arguments(context, ast.Call(cls, [*names], []))
             case ast.Subscript(value=value, slice=index) if (number := _integer(index)) is not None:
                 yield from _reads(context, value, [(node, number)], tuples)
             case ast.Assign(targets=[ast.Tuple(elts=[*first, last] as targets)], value=value):
-                if not any(isinstance(each, ast.Starred) for each in targets):
+                if not any(isinstance(part, ast.Starred) for part in targets):
                     reads = [*((target, n) for n, target in enumerate(first)), (last, -1)]
                     for slot in _reads(context, value, reads, tuples):
                         yield replace(slot, is_plausible=len(slot.names) == len(targets))

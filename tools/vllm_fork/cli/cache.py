@@ -25,11 +25,11 @@ def cache(context: click.Context, as_json: bool) -> None:
         return
     from vllm_fork.cache import inventory, report
 
-    found = inventory.take(_find_fork(context.obj))
+    contents = inventory.take(_find_fork(context.obj))
     if as_json:
-        print(json.dumps(report.describe_inventory(found), indent=2))
+        print(json.dumps(report.describe_inventory(contents), indent=2))
     else:
-        print(console.printable(report.render_inventory(found)))
+        print(console.printable(report.render_inventory(contents)))
 
 
 @cache.command()

@@ -176,10 +176,10 @@ def _is_absorbed(index: Index, onto: str, merged: str, unmerged_paths: list[Unme
         return False
     for unmerged in unmerged_paths:
         old, upstream, ours = (repository.content(entry) for entry in unmerged.stages)
-        found = merge.merge(
+        retried = merge.merge(
             old, upstream, ours, partial(three_way.merge_lines, repository), absorb=True
         )
-        if found.ambiguities or found.text != upstream:
+        if retried.ambiguities or retried.text != upstream:
             return False
     return True
 

@@ -129,8 +129,8 @@ class MoveFollower:
                 )
             result = merged.text
             self.notes += [
-                replace(each, path=move.path, where=".".join(move.new))
-                for each in merged.resolutions
+                replace(note, path=move.path, where=".".join(move.new))
+                for note in merged.resolutions
             ]
         core = result.removeprefix(header)
         core = core if target.core.endswith(b"\n") else core.removesuffix(b"\n")

@@ -51,7 +51,7 @@ def grammar_errors(sources: Sequence[bytes], minor: int) -> list[list[CompileErr
 
     It finds none if a source is nested too deeply for it.
     """
-    found: list[list[CompileError]] = [[] for _ in sources]
+    errors: list[list[CompileError]] = [[] for _ in sources]
     target = f"--target-version=py3{min(minor, _NEWEST_GRAMMAR)}"
     with tempfile.TemporaryDirectory(prefix="vllm-fork-") as folder:
         for number, source in enumerate(sources):
@@ -62,11 +62,11 @@ def grammar_errors(sources: Sequence[bytes], minor: int) -> list[list[CompileErr
         except CommandFailed as failure:
             if "overflowed its stack" not in failure.output:
                 raise
-            return found
+            return errors
     for item in json.loads(report):
         error = CompileError(item["location"]["row"], item["message"])
-        found[int(Path(item["filename"]).stem)].append(error)
-    return found
+        errors[int(Path(item["filename"]).stem)].append(error)
+    return errors
 
 
 def _compile(source: bytes) -> CompileError | None:

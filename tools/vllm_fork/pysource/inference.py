@@ -38,8 +38,8 @@ class Context:
                 return self._name(name)
             case ast.Attribute(value=ast.Call(func=ast.Name(id="super")), attr=name):
                 above = symbols.lineage(self.tree, self._class)[1:]
-                found = symbols.member(self.tree, above, name)
-                return Value(found, True) if found else None
+                member = symbols.member(self.tree, above, name)
+                return Value(member, True) if member else None
             case ast.Attribute(value=value, attr=name):
                 owner = self.value_of(value)
                 return self._attribute(owner, name) if owner else None
@@ -66,22 +66,22 @@ class Context:
             if bindings := _assignments(function).get((name,)):
                 return self._assigned(bindings)
         scope = functions[0] if functions else ast.Pass()
-        found = symbols.resolve_within(self.tree, self.path, scope, (name,))
-        return self._defined(found, False) if found else None
+        symbol = symbols.resolve_within(self.tree, self.path, scope, (name,))
+        return self._defined(symbol, False) if symbol else None
 
     def _attribute(self, owner: Value, name: str) -> Value | None:
         if not owner.symbol.name:
-            found = symbols.resolve(self.tree, owner.symbol.child(name))
-            return self._defined(found, False) if found else None
+            member = symbols.resolve(self.tree, owner.symbol.child(name))
+            return self._defined(member, False) if member else None
         if name == "__class__":
             return Value(owner.symbol)
         lineage = symbols.lineage(self.tree, owner.symbol)
-        if found := symbols.member(self.tree, lineage, name):
-            return self._defined(found, owner.is_bound)
-        for each in lineage:
-            node = symbols.definition(self.tree, each.child("__init__"))
+        if member := symbols.member(self.tree, lineage, name):
+            return self._defined(member, owner.is_bound)
+        for ancestor in lineage:
+            node = symbols.definition(self.tree, ancestor.child("__init__"))
             if isinstance(node, Function) and (set_by := _assignments(node).get(("self", name))):
-                return self._inside(each.child("__init__"))._assigned(set_by)
+                return self._inside(ancestor.child("__init__"))._assigned(set_by)
         return None
 
     def _defined(self, symbol: Symbol, is_bound: bool) -> Value:
@@ -105,9 +105,11 @@ class Context:
                 return self._instance(inner)
             case ast.Constant(value=str(name)) if name.isidentifier():
                 return self._instance(ast.Name(name))
-        found = self.value_of(annotation) if annotation and dotted(annotation) else None
-        is_class = found and isinstance(symbols.definition(self.tree, found.symbol), ast.ClassDef)
-        return Value(found.symbol, True) if found and is_class else None
+        annotated = self.value_of(annotation) if annotation and dotted(annotation) else None
+        is_class = annotated and isinstance(
+            symbols.definition(self.tree, annotated.symbol), ast.ClassDef
+        )
+        return Value(annotated.symbol, True) if annotated and is_class else None
 
     def _result(self, callee: Value) -> Value | None:
         node = symbols.definition(self.tree, callee.symbol)
@@ -125,22 +127,22 @@ class Context:
 
     def _inside(self, symbol: Symbol) -> "Context":
         levels = (Symbol(symbol.module, symbol.name[: n + 1]) for n in range(len(symbol.name)))
-        around = tuple(filter(None, (symbols.definition(self.tree, each) for each in levels)))
+        around = tuple(filter(None, (symbols.definition(self.tree, level) for level in levels)))
         return Context(self.tree, self.tree.path(symbol.module) or "", around, self.steps + 1)
 
 
 @lru_cache(maxsize=64)
 def _assignments(function: Function) -> dict[Name, list[ast.AST]]:
     """What sets each parameter, variable and attribute in a function."""
-    found: dict[Name, list[ast.AST]] = defaultdict(list)
+    bindings: dict[Name, list[ast.AST]] = defaultdict(list)
     for parameter in ast.iter_child_nodes(function.args):
         if isinstance(parameter, ast.arg):
-            found[parameter.arg,].append(parameter)
+            bindings[parameter.arg,].append(parameter)
     statements: dict[ast.AST, ast.AST] = {}
     for node in (node for statement in function.body for node in evaluated(statement)):
         match node:
             case ast.Assign(targets=[target]) | ast.AnnAssign(target=target):
                 statements[target] = node
             case ast.Name(ctx=ast.Store()) | ast.Attribute(ctx=ast.Store()):
-                found[dotted(node)].append(statements.get(node, node))
-    return found
+                bindings[dotted(node)].append(statements.get(node, node))
+    return bindings

@@ -15,7 +15,9 @@ def positional(tree: Modules, symbol: Symbol, is_bound: bool) -> list[str]:
     if isinstance(node, Function):
         marks = {dotted(decorator) for decorator in node.decorator_list}
         skips_one = ("classmethod",) in marks or (is_bound and ("staticmethod",) not in marks)
-        return [each.arg for each in (*node.args.posonlyargs, *node.args.args)][skips_one:]
+        return [parameter.arg for parameter in (*node.args.posonlyargs, *node.args.args)][
+            skips_one:
+        ]
     if not isinstance(node, ast.ClassDef):
         return _declared_by_call(node)
     lineage = symbols.lineage(tree, symbol)
@@ -24,10 +26,10 @@ def positional(tree: Modules, symbol: Symbol, is_bound: bool) -> list[str]:
             tree, lineage, "forward"
         )
         return positional(tree, called, True) if called else []
-    for each in lineage:
-        if constructor := symbols.member(tree, [each], "__init__"):
+    for parameter in lineage:
+        if constructor := symbols.member(tree, [parameter], "__init__"):
             return positional(tree, constructor, True)
-        owner = symbols.definition(tree, each)
+        owner = symbols.definition(tree, parameter)
         if isinstance(owner, ast.ClassDef) and owner.decorator_list and any(_own_fields(owner)):
             break  # A dataclass has a constructor of its own.
     return fields(tree, symbol)
@@ -35,9 +37,11 @@ def positional(tree: Modules, symbol: Symbol, is_bound: bool) -> list[str]:
 
 def fields(tree: Modules, symbol: Symbol) -> list[str]:
     """Return the fields that a record's constructor takes by position, inherited ones first."""
-    classes = (symbols.definition(tree, each) for each in reversed(symbols.lineage(tree, symbol)))
-    found = (name for c in classes if isinstance(c, ast.ClassDef) for name in _own_fields(c))
-    return list(dict.fromkeys(found))
+    classes = (
+        symbols.definition(tree, ancestor) for ancestor in reversed(symbols.lineage(tree, symbol))
+    )
+    names = (name for c in classes if isinstance(c, ast.ClassDef) for name in _own_fields(c))
+    return list(dict.fromkeys(names))
 
 
 def elements(tree: Modules, symbol: Symbol) -> list[str]:
@@ -47,7 +51,7 @@ def elements(tree: Modules, symbol: Symbol) -> list[str]:
             return list(_own_fields(node))
         case (ast.Assign(value=value) | ast.AnnAssign(value=value)) as node:
             members = value.elts if isinstance(value, ast.List | ast.Tuple) else []
-            return [ast.unparse(each)[:50] for each in members] or _declared_by_call(node)
+            return [ast.unparse(member)[:50] for member in members] or _declared_by_call(node)
     return []
 
 
@@ -59,13 +63,15 @@ def _declared_by_call(node: ast.stmt | None) -> list[str]:
     """The fields of `Name = namedtuple("Name", …)`."""
     match getattr(node, "value", None):
         case ast.Call(func=function, args=[_, listed]) if dotted(function)[-1:] == ("namedtuple",):
-            texts = (each.value for each in ast.walk(listed) if isinstance(each, ast.Constant))
+            texts = (part.value for part in ast.walk(listed) if isinstance(part, ast.Constant))
             return " ".join(map(str, texts)).replace(",", " ").split()
     return []
 
 
 def _own_fields(node: ast.ClassDef) -> Iterator[str]:
-    if any("kw_only=True" in ast.unparse(each) for each in (*node.decorator_list, *node.keywords)):
+    if any(
+        "kw_only=True" in ast.unparse(heading) for heading in (*node.decorator_list, *node.keywords)
+    ):
         return
     for statement in node.body:
         if isinstance(statement, ast.AnnAssign) and isinstance(statement.target, ast.Name):

@@ -1,5 +1,6 @@
 """The text of all Python files in a folder of a git tree. Each blob is read once in a command."""
 
+from collections.abc import Iterable
 from functools import lru_cache
 
 from vllm_fork import git
@@ -16,9 +17,14 @@ def read_all(repository: Repository, tree: str, *folders: str) -> dict[str, byte
         for path, entry in repository.entries(tree, *folders).items()
         if path.endswith((".py", ".pyi")) and entry.mode in (git.FILE, git.EXECUTABLE)
     }
-    if unread := [blob for blob in ids.values() if blob not in _texts]:
-        _texts.update(zip(unread, repository.blobs(unread), strict=True))
+    load(repository, ids.values())
     return {path: _texts[blob] for path, blob in ids.items()}
+
+
+def load(repository: Repository, blobs: Iterable[str]) -> None:
+    """Read many of them at once, which is far faster than asking for each."""
+    if unread := [blob for blob in blobs if blob not in _texts]:
+        _texts.update(zip(unread, repository.blobs(unread), strict=True))
 
 
 def read(repository: Repository, entry: Entry) -> bytes:

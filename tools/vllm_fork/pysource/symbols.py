@@ -48,9 +48,9 @@ def resolve(tree: Modules, symbol: Symbol, seen: frozenset[Symbol] = frozenset()
             target = namespace.names[first]
             return resolve(tree, target.child(*rest), seen | {here}) if target else symbol
         for origin in reversed(namespace.starred):
-            found = resolve(tree, Symbol(origin, symbol.name), seen | {here})
-            if found and tree.source(origin) is not None and not first.startswith("_"):
-                return found
+            resolved = resolve(tree, Symbol(origin, symbol.name), seen | {here})
+            if resolved and tree.source(origin) is not None and not first.startswith("_"):
+                return resolved
     return resolve(tree, Symbol(f"{symbol.module}.{first}", tuple(rest)), seen)
 
 
@@ -79,23 +79,23 @@ def bases(tree: Modules, symbol: Symbol) -> list[Symbol]:
     node = definition(tree, symbol)
     written = node.bases if isinstance(node, ast.ClassDef) else []
     names = (dotted(base.value if isinstance(base, ast.Subscript) else base) for base in written)
-    return [found for n in names if n and (found := resolve(tree, Symbol(symbol.module, n)))]
+    return [parent for n in names if n and (parent := resolve(tree, Symbol(symbol.module, n)))]
 
 
 def lineage(tree: Modules, symbol: Symbol, seen: tuple[Symbol, ...] = ()) -> list[Symbol]:
     """Return a class and its ancestors, each before its own bases."""
-    found = [symbol]
+    ancestors = [symbol]
     for base in bases(tree, symbol):
         if base not in (*seen, symbol):
             above = lineage(tree, base, (*seen, symbol))
-            found = [each for each in found if each not in above] + above
-    return found
+            ancestors = [ancestor for ancestor in ancestors if ancestor not in above] + above
+    return ancestors
 
 
 def member(tree: Modules, classes: list[Symbol], name: str) -> Symbol | None:
     """Return the member of that name in the first of the classes that has one."""
-    candidates = (each.child(name) for each in classes if each.name)
-    return next((each for each in candidates if definition(tree, each)), None)
+    candidates = (place.child(name) for place in classes if place.name)
+    return next((place for place in candidates if definition(tree, place)), None)
 
 
 @lru_cache(maxsize=16)

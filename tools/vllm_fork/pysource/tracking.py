@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from functools import lru_cache
 
-from vllm_fork.git import Change, Entry, Repository
+from vllm_fork.git import GITLINK, Change, Entry, Repository
 from vllm_fork.pysource import imports, modules, sources, symbols
 from vllm_fork.pysource.modules import Modules
 from vllm_fork.pysource.nodes import Definition, dotted
@@ -42,9 +42,15 @@ class SymbolTracker:
     def same_name(self, symbol: Symbol) -> list[str]:
         """Return the files that have gained a definition of this top-level name. It is a hint."""
         name, *inner = symbol.name
+        if inner:
+            return []
+        changes = self._changed_near(symbol.module)
+        sources.load(
+            self.repository, (c.new.id for c in changes if c.new and c.new.mode != GITLINK)
+        )
         return [
             change.path
-            for change in ([] if inner else self._changed_near(symbol.module))
+            for change in changes
             if self._defines(change.new, name) and not self._defines(change.old, name)
         ]
 
@@ -108,7 +114,9 @@ class SymbolTracker:
     def _of_member(self, symbol: Symbol) -> set[Symbol]:
         owners = self.locate(Symbol(symbol.module, symbol.name[:-1]))
         lineages = (symbols.lineage(self.new, owner) for owner in owners)
-        return {m for each in lineages if (m := symbols.member(self.new, each, symbol.name[-1]))}
+        return {
+            m for lineage in lineages if (m := symbols.member(self.new, lineage, symbol.name[-1]))
+        }
 
     def _wrapped(self, symbol: Symbol) -> Symbol | None:
         """The function of the same name that a function now does nothing but call."""
@@ -120,7 +128,9 @@ class SymbolTracker:
         call = value.value if isinstance(value, ast.Await) else value
         if not isinstance(call, ast.Call) or not dotted(call.func):
             return None
-        if not all(isinstance(each, ast.Import | ast.ImportFrom | ast.Expr) for each in opening):
+        if not all(
+            isinstance(statement, ast.Import | ast.ImportFrom | ast.Expr) for statement in opening
+        ):
             return None
         path = self.new.path(symbol.module) or ""
         called = symbols.resolve_within(self.new, path, node, dotted(call.func))
@@ -131,7 +141,7 @@ class SymbolTracker:
         uses = imports.used_symbols(path, text)
         named = [use for use in uses if use.name[-1:] == (name,)]
         named.append(Symbol(modules.name_of_file(path), (name,)))
-        return {found for use in named if (found := symbols.resolve(tree, use))}
+        return {meaning for use in named if (meaning := symbols.resolve(tree, use))}
 
     def _by_neighbours(self, symbol: Symbol) -> Iterator[Symbol]:
         """What the name leads to now in its callers from the same file, wherever those went."""
@@ -145,8 +155,10 @@ class SymbolTracker:
                 node, path = symbols.definition(self.new, place), self.new.path(place.module)
                 if node and path:
                     used = {n for n in map(dotted, ast.walk(node)) if n[-1:] == symbol.name}
-                    found = (symbols.resolve_within(self.new, path, node, n) for n in used)
-                    yield from (each for each in found if each and each.name == symbol.name)
+                    meanings = (symbols.resolve_within(self.new, path, node, n) for n in used)
+                    yield from (
+                        meaning for meaning in meanings if meaning and meaning.name == symbol.name
+                    )
 
     def _other_subclass(self, owners: set[Symbol], base: Symbol) -> Symbol | None:
         """A class that inherits from `base`, or from a class between it and the owner."""
@@ -180,14 +192,16 @@ class SymbolTracker:
         return self._changed[folder]
 
     def _defines(self, entry: Entry | None, name: str) -> bool:
-        return entry is not None and name in _defined_words(self.repository, entry)
+        if entry is None or encode(name) not in sources.read(self.repository, entry):
+            return False
+        return name in _defined_words(self.repository, entry)
 
 
 # These two only choose the few files to parse. Every patch of a series asks about the same ones.
 @lru_cache(maxsize=8192)
 def _defined_words(repository: Repository, entry: Entry) -> frozenset[str]:
-    found = _DEFINED.findall(b"\n" + sources.read(repository, entry))
-    return frozenset(decode(function or variable) for function, variable in found)
+    matches = _DEFINED.findall(b"\n" + sources.read(repository, entry))
+    return frozenset(decode(function or variable) for function, variable in matches)
 
 
 @lru_cache(maxsize=8192)

@@ -84,8 +84,8 @@ def _of_parked(
         ) from None
     if previous and previous.pin == pin:  # So that the last one's tree has them all.
         files = {change.path: change.new for change in repository.changes(pin.commit, tree)}
-        own = repository.entries(tree, *parked.patch.paths)
-        tree = index.put(previous.commit, files | {p: own.get(p) for p in parked.patch.paths})
+        edited = repository.entries(tree, *parked.patch.paths)
+        tree = index.put(previous.commit, files | {p: edited.get(p) for p in parked.patch.paths})
     base = three_way.commit_on(repository, tree, pin.commit)
     commit = _apply(pin, parked.patch, base)
     return Original(repository, step, parked.patch, pin, base, commit, parked.needs)

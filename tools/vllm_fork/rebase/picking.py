@@ -199,12 +199,18 @@ class CherryPicker:
             return replace(pick, outcome=Outcome.CONFLICT, conflicts=merged.conflicts)
         if pick.tree != pick.parent:
             return pick
-        is_new = pick.original.step.origin is Origin.NEW
-        if not pick.needs and (is_new or self._has_upstream_taken(pick.original)):
+        if pick.original.step.origin is Origin.NEW and not pick.needs:
             return replace(pick, outcome=Outcome.MERGED)
+        # If what it builds on can come back, it is needed then, whatever upstream has.
+        deleted = {other.name for other in earlier if other.original.step.action is Action.DELETE}
+        is_taken = self._has_upstream_taken(pick.original)
+        if is_taken and deleted.issuperset(pick.needs):
+            return replace(pick, outcome=Outcome.MERGED, needs=())
         if any(other.original.step.action is Action.OMIT for other in earlier):
             return replace(pick, outcome=Outcome.SKIPPED)
         message = "it would change nothing here, although upstream has not merged it"
+        if is_taken:
+            message = "upstream has its result, but not the patch that it builds on"
         return replace(pick, outcome=Outcome.FAILED, findings=[Finding("empty", "", message)])
 
     def _has_upstream_taken(self, original: Original) -> bool:

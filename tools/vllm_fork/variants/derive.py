@@ -107,7 +107,7 @@ def _derive(fork: Fork, whole: Patchset, config: Config) -> Patchset:
     files = {path: file for path, file in whole.files.items() if _is_kept(path, config, choice)}
     for name, target in config.pins.items():
         patches = whole.series[name].patches
-        has_all = all(choice.has_patch(name, each.name) for each in patches)
+        has_all = all(choice.has_patch(name, entry.name) for entry in patches)
         if has_all and target == whole.config.pins[name]:
             continue
         for path, content in carrying.carry(fork, target, variant).items():

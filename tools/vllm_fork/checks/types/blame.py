@@ -20,7 +20,7 @@ def authors(patches: Sequence[Change], fault: Fault) -> tuple[list[int], bool]:
     """
     writers, path, lines = [], fault.path, set(fault.lines)
     for number in reversed(range(len(patches))):
-        file = next((each for each in patches[number].new_files if each.path == path), None)
+        file = next((delta for delta in patches[number].new_files if delta.path == path), None)
         if file is None:
             continue
         earlier = {_line_before(file, line, fault.code.encode()) for line in lines}
@@ -49,12 +49,16 @@ def culprit(patches: Sequence[Change], fault: Fault, is_in: Callable[[Change], b
 
 
 def _changes_a_name(patch: Change, fault: Fault) -> bool:
-    """Only a file that has the name in a hunk or as a heading is worth parsing."""
+    """Only a file that has the name in a hunk or as a heading is worth parsing.
+
+    Nearly every file has an `__init__`, and a change to one counts as a change to its class.
+    """
+    names = fault.names - {"__init__"}
     for file in patch.new_files:
         lines = b"\n".join(line for hunk in file.hunks for line in hunk.lines)
         words = {*re.findall(r"\w+", f"{file.old_path} {decode(lines)}")}
         words.update(map(decode, _HEADING.findall(file.before)))
-        if words & fault.names and interfaces.compare([file]).names & fault.names:
+        if words & names and interfaces.compare([file]).names & names:
             return True
     return False
 

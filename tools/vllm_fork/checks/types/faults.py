@@ -96,11 +96,17 @@ def read(path: str, text: bytes, probes: Probes, diagnostics: list[Diagnostic]) 
     """Return the faults of a file that was checked with its probes appended."""
     lines = [*text.splitlines(), *probes.text.encode().splitlines(), b""]
     length, faults = len(text.splitlines()), []
-    for each in diagnostics:
+    for diagnostic in diagnostics:
         # A bare `nn.Module` stands for any layer, with any attributes.
-        is_any_layer = KINDS.get(each.rule) == "attribute" and _LAYER.search(each.message)
-        if each.rule in KINDS and not is_any_layer and (each.start[0] <= length or not probes.text):
-            faults.append(_fault(path, text, lines, each))
+        is_any_layer = KINDS.get(diagnostic.rule) == "attribute" and _LAYER.search(
+            diagnostic.message
+        )
+        if (
+            diagnostic.rule in KINDS
+            and not is_any_layer
+            and (diagnostic.start[0] <= length or not probes.text)
+        ):
+            faults.append(_fault(path, text, lines, diagnostic))
     return [*faults, *_overrides(path, probes, diagnostics)]
 
 
@@ -121,10 +127,10 @@ def _fault(path: str, text: bytes, lines: list[bytes], diagnostic: Diagnostic) -
 def _overrides(path: str, probes: Probes, diagnostics: list[Diagnostic]) -> Iterator[Fault]:
     """One record for each name that a class defines, which says whether a base has it too."""
     bases = {}
-    for each in diagnostics:
-        member = probes.members.get(each.start[0])
-        if member and each.rule == "missing-override-decorator":
-            bases[member.owner, member.name] = f"`{_quoted(each.message)[1]}`"
+    for diagnostic in diagnostics:
+        member = probes.members.get(diagnostic.start[0])
+        if member and diagnostic.rule == "missing-override-decorator":
+            bases[member.owner, member.name] = f"`{_quoted(diagnostic.message)[1]}`"
     for member in probes.members.values():
         if member.says_override:  # If it does not, ty says so by itself.
             bases.setdefault((member.owner, member.name), "a method of its base")

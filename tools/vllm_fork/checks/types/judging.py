@@ -77,10 +77,10 @@ def is_certain(
 
 def _positional_fields(owner: ast.stmt, last_line: int) -> list[ast.AnnAssign]:
     return [
-        each
-        for each in getattr(owner, "body", [])
-        if isinstance(each, ast.AnnAssign) and each.lineno <= last_line
-        if not re.search("ClassVar|init=False|kw_only=True", ast.unparse(each))
+        statement
+        for statement in getattr(owner, "body", [])
+        if isinstance(statement, ast.AnnAssign) and statement.lineno <= last_line
+        if not re.search("ClassVar|init=False|kw_only=True", ast.unparse(statement))
     ]
 
 
@@ -99,14 +99,14 @@ def _is_called_with(method: str, keywords: set[str], files: Mapping[str, bytes])
         for *_, node in walking.walk(text, lines):
             match node:
                 case ast.Call(func=ast.Attribute(attr=name), keywords=given) if name == method:
-                    if any(each.arg is None or each.arg in keywords for each in given):
+                    if any(keyword.arg is None or keyword.arg in keywords for keyword in given):
                         return True
     return False
 
 
-def _are_unrelated(expected: str, found: str) -> bool:
+def _are_unrelated(expected: str, actual: str) -> bool:
     """Whether no value has both types. That is known only where one side is all built in."""
-    wanted, given = _classes(expected), _classes(found)
+    wanted, given = _classes(expected), _classes(actual)
     if wanted & _NUMBERS:
         wanted |= _NUMBERS
     is_known = wanted <= _BUILT_IN or given <= _BUILT_IN

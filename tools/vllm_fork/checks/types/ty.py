@@ -64,11 +64,11 @@ class Project:
         """Return the diagnostics of some files in `source`, by path."""
         from_ty = json.loads(self._run("gitlab", paths))
         from_ruff = json.loads(self._run_sealed([find_ruff_bin(), *_RUFF], paths))
-        found: dict[str, list[Diagnostic]] = {}
+        diagnostics: dict[str, list[Diagnostic]] = {}
         for item in from_ty + [item for item in from_ruff if item["check_name"].startswith("F")]:
             name, location = item["check_name"], item["location"]
             start, end = (location["positions"][side] for side in ("begin", "end"))
-            found.setdefault(location["path"], []).append(
+            diagnostics.setdefault(location["path"], []).append(
                 Diagnostic(
                     UNDEFINED if name.startswith("F") else name,
                     item["description"].removeprefix(f"{name}: "),
@@ -76,7 +76,7 @@ class Project:
                     (end["line"], end["column"]),
                 )
             )
-        return found
+        return diagnostics
 
     def explain(self, paths: list[str]) -> dict[tuple[str, str, int], str]:
         """Return the first note on each error, by its rule, path and line.

@@ -51,12 +51,12 @@ def check_token_counts(result: bytes, *versions: bytes, with_prose: bool) -> Non
     """
     if parse(result) is None:
         raise AmbiguousMerge("both sides' changes together are not valid Python")
-    had, theirs, mine, found = (Counter(_words(t, with_prose)) for t in (*versions, result))
-    for token in had | theirs | mine | found:
+    had, theirs, mine, merged = (Counter(_words(t, with_prose)) for t in (*versions, result))
+    for token in had | theirs | mine | merged:
         a, b = theirs[token] - had[token], mine[token] - had[token]
         shared = min(a, b, key=abs) if a * b > 0 else 0  # Both may have made the same change.
         low, high = sorted((a + b, a + b - shared))
-        if not low <= found[token] - had[token] <= high:
+        if not low <= merged[token] - had[token] <= high:
             raise AmbiguousMerge(f"both sides changed the text around `{decode(token)[:50]}`")
 
 

@@ -9,11 +9,13 @@ from vllm_fork.text import decode
 
 def keys(items: list[Item]) -> list[str | None]:
     """Return for each item the name that it keeps through any edit, if it has one."""
-    found: list[str | None] = []
+    identities: list[str | None] = []
     for item in items:
-        owner = found[-1] if found else "the block"
-        found.append(f"the docstring of {owner}" if is_docstring(item) and owner else key(item))
-    return found
+        owner = identities[-1] if identities else "the block"
+        identities.append(
+            f"the docstring of {owner}" if is_docstring(item) and owner else key(item)
+        )
+    return identities
 
 
 def key(item: Item) -> str | None:

@@ -22,7 +22,9 @@ def without_those_both_removed(base: bytes, upstream: bytes, ours: bytes) -> byt
     """
     theirs, mine = _bindings(upstream), _bindings(ours)
     disputed = set(map(_bound_name, theirs ^ mine))
-    kept = theirs | mine | {each for each in _bindings(base) if _bound_name(each) in disputed}
+    kept = (
+        theirs | mine | {binding for binding in _bindings(base) if _bound_name(binding) in disputed}
+    )
     for guarded, item, node in reversed(list(_statements(base))):
         gone = [alias for alias in node.names if _binding(guarded, node, alias) not in kept]
         base = _without(base, item, node, gone)
@@ -54,8 +56,10 @@ def reconcile(base: bytes, upstream: bytes, ours: bytes) -> tuple[bytes, list[No
 
 
 def _bindings(text: bytes, leading: bool = False) -> set[_Binding]:
-    found = _statements(text, leading)
-    return {_binding(guarded, node, alias) for guarded, _, node in found for alias in node.names}
+    statements = _statements(text, leading)
+    return {
+        _binding(guarded, node, alias) for guarded, _, node in statements for alias in node.names
+    }
 
 
 def _statements(text: bytes, leading: bool = False) -> Iterator[tuple[bool, Item, _Import]]:
@@ -66,9 +70,9 @@ def _statements(text: bytes, leading: bool = False) -> Iterator[tuple[bool, Item
             return
         guarded = modules.is_for_typing(node)
         blocks = [hole for hole in item.holes if hole.path[1:] == ("body",)] if guarded else []
-        for each in blocks[0].items if blocks else [item]:
-            if len(each.nodes) == 1 and isinstance(each.node, _Import):
-                yield guarded, each, each.node
+        for statement in blocks[0].items if blocks else [item]:
+            if len(statement.nodes) == 1 and isinstance(statement.node, _Import):
+                yield guarded, statement, statement.node
 
 
 def _head(node: _Import) -> str:
@@ -89,7 +93,9 @@ def _titles(aliases: list[ast.alias]) -> str:
 
 def _is_alone(item: Item) -> bool:
     """Whether a block would be empty without the statement."""
-    return any(getattr(each, "body", None) == [item.node] for each in item.source.module.body)
+    return any(
+        getattr(statement, "body", None) == [item.node] for statement in item.source.module.body
+    )
 
 
 def _without(text: bytes, item: Item, node: _Import, gone: list[ast.alias]) -> bytes:

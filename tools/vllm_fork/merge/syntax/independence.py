@@ -73,22 +73,22 @@ def order_dependent_pair(
 def _preparations(items: list[Item], others: list[Item], existing: set[str]) -> set[Item]:
     """The statements that only fill in a new variable for an option that is declared with them."""
     declared = [item.node for item in items if item.node and options(item.node)]
-    own = {name for node in declared for name in mentioned(node)} - existing
-    if not own:
+    variables = {name for node in declared for name in mentioned(node)} - existing
+    if not variables:
         return set()
-    found, made = set(), set()
+    preparations, assigned = set(), set()
     for item in items:
         match item.nodes:
-            case [ast.Assign(targets=[ast.Name(id=name)], value=value)] if name in own:
+            case [ast.Assign(targets=[ast.Name(id=name)], value=value)] if name in variables:
                 match value:
                     case ast.Subscript(value=ast.Name(), slice=ast.Constant(value=str(key))):
                         if not any(key.encode() in other.core for other in others):
-                            made.add(name)
-                            found.add(item)
+                            assigned.add(name)
+                            preparations.add(item)
             case [ast.Assign(targets=[ast.Subscript(value=ast.Name(id=name))]) as node]:
-                if name in made and not any(isinstance(n, _ACTIVE) for n in evaluated(node)):
-                    found.add(item)
-    return found
+                if name in assigned and not any(isinstance(n, _ACTIVE) for n in evaluated(node)):
+                    preparations.add(item)
+    return preparations
 
 
 def _commute(theirs: Item, ours: Item, effects: set[SideEffect], existing: set[str]) -> bool:

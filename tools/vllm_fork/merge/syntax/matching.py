@@ -92,7 +92,7 @@ class Matching:
 
 def similarity(one: Iterable[bytes], other: Iterable[bytes]) -> float:
     """Return the share of their words and strings that two lists of tokens have in common."""
-    a, b = (Counter(t for t in each if len(t) > 1 or t.isalnum()) for each in (one, other))
+    a, b = (Counter(t for t in tokens if len(t) > 1 or t.isalnum()) for tokens in (one, other))
     return 2 * (a & b).total() / (a.total() + b.total() or 1)
 
 

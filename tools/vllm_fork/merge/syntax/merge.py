@@ -146,7 +146,7 @@ class _Merger:
         except AmbiguousMerge as ambiguity:
             if base.kind.has_commas:
                 raise
-            texts = [each.core + each.tail for each in (base, upstream, ours)]
+            texts = [version.core + version.tail for version in (base, upstream, ours)]
             if self.by_line(texts[0], texts[1], texts[2])[1]:
                 raise
             marked, _ = self.by_line(texts[0], texts[1], texts[2], "all three")

@@ -89,8 +89,10 @@ class Item:
 
     @cached_property
     def holes(self) -> list["Container"]:
-        found = (c for n, node in enumerate(self.nodes) for c in _holes(self, node, (n,), None))
-        return sorted(found, key=lambda container: (container.start, container.end))
+        containers = (
+            c for n, node in enumerate(self.nodes) for c in _holes(self, node, (n,), None)
+        )
+        return sorted(containers, key=lambda container: (container.start, container.end))
 
     @cached_property
     def frame(self) -> list[bytes]:
@@ -159,8 +161,8 @@ def _first_line(source: Source, node: ast.AST) -> int:
 def _end_of_block(source: Source, last: ast.AST, indent: bytes) -> int:
     """Comments after the last statement belong to the block if they are indented as it is."""
     end = source.line_end(source.end(last))
-    found = re.compile(rb"(?:\s*?(?<=\n)%b[ \t]*#.*\n)*" % indent).match(source.text, end)
-    return found.end() if found else end
+    comments = re.compile(rb"(?:\s*?(?<=\n)%b[ \t]*#.*\n)*" % indent).match(source.text, end)
+    return comments.end() if comments else end
 
 
 def _lines(container: Container) -> Parts:
@@ -184,9 +186,9 @@ def _elements(container: Container) -> Parts:
 
     def rest_of_line() -> bytes:
         nonlocal position
-        found = _REST_OF_LINE.match(text, position, limit)
-        position = found.end() if found else position
-        return found[0] if found else b""
+        rest = _REST_OF_LINE.match(text, position, limit)
+        position = rest.end() if rest else position
+        return rest[0] if rest else b""
 
     header, items = rest_of_line(), []
     while (start := _skip(text, position, limit)) < limit:
@@ -204,8 +206,8 @@ def _elements(container: Container) -> Parts:
 
 
 def _skip(text: bytes, position: int, limit: int) -> int:
-    found = _SPACE.match(text, position, limit)
-    return found.end() if found else position
+    space = _SPACE.match(text, position, limit)
+    return space.end() if space else position
 
 
 def _holes(
@@ -238,9 +240,9 @@ def _holes(
             if isinstance(child[0], ast.stmt) and not is_elif:
                 yield from _block(item, node, (*path, name), child)
             else:
-                for index, each in enumerate(child):
-                    if isinstance(each, ast.AST):
-                        yield from _holes(item, each, (*path, name, index), node)
+                for index, element in enumerate(child):
+                    if isinstance(element, ast.AST):
+                        yield from _holes(item, element, (*path, name, index), node)
 
 
 def _block(item: Item, owner: ast.AST, path: NodePath, body: list[ast.stmt]) -> Iterator[Container]:
@@ -271,11 +273,11 @@ def _parameters(source: Source, function: ast.AST, given: ast.arguments) -> Iter
     for node in nodes:
         between = _uncommented(source.text[position : source.start(node)])
         depth, position = depth + between.count(b"(") - between.count(b")"), source.end(node)
-    for found in re.compile(rb"#.*|[()]").finditer(source.text, position):
-        depth += (found[0] == b"(") - (found[0] == b")")
+    for token in re.compile(rb"#.*|[()]").finditer(source.text, position):
+        depth += (token[0] == b"(") - (token[0] == b")")
         if not depth:
             start, members = opening.end() - 1, [(node,) for node in nodes]
-            yield Container(source, Kind.PARAMETERS, ("args",), "", start, found.end(), members)
+            yield Container(source, Kind.PARAMETERS, ("args",), "", start, token.end(), members)
             return
 
 
@@ -314,8 +316,8 @@ def _bracketed(
             return None
     start = source.start(node)
     if after:
-        found = re.compile(rb"(?:[\s)\\]|#.*)*").match(source.text, source.end(after))
-        start = found.end() if found else start
+        gap = re.compile(rb"(?:[\s)\\]|#.*)*").match(source.text, source.end(after))
+        start = gap.end() if gap else start
     return Container(source, kind, path, label, start, source.end(node), [(m,) for m in members])
 
 

@@ -125,11 +125,11 @@ def _beside_same_kind(insertion: Insertion, upstream: Matching, start: int) -> i
         or _needs_its_place(insertion, upstream)
     ):
         return None
-    own, kin, last = map(
+    inserted, kin, last = map(
         independence.rank,
         (insertion.items[0], upstream.base[insertion.after], upstream.side[start - 1]),
     )
-    return upstream.pairs[insertion.after] + 1 if own == kin < last else None
+    return upstream.pairs[insertion.after] + 1 if inserted == kin < last else None
 
 
 def _under_its_owner(insertion: Insertion, upstream: Matching, crowded: bool) -> int:

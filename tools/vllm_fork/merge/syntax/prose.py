@@ -28,7 +28,7 @@ def merge_docstrings(base: bytes, upstream: bytes, ours: bytes, by_line: LineMer
 
     Where both reworded the same line, the patch's wording stays: it may be the text of `--help`.
     """
-    parts = [found for text in (base, upstream, ours) if (found := _DOCSTRING.fullmatch(text))]
+    parts = [match for text in (base, upstream, ours) if (match := _DOCSTRING.fullmatch(text))]
     if len(parts) < 3 or len({(part[1].strip(), part[2]) for part in parts}) > 1:
         raise AmbiguousMerge("both sides changed a docstring, and it is not in the same quotes")
     old, theirs, mine = (part[3] + b"\n" for part in parts)
@@ -51,8 +51,8 @@ def is_same_code(one: bytes, other: bytes) -> bool:
 def docstrings(text: bytes) -> list[str]:
     """Return a file's docstrings, those of its fields included."""
     module = parse(text)
-    found = map(_docstring, ast.walk(module)) if module else ()
-    return [each for each in found if each is not None]
+    docstrings = map(_docstring, ast.walk(module)) if module else ()
+    return [docstring for docstring in docstrings if docstring is not None]
 
 
 def _docstring(node: ast.AST) -> str | None:
@@ -71,7 +71,7 @@ def _code(text: bytes) -> Iterator[object]:
                 yield type(value)
                 pending += [child for _, child in ast.iter_fields(value)]
             case list():
-                kept = [each for each in value if _docstring(each) is None]
+                kept = [statement for statement in value if _docstring(statement) is None]
                 yield len(kept)
                 pending += kept
             case _:

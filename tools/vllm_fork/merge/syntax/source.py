@@ -42,7 +42,7 @@ class Source:
 
     @cached_property
     def _lines(self) -> list[int]:
-        return [0, *(found.end() for found in re.finditer(b"\n", self.text))]
+        return [0, *(newline.end() for newline in re.finditer(b"\n", self.text))]
 
     def start(self, node: ast.AST) -> int:
         return self._lines[node.lineno - 1] + node.col_offset  # type: ignore[attr-defined,no-any-return]
@@ -77,10 +77,10 @@ def reindent(text: bytes, old: bytes, new: bytes) -> bytes:
         return text
     line_break = re.compile(rb"\n%b(?=.)" % old)
     moved, position = [], 0
-    for found in re.finditer(rb"#.*|%b" % _STRING, text):
-        if b"\n" in found[0] and not _is_docstring(text, found):
-            moved += [line_break.sub(b"\n" + new, text[position : found.start() + 1]), found[0][1:]]
-            position = found.end()
+    for token in re.finditer(rb"#.*|%b" % _STRING, text):
+        if b"\n" in token[0] and not _is_docstring(text, token):
+            moved += [line_break.sub(b"\n" + new, text[position : token.start() + 1]), token[0][1:]]
+            position = token.end()
     return b"".join(moved) + line_break.sub(b"\n" + new, text[position:])
 
 
