@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from old_files import LATER, STORED, unpack
-from sandbox import snapshot, write
+from sandbox import engine_with, snapshot, write
 
 pytestmark = pytest.mark.slow
 
@@ -53,3 +53,31 @@ def test_release_toml_gives_the_same_release_json(parked):
         for wheel in record["wheels"]:
             wheel["gates"] = [gate["verdict"] for gate in wheel["gates"]]
     assert records[0] == records[1]
+
+
+def test_a_stopped_rebase_keeps_what_it_had_parked_and_resolved(old):
+    unpack("stopped-parking", old, LATER)
+    shutil.rmtree(old.root / ".git/vllm-fork/resolutions")  # Only rebase.json has it now.
+
+    outcomes = old.outcomes("rebase", "--skip")
+
+    assert list(outcomes.values()) == ["parked", "manual", "skipped", "parked"]
+    assert old.patched("vllm/logo.bin") == b"\0both"
+
+
+def test_what_a_clone_remembered_is_replayed(old):
+    unpack("stopped-parking", old, LATER)
+    old.run("rebase", "--abort")
+    assert old.outcomes("rebase", "--check", status=1)["change-the-logo"] == "remembered"
+
+
+def test_a_stopped_unpark_continues_and_a_record_with_a_base_follows(old):
+    unpack("stopped-unpark", old, LATER)
+    write(old.work, engine_with(line_9="ours"))
+    old.git("add", "--update")
+
+    assert old.outcomes("rebase", "--continue") == {"tune-the-engine": "manual"}
+    assert old.outcomes("unpark", "tune-it-again") == {"tune-it-again": "clean"}
+
+    assert old.patched("vllm/engine.py").decode() == engine_with(line_9="again")["vllm/engine.py"]
+    assert not old.report("status")["parked"]["vllm"]

@@ -24,14 +24,40 @@ def without_samples(member):
     return None if member.name.endswith((".sample", "/dist")) else member
 
 
-def main(folder, server):
+def start(folder, server):
     fork = GatedFork(Sandbox(folder, PackageIndex(), folder / "bytecode", server))
     for version, files in RELEASES.items():
         fork.upstream(version, files)
     shutil.rmtree(fork.patchset)
     shutil.copytree(STORED / "patchset", fork.patchset)
     fork.save()
+    return fork
 
+
+def pack(fork, name):
+    with tarfile.open(OUT / f"{name}.tar.xz", "w:xz") as archive:
+        archive.add(fork.root, "fork", filter=without_samples)
+
+
+def stops_with_parked_patches(fork):
+    """The second patch builds on the first, so its record has a base."""
+    fork.run("edit")
+    fork.commit("Tune it again", engine_with(line_9="again"))
+    fork.run("export")
+    fork.run("rebase", status=1)
+    fork.run("rebase", "--park", status=1)
+    write(fork.work, {"vllm/logo.bin": b"\0both"})
+    fork.git("add", "--update")
+    fork.run("rebase", "--continue", status=1)
+    pack(fork, "stopped-parking")
+
+    fork.run("rebase", "--skip", status=1)
+    fork.run("rebase", "--park")
+    fork.run("unpark", "tune-the-engine", status=1)
+    pack(fork, "stopped-unpark")
+
+
+def kept_files_and_a_variant(fork):
     remembered = fork.root / ".git/vllm-fork/resolutions"
     shutil.copytree(STORED / "resolutions", remembered)
     fork.run("rebase", "--check", "--keep-resolutions")
@@ -42,8 +68,7 @@ def main(folder, server):
     write(fork.work, engine_with(line_9="both"))
     fork.git("add", "--update")
     fork.run("rebase", "--continue", status=1)
-    with tarfile.open(OUT / "stopped-variant.tar.xz", "w:xz") as archive:
-        archive.add(fork.root, "fork", filter=without_samples)
+    pack(fork, "stopped-variant")
     fork.run("rebase", "--abort")
 
     fork.run("park", "change-the-logo", "--reason", "It waits for a new logo.")
@@ -57,9 +82,10 @@ def main(folder, server):
 
 if __name__ == "__main__":
     OUT.mkdir()
-    with tempfile.TemporaryDirectory() as scratch:
-        started = ForkServer(Path(scratch, "bytecode"))
-        try:
-            main(Path(scratch), started)
-        finally:
-            started.stop()
+    for scenario in kept_files_and_a_variant, stops_with_parked_patches:
+        with tempfile.TemporaryDirectory() as scratch:
+            started = ForkServer(Path(scratch, "bytecode"))
+            try:
+                scenario(start(Path(scratch), started))
+            finally:
+                started.stop()

@@ -95,7 +95,9 @@ def read_tests(applied: Stack, commit: str) -> dict[str, str]:
 
 def matching(entry: str, paths: Iterable[str]) -> list[str]:
     """Return the paths that an entry of `gate.toml` names."""
-    return [path for path in paths if covers(entry, path) or fnmatch.fnmatchcase(path, entry)]
+    head = re.split(r"[*?\[]", entry)[0].rstrip("/")
+    near = (path for path in paths if path.startswith(head))
+    return [path for path in near if covers(entry, path) or fnmatch.fnmatchcase(path, entry)]
 
 
 def own_tests(root: Path, entry: str) -> list[str]:
