@@ -155,6 +155,16 @@ def test_a_work_tree_keeps_the_release_that_it_was_opened_on(fork):
     assert left(fork) == {"vllm 1.0.0"}
 
 
+def test_a_parked_patch_comes_back_offline_after_a_prune(fork):
+    fork.add_patch("ours", {"vllm/ours.py": "ours = 1\n"})
+    fork.run("park", "ours")
+    fork.release("1.1.0", {"vllm/theirs.py": ""})
+    fork.run("rebase")
+    fork.run("cache", "prune", "--older-than", "0")
+    fork.index.files.clear()
+    assert fork.outcomes("unpark", "ours") == {"ours": "clean"}
+
+
 def test_a_stopped_rebase_ends_offline_and_its_resolution_outlives_the_cache(fork):
     fork.add_patch("ours", engine_with(line_9="ours"))
     fork.release("1.1.0", engine_with(line_9="theirs"))

@@ -142,6 +142,16 @@ def test_a_patch_that_only_undoes_another_is_never_taken_for_merged(fork):
     assert engine_in_the_wheel(fork) == engine_with(line_30="both")
 
 
+def test_a_patch_that_a_skip_has_emptied_goes_only_on_request(fork):
+    fork.add_patch("mistake", engine_with(line_2="mistake", line_30="ours"))
+    fork.add_patch("restore", engine_with(line_30="ours"))
+    fork.release("1.1.0", engine_with(line_30="theirs"))
+    fork.run("rebase", status=1)
+    assert fork.outcomes("rebase", "--skip", status=1)["restore"] == "failed"
+    assert "still changes nothing" in fork.fails("rebase", "--continue", "--no-verify", status=1)
+    assert fork.outcomes("rebase", "--skip") == {"mistake": "skipped", "restore": "skipped"}
+
+
 def test_of_two_patches_that_upstream_merged_as_one_the_second_goes_only_with_the_first(fork):
     fork.add_patch("draft", engine_with(line_30="draft"))
     fork.add_patch("final", engine_with(line_30="final"))

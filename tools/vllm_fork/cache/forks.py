@@ -10,6 +10,7 @@ from vllm_fork import storage
 from vllm_fork.cache import kinds
 from vllm_fork.cache.entry import Entry, list_folder
 from vllm_fork.errors import ForkError
+from vllm_fork.patchset import parked
 from vllm_fork.patchset.fork import CONFIG, Fork
 from vllm_fork.text import as_utf8
 
@@ -56,6 +57,8 @@ def _needs_of(fork: Fork) -> Iterator[Need]:
         return
     yield Need(f"pinned by {fork.root}", _read_ids(fork.patchset / CONFIG))
     yield Need(f"a stopped rebase in {fork.root}", _read_ids(fork.rebase_record), True)
+    for record in sorted(fork.patchset.glob(f"*/*{parked.SUFFIX}")):
+        yield Need(f"the parked patch {record.with_suffix('')}", _read_ids(record))
     for work in list_folder(fork.root / "work"):
         yield Need(f"the work tree {work}", _read_ids(work / ".git" / "vllm-fork.json"))
 

@@ -47,7 +47,8 @@ def stage_conflict(fork: Fork, plan: Plan) -> Stop:
         if stopped is None:
             return Stop(None, so_far.tip)
         _stage(opened.repository, plan.index, stopped, so_far.tip)
-    return Stop(stopped.name, so_far.tip, stopped.key)
+    is_empty = stopped.tree == stopped.parent and not stopped.conflicts
+    return Stop(stopped.name, so_far.tip, stopped.key, is_empty)
 
 
 def reset(fork: Fork, opened: Workspace, applied: Stack) -> None:

@@ -101,14 +101,15 @@ def resume(fork: Fork, action: Action, *, verify: bool, fix_imports: bool, keep:
             decision = conflict_workspace.read_resolution(
                 opened, stop, store.ensure(transaction.target)
             )
-            if stop.patch:
-                _decide(
-                    fork,
-                    transaction,
-                    stop.patch,
-                    action if decision.diff else Action.DELETE,
-                    decision,
+            if stop.is_empty and not decision.diff:
+                raise CheckFailed(
+                    f"{stop.patch} still changes nothing.",
+                    "Stage what it should do, keep it for later with `vllm-fork rebase --park`, or "
+                    "drop it with `--skip`.",
                 )
+            if stop.patch:
+                action = Action.PUSH if decision.diff else Action.DELETE
+                _decide(fork, transaction, stop.patch, action, decision)
         options = transaction.options
         transaction.options = replace(
             options,

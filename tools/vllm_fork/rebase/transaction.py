@@ -81,6 +81,8 @@ class Stop:
     head: str
     """The commit that was checked out in the workspace."""
     key: str | None = None
+    is_empty: bool = False
+    """Whether the patch stopped for changing nothing, so that an empty index is no decision."""
 
 
 @dataclass
