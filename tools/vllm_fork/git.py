@@ -180,7 +180,8 @@ class Repository:
 
     def blobs(self, names: Iterable[str]) -> list[bytes]:
         """Return the contents of objects that are known to exist, through one process."""
-        stream = self.run("cat-file", "--batch", stdin=encode("".join(f"{n}\n" for n in names)))
+        listing = encode("".join(f"{name}\n" for name in names))
+        stream = self.run("cat-file", "--batch", "--buffer", stdin=listing)
         contents, start = [], 0
         while start < len(stream):
             body = stream.index(b"\n", start) + 1

@@ -73,4 +73,7 @@ cli.add_command(workflows.workflows)
 
 def main() -> NoReturn:
     gc.set_threshold(500_000)  # Syntax trees are many small objects, with no cycles to find.
-    exit_status.run(lambda: cli.main(prog_name="vllm-fork"))
+    try:
+        exit_status.run(lambda: cli.main(prog_name="vllm-fork"))
+    finally:
+        gc.freeze()  # Or Python would search them all once more as it exits.

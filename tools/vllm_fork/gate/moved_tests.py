@@ -70,7 +70,7 @@ class MovedTests:
     def departures(self, path: str) -> list[str]:
         """Return the new ids of the tests that have left an old file for another."""
         new_path = self._new_path(path)
-        if new_path and self._has_every_test(path, new_path):
+        if new_path and not self._may_have_lost_a_test_to_another_file(path, new_path):
             return []
         homes = [
             self._home(name, node)
@@ -106,6 +106,16 @@ class MovedTests:
             return True
         return _headings(self._text(old)) <= _headings(self._text(new))
 
+    def _may_have_lost_a_test_to_another_file(self, path: str, new_path: str) -> bool:
+        """Most tests that a file loses are deleted or renamed, which takes no parsing to see."""
+        old, new = self.old_files[path], self.new_files[new_path]
+        lost = _headings(self._text(old)) - _headings(self._text(new)) if old != new else ()
+        return any(
+            name in text and other != new_path
+            for name in {name for heading in lost for name in heading}
+            for other, text in self._changed_texts.items()
+        )
+
     def _still_has(self, new_path: str, name: Name) -> bool:
         text = self._text(self.new_files[new_path])
         module = parse(text)
@@ -115,7 +125,8 @@ class MovedTests:
         if name in tests:
             return True
         if name[:1] not in tests:  # It may be imported, or assigned.
-            return any(name[0] in bound(statement) for statement in module.body)
+            is_named = name[0].encode() in text
+            return is_named and any(name[0] in bound(statement) for statement in module.body)
         owner = tests.get(name[:-1])
         is_subclass = isinstance(owner, ast.ClassDef) and bool(owner.bases)
         return is_subclass and any(other[-1] == name[-1] for other in tests)
