@@ -1,9 +1,16 @@
-# The fork's wheel on upstream's image of the same release:
+# The fork on upstream's image of the same release:
+#   vllm-fork build --delta
 #   docker build -f Dockerfile --build-arg VLLM_VERSION=<release> -t vllm-fork dist
 ARG VLLM_VERSION
 FROM vllm/vllm-openai:v${VLLM_VERSION}
 ARG VLLM_VERSION
-# A wheel of another release matches no file. The image's own dependencies stay as they are.
-RUN --mount=type=bind,target=/wheels \
-    uv pip install --system --no-cache --no-deps --reinstall \
-    /wheels/vllm-"${VLLM_VERSION}"+*_"$(uname -m)".whl
+# A build from source has no delta, so its whole wheel is installed. A build of another release
+# matches no file. The image's own dependencies stay as they are.
+RUN --mount=type=bind,target=/dist \
+    set -- /dist/vllm-"${VLLM_VERSION}"+*_"$(uname -m)".pyz; \
+    if [ -e "$1" ]; then \
+        python3 "$@"; \
+    else \
+        uv pip install --system --no-cache --no-deps --reinstall \
+            /dist/vllm-"${VLLM_VERSION}"+*_"$(uname -m)".whl; \
+    fi

@@ -107,7 +107,7 @@ jobs:
       - if: ${{ vars.ATTEST == 'true' || (vars.ATTEST != 'false' && !github.event.repository.private) }}
         uses: actions/attest-build-provenance@4d101475d8b20a2381f78447822ac1eab6504dd8 # v4.2.2
         with:
-          subject-path: dist/release/*/*.whl
+          subject-path: dist/release/*/vllm-*
       - run: |
           folder=dist/release/$GITHUB_REF_NAME
           bash .github/with-secrets gh release create "$GITHUB_REF_NAME" "$folder"/* --verify-tag --notes-file "$folder/NOTES.md"

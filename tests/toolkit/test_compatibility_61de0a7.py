@@ -52,6 +52,8 @@ def test_release_toml_gives_the_same_release_json(parked):
         del record["commit"]
         for wheel in record["wheels"]:
             wheel["gates"] = [gate["verdict"] for gate in wheel["gates"]]
+    for wheel in records[0]["wheels"]:
+        del wheel["delta"]  # A later key.
     assert records[0] == records[1]
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import uv
 
+from installs import build_delta
 from sandbox import engine_with, write
 
 pytestmark = pytest.mark.slow
@@ -42,6 +43,7 @@ def test_pip_and_uv_install_from_the_index(ready):
     checked = subprocess.check_output(["sha256sum", "-c", "SHA256SUMS"], cwd=folder, text=True)
     assert {line.removesuffix(": OK") for line in checked.splitlines()} == {
         wheel.name,
+        f"{wheel.stem}.pyz",
         "NOTES.md",
         "constraints.txt",
         "gate-gpu.json",
@@ -52,6 +54,8 @@ def test_pip_and_uv_install_from_the_index(ready):
     notes = (folder / "NOTES.md").read_text()
     assert "| Tune &lt;the&gt; engine | It was slow. | Pending |" in notes
     assert "A GPU was part of the gate." in notes
+    assert f"python {wheel.stem}.pyz" in notes
+    assert (folder / f"{wheel.stem}.pyz").read_bytes() == build_delta(ready)[1].read_bytes()
 
     handler = functools.partial(SimpleHTTPRequestHandler, directory=folder.parent)
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:

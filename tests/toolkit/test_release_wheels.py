@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,8 @@ import uv
 
 from miniature import official_wheel
 from sandbox import engine_with, members, write
+from vllm_fork.build import version
+from vllm_fork.patchset.fork import Fork
 
 pytestmark = pytest.mark.slow
 
@@ -50,10 +53,34 @@ def test_named_wheels_need_one_verdict_and_the_notes_say_whose_it_is(ready):
     assert (gate["hardware"]["gpus"], gate["verdict"]) == (["Stand-in"], "gate-gpu.json")
     assert (folder / gate["verdict"]).read_text().strip() == (verdict / "verdict.json").read_text()
     assert (second["name"], second["gated"], second["gates"]) == (arm.name, False, [])
+    assert [first["delta"], second["delta"]] == [f"{x86.stem}.pyz", f"{arm.stem}.pyz"]
+    assert (folder / first["delta"]).read_bytes() != (folder / second["delta"]).read_bytes()
     notes = (folder / "NOTES.md").read_text()
     assert f"| {x86.name} | 1.1.0 | x86_64 | (default) | Stand-in |" in notes
     assert f"| {arm.name} | 1.1.0 | aarch64 | (default) | Not gated |" in notes
     assert (folder.parent / "simple/vllm/index.html").read_text().count("#sha256=") == 2
+
+
+@pytest.mark.long
+def test_a_wheel_from_source_is_released_without_a_delta(ready):
+    """Its manifest stands in for a compiler."""
+    spliced, mode = ready.build("--arch", "aarch64"), "extensions: a compiler"
+    manifest = json.loads(members(spliced)["dist-info/fork-manifest.json"])
+    manifest["build"]["mode"] = mode
+    manifest["digest"] = version.digest(Fork.find(ready.root).load(), mode)
+    compiled = ready.folder / spliced.name
+    with zipfile.ZipFile(compiled, "w") as archive:
+        archive.writestr("vllm.dist-info/fork-manifest.json", json.dumps(manifest))
+    ready.gate()
+    gated = ready.build()
+
+    done = ready.run("release", gated, compiled)
+
+    folder = Path(done.stdout.strip())
+    assert [path.stem for path in folder.glob("*.pyz")] == [gated.stem]
+    assert json.loads((folder / "release.json").read_text())["wheels"][1]["delta"] is None
+    for text in done.stderr, (folder / "NOTES.md").read_text():
+        assert text.count("A build from source has no delta") == 1
 
 
 def test_listed_wheels_need_their_verdicts(ready):

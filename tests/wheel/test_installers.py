@@ -3,6 +3,9 @@
 import json
 import os
 import sys
+import zipfile
+import zlib
+from pathlib import Path
 
 import pytest
 import uv
@@ -34,6 +37,11 @@ class Venv:
         return {p for p in self.folder.rglob("*") if p.name != ".lock"}
 
 
+@pytest.fixture(scope="module")
+def delta(toolkit, wheel):
+    return Path(toolkit("build", "--delta", "--out", wheel.parent).splitlines()[1])
+
+
 @pytest.fixture
 def venv(installer, tmp_path, run):
     return Venv(tmp_path / "venv", installer, run)
@@ -59,6 +67,36 @@ def test_install_and_uninstall(venv, wheel):
     (venv.site_packages / "vllm/logger.py").unlink()
     assert venv.inspect("--verify", status=1) == "changed: vllm/envs.py\nmissing: vllm/logger.py"
 
+    venv.pip("uninstall", "vllm")
+    assert venv.listing() == empty
+
+
+@pytest.mark.parametrize("installer", ["uv", pytest.param("pip", marks=pytest.mark.long)])
+def test_the_delta_gives_the_wheels_files(venv, wheel, delta, official, run):
+    assert delta.stat().st_size < 2_000_000
+    empty = venv.listing()
+    venv.pip("install", official)
+    stock = venv.listing()
+
+    run(venv.python, delta)
+
+    with zipfile.ZipFile(wheel) as archive:
+        wanted = {
+            member.filename: member.CRC for member in archive.infolist() if not member.is_dir()
+        }
+    files = (path for path in venv.site_packages.rglob("*") if path.is_file())
+    installed = {str(p.relative_to(venv.site_packages)): zlib.crc32(p.read_bytes()) for p in files}
+    differing = {Path(name).name for name, _ in wanted.items() ^ installed.items()}
+    assert differing == {"RECORD", "INSTALLER", "REQUESTED", "delta-undo.zip"}
+    assert "is intact" in venv.inspect("--verify")
+    frozen = f"vllm=={wheel.name.split('-')[1]}"
+    assert run(sys.executable, "-m", "pip", "--python", venv.python, "freeze") == frozen
+    assert run(uv.find_uv_bin(), "pip", "freeze", "--python", venv.python) == frozen
+
+    run(venv.python, delta, "--undo")
+    assert venv.listing() == stock
+    run(venv.python, delta)
+    venv.installer = "pip" if venv.installer == "uv" else "uv"
     venv.pip("uninstall", "vllm")
     assert venv.listing() == empty
 

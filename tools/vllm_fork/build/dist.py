@@ -1,4 +1,4 @@
-"""The output folder: the patchset's wheels, the last one's constraints, and no older wheel."""
+"""The output folder: the patchset's wheels and deltas, the last constraints, and nothing older."""
 
 import re
 from collections.abc import Callable
@@ -13,6 +13,7 @@ from vllm_fork.patchset.config import VLLM
 from vllm_fork.patchset.fork import Patchset
 
 CONSTRAINTS = "constraints.txt"
+DELTA_SUFFIX = ".pyz"
 
 
 def constraint(wheel_version: str) -> str:
@@ -31,7 +32,7 @@ def publish(
     folder, current = wheel.parent, version.in_file_name(wheel.name, label)
     folder.mkdir(parents=True, exist_ok=True)
     with storage.locked_folder(folder), ExitStack() as drafts:
-        for abandoned in folder.glob(f".{VLLM}-*.whl.*.partial"):
+        for abandoned in folder.glob(f".{VLLM}-*.*.partial"):
             storage.remove(abandoned)
         if keep_others and _is_someone_elses(folder / CONSTRAINTS):
             console.warn(f"{folder / CONSTRAINTS} is not a build's, and stays as it is.")
@@ -50,6 +51,16 @@ def publish(
                 else:
                     other.unlink()
                     console.say(f"Removed {other.name}, which this build supersedes.")
+            if not keep_others:
+                _remove_deltas_without_wheels(folder, label)
+
+
+def _remove_deltas_without_wheels(folder: Path, label: str) -> None:
+    for delta in sorted(folder.glob(f"*{DELTA_SUFFIX}")):
+        wheel = delta.with_suffix(".whl")
+        if version.in_file_name(wheel.name, label) and not wheel.exists():
+            delta.unlink()
+            console.say(f"Removed {delta.name}, which this build supersedes.")
 
 
 def _is_someone_elses(constraints: Path) -> bool:

@@ -7,6 +7,7 @@ from msgspec import UNSET, UnsetType
 
 from vllm_fork import records
 from vllm_fork.build import version
+from vllm_fork.build.installer.install import MANIFEST as MANIFEST
 from vllm_fork.build.official import OfficialWheel
 from vllm_fork.build.provenance import Stamps
 from vllm_fork.patchset.config import PinSummary
@@ -16,7 +17,6 @@ from vllm_fork.patchset.patch import Patch
 from vllm_fork.patchset.variant import Variant, WheelId
 from vllm_fork.text import encode
 
-MANIFEST = "fork-manifest.json"
 NOTICE = "NOTICE"
 
 

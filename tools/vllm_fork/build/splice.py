@@ -9,9 +9,11 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Container, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+from vllm_fork.build.official import OfficialWheel
 from vllm_fork.errors import ForkError
 from vllm_fork.filetree import File
 
@@ -24,6 +26,24 @@ _END = struct.Struct("<4s4H2LH")
 _UTF8_NAME = 0x800
 _UNIX = 3
 _CHUNK = 2**18  # It stays in the processor's cache between the read and the write.
+
+
+@dataclass(frozen=True)
+class Splice:
+    """One of our wheels, before it is written."""
+
+    name: str
+    version: str
+    tags: str
+    base: OfficialWheel
+    keep: set[str]
+    """The base's members that stay."""
+    new: dict[str, File]
+    """The members that we write, in their order."""
+
+    @property
+    def file_name(self) -> str:
+        return f"{self.name.replace('-', '_')}-{self.version}-{self.tags}.whl"
 
 
 def write(

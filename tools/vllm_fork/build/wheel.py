@@ -1,8 +1,8 @@
 """Build our wheel: the official one, with the patchset's files spliced in."""
 
 import re
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,7 +21,9 @@ from vllm_fork.build import (
     vendoring,
     version,
 )
+from vllm_fork.build.installer.metadata import stamp
 from vllm_fork.build.official import VERSION_MODULE, OfficialWheel
+from vllm_fork.build.splice import Splice
 from vllm_fork.errors import ForkError, itemize
 from vllm_fork.filetree import File
 from vllm_fork.git import Change
@@ -34,6 +36,13 @@ from vllm_fork.sync import store
 
 def build(patchset: Patchset, folder: Path, architecture: str, keep_others: bool = False) -> Path:
     """Splice the wheel into `folder`, and return its path."""
+    with prepare(patchset, architecture) as splices:
+        return write(patchset, splices, folder, keep_others)
+
+
+@contextmanager
+def prepare(patchset: Patchset, architecture: str) -> Iterator[list[Splice]]:
+    """Apply and check the patchset, and yield what each wheel would hold. vLLM's is the first."""
     pins = patchset.config.pins
     wanted = official.base_artifact(patchset.config, architecture)
     with ExitStack() as resources:
@@ -46,7 +55,21 @@ def build(patchset: Patchset, folder: Path, architecture: str, keep_others: bool
         if refusals := spliceability.refusals(vllm, vllm.changes, base):
             raise spliceability.refusal(vllm, refusals)
         check_sources(patchset, stacks)
-        return Assembly(patchset, stacks, base, keep_others).write(folder, version.SPLICE)
+        yield [Assembly(patchset, stacks, base).assemble(version.SPLICE)]
+
+
+def write(
+    patchset: Patchset, splices: Sequence[Splice], folder: Path, keep_others: bool = False
+) -> Path:
+    """Write what `prepare` yielded into `folder`, and return the path of vLLM's wheel."""
+    (vllm,) = splices
+
+    def write_draft(draft: Path) -> None:
+        console.say(f"Splicing {console.count(len(vllm.new), 'file')} into {vllm.base.path.name}")
+        splice.write(draft, vllm.base.archive, vllm.keep, vllm.new)
+
+    dist.publish(folder / vllm.file_name, patchset, write_draft, keep_others)
+    return folder / vllm.file_name
 
 
 def apply(patchset: Patchset) -> dict[str, Stack]:
@@ -78,7 +101,7 @@ class Assembly:
     stacks: dict[str, Stack]
     base: OfficialWheel
     """Or one that upstream's build made here, which has no checksum, and has the series in it."""
-    keep_others: bool
+    keep_others: bool = False
     """Whether older wheels stay in the folder."""
 
     def write(
@@ -89,17 +112,16 @@ class Assembly:
         tags: str = "",
     ) -> Path:
         """Write the wheel into `folder`, and return its path. A None in `compiled` is left out."""
+        return write(self.patchset, [self.assemble(mode, compiled, tags)], folder, self.keep_others)
+
+    def assemble(
+        self, mode: str, compiled: Mapping[str, File | None] | None = None, tags: str = ""
+    ) -> Splice:
+        """Return what `write` would write."""
         base = self.base
         wheel_version = version.of(self.patchset, base.version, mode, base.sha256)
         keep, new = self._contents(wheel_version, mode, compiled or {})
-        path = folder / f"{VLLM}-{wheel_version}-{tags or base.tags}.whl"
-
-        def write(draft: Path) -> None:
-            console.say(f"Splicing {console.count(len(new), 'file')} into {base.path.name}")
-            splice.write(draft, base.archive, keep, new)
-
-        dist.publish(path, self.patchset, write, self.keep_others)
-        return path
+        return Splice(VLLM, wheel_version, tags or base.tags, base, keep, new)
 
     def _contents(
         self, wheel_version: str, mode: str, compiled: Mapping[str, File | None]
@@ -153,13 +175,8 @@ def _patched_files(vllm: Stack, changes: list[Change], base: OfficialWheel) -> d
 
 
 def _stamp(module: bytes, wheel_version: str) -> bytes:
-    """Set `__version__`. The tuple stays, as vLLM would read our digest in it as its commit."""
-    stamped, count = re.subn(
-        rb"""(?m)^(__version__ = (?:version = )?)['"].*['"]""",
-        rb"\1'%b'" % wheel_version.encode(),
-        module,
-    )
-    if not count:
+    stamped = stamp(module, wheel_version)
+    if stamped is None:
         raise ForkError(f"The official wheel's {VERSION_MODULE} does not set __version__.")
     return stamped
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from vllm_fork.cli import forks, parameters
+from vllm_fork.errors import ForkError
 
 if TYPE_CHECKING:
     from vllm_fork.patchset.variant import Request
@@ -23,6 +24,12 @@ if TYPE_CHECKING:
     "--arch",
     type=click.Choice(["x86_64", "aarch64"]),
     help="[default: x86_64; from source, this machine's]",
+)
+@click.option(
+    "--delta",
+    "with_delta",
+    is_flag=True,
+    help="Also write a small program that turns a stock install into this build.",
 )
 @parameters.variant_options
 @click.option("--from-source", is_flag=True, help="Compile, with upstream's own build.")
@@ -51,6 +58,7 @@ def build(
     start: Path,
     out: Path | None,
     arch: str | None,
+    with_delta: bool,
     request: "Request",
     from_source: bool,
     whole: bool,
@@ -60,11 +68,16 @@ def build(
     sources: Path | None,
     torch: Path | None,
 ) -> None:
-    """Build the wheel and print its path."""
+    """Build the wheel and print its path, and then that of any delta."""
     from vllm_fork.build import official, wheel, wheel_lock
 
     if not from_source and any((whole, cuda_arch, device, jobs, sources, torch)):
         raise click.UsageError("The options after --from-source need it.")
+    if with_delta:
+        from vllm_fork.build import delta
+
+        if from_source:
+            raise ForkError(delta.NONE_FROM_SOURCE, "Leave out --delta, and install the wheel.")
     fork, patchset = forks.load_for_build(start)
     if request.has_options:
         from vllm_fork.variants import derive
@@ -82,4 +95,8 @@ def build(
         arch = arch or official.default_architecture(patchset.config)
         if not request.has_options:
             patchset = wheel_lock.record(fork, patchset, arch)
-        print(wheel.build(patchset, folder, arch, keep_others))
+        paths = [wheel.build(patchset, folder, arch, keep_others)]
+        if with_delta:
+            with official.open_wheel(official.base_artifact(patchset.config, arch)) as base:
+                paths.append(delta.write(folder, [(paths[0], base)]))
+        print(*paths, sep="\n")

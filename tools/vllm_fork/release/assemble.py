@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from vllm_fork import process, storage
-from vllm_fork.build import dist
+from vllm_fork import console, process, storage
+from vllm_fork.build import delta, dist, official
 from vllm_fork.errors import ForkError
 from vllm_fork.gate import reports
 from vllm_fork.patchset.fork import Fork
@@ -79,9 +79,13 @@ def _fill(folder: Path, contents: Contents, private_repository: str | None) -> N
     for name, text in files.items():
         storage.write(folder / name, encode(text))
     for member in contents.members:
-        shutil.copyfile(member.wheel.path, folder / member.wheel.path.name)
-    sums = {file.name: storage.sha256_of(file) for file in sorted(folder.iterdir())}
-    for member in contents.members:
-        if sums[member.wheel.path.name] != member.sha256:
+        copy = shutil.copyfile(member.wheel.path, folder / member.wheel.path.name)
+        if storage.sha256_of(copy) != member.sha256:
             raise ForkError(f"{member.wheel.path} changed while it was being copied.")
+        if member.base:
+            with official.open_wheel(member.base) as base:
+                delta.write(folder, [(copy, base)])
+        else:
+            console.say(f"{copy.name} goes alone. {delta.NONE_FROM_SOURCE}")
+    sums = {file.name: storage.sha256_of(file) for file in sorted(folder.iterdir())}
     (folder / history.CHECKSUMS).write_text("".join(f"{s}  {n}\n" for n, s in sums.items()))

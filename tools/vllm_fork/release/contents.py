@@ -8,6 +8,7 @@ from vllm_fork.build import dist
 from vllm_fork.build.manifest import describe_parked
 from vllm_fork.build.wheel_info import BuiltWheel
 from vllm_fork.gate.verdict import Hardware, Verdict
+from vllm_fork.package_index.artifact import Artifact
 from vllm_fork.patchset.config import PinSummary
 from vllm_fork.patchset.fork import Patchset
 from vllm_fork.patchset.parked import ParkedSummary
@@ -23,6 +24,15 @@ class Member:
     sha256: str
     verdicts: list[Verdict]
     """Each run of the whole gate, all of them passed. There may be none."""
+    base: Artifact | None
+    """The wheel that it was spliced into, or None after a build from source."""
+
+    @property
+    def delta(self) -> str | None:
+        """The name of its delta, if it has one."""
+        if self.base is None:
+            return None
+        return self.wheel.path.with_suffix(dist.DELTA_SUFFIX).name
 
     @property
     def architecture(self) -> str:
@@ -76,6 +86,7 @@ class Contents:
                 _Gate(result.hardware, result.date, f"{self.verdict_stem(member, result)}.json")
                 for result in member.verdicts
             ],
+            delta=member.delta,
         )
 
 
@@ -98,6 +109,7 @@ class _Wheel:
     constraints: str
     gated: bool
     gates: list[_Gate]
+    delta: str | None
 
 
 @dataclass(frozen=True)

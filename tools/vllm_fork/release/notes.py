@@ -1,6 +1,7 @@
 """Release notes, from the series and the gate's verdicts."""
 
 from vllm_fork import markup
+from vllm_fork.build import delta
 from vllm_fork.gate import reports
 from vllm_fork.patchset.fork import Patchset
 from vllm_fork.release.contents import Contents, Member
@@ -9,18 +10,28 @@ from vllm_fork.release.contents import Contents, Member
 def render(contents: Contents, private_repository: str | None) -> str:
     """Return the release notes as Markdown. A private repository's files need `gh` to download."""
     main = contents.members[0].wheel
-    install = [f"pip install {main.path.name}"]
-    if private_repository:
-        download = f"gh release download {contents.tag} --repo {private_repository}"
-        install.insert(0, f"{download} --pattern {main.path.name}")
+
+    def block(command: str, file: str) -> list[str]:
+        commands = [f"{command} {file}"]
+        if private_repository:
+            download = f"gh release download {contents.tag} --repo {private_repository}"
+            commands.insert(0, f"{download} --pattern {file}")
+        return markup.block(commands, "sh")
+
     lines = [
         f"# vllm {markup.text(main.version)}",
         "",
         "A modified vLLM, not a release of the vLLM project. "
         f"It is built from commit {contents.commit}.",
         "",
-        *markup.block(install, "sh"),
+        *block("pip install", main.path.name),
+        "",
     ]
+    if name := contents.members[0].delta:
+        lines += ["Or turn a stock install of the same release into this build:", ""]
+        lines += block("python", name)
+    else:
+        lines.append(delta.NONE_FROM_SOURCE)
     if len(contents.members) == 1 and not main.variant:
         lines += ["", "## Tests", "", *_tests(contents.members[0])]
     else:
@@ -47,6 +58,10 @@ def _wheels(contents: Contents) -> list[str]:
         lines += ["", f"### {markup.text(member.wheel.path.name)}", "", *_tests(member), ""]
         constraints = markup.text(contents.constraints_file(member))
         lines.append(f"To install it from an index, pass {constraints} as the constraints file.")
+        if member.delta:
+            lines.append(f"Its delta is {markup.text(member.delta)}.")
+        else:
+            lines.append(delta.NONE_FROM_SOURCE)
         if absent := _absent_patches(contents.patchset, member):
             lines += ["", f"It is built without these patches: {markup.text(', '.join(absent))}."]
     return lines

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vllm_fork import console, storage
-from vllm_fork.build import wheel, wheel_info
+from vllm_fork.build import official, version, wheel, wheel_info
 from vllm_fork.build.wheel_info import BuiltWheel
 from vllm_fork.errors import CheckFailed, ForkError
 from vllm_fork.patchset.fork import Fork, Patchset
@@ -20,14 +20,11 @@ def choose(fork: Fork, patchset: Patchset, paths: Sequence[Path], build: bool) -
     At least one has passed the gate, and such a one comes first.
     """
     if paths:
-        members = [_member(fork, _given(fork, path), needs_gate=False) for path in paths]
+        members = [_given(fork, path) for path in paths]
     elif listed := wheel_list.load(fork):
-        members = [
-            _member(fork, _listed(fork, name, entry, build), needs_gate=entry.gate)
-            for name, entry in listed.items()
-        ]
+        members = [_listed(fork, name, entry, build) for name, entry in listed.items()]
     else:
-        members = [_member(fork, _default(fork, patchset, build), needs_gate=True)]
+        members = [_default(fork, patchset, build)]
     members = _without_repeats(members)
     members.sort(key=lambda member: (not member.verdicts, member.wheel.variant is not None))
     main, *others = members
@@ -39,32 +36,37 @@ def choose(fork: Fork, patchset: Patchset, paths: Sequence[Path], build: bool) -
     return members
 
 
-def _member(fork: Fork, built: BuiltWheel, needs_gate: bool) -> Member:
+def _member(fork: Fork, patchset: Patchset, built: BuiltWheel, needs_gate: bool) -> Member:
     sha256 = storage.sha256_of(built.path)
     verdicts = preconditions.passing_verdicts(fork, built, sha256)
     if needs_gate and not verdicts:
         raise preconditions.not_gated(built, sha256)
-    return Member(built, sha256, verdicts)
+    base = None
+    if built.mode == version.SPLICE:
+        architecture = official.architecture_of(built.path.name) or platform.machine()
+        base = official.base_artifact(patchset.config, architecture)
+    return Member(built, sha256, verdicts, base)
 
 
-def _given(fork: Fork, path: Path) -> BuiltWheel:
+def _given(fork: Fork, path: Path) -> Member:
     built = wheel_info.read(path)
-    built.require_from(derive.load_for_wheel(fork, built))
-    return built
+    patchset = derive.load_for_wheel(fork, built)
+    built.require_from(patchset)
+    return _member(fork, patchset, built, needs_gate=False)
 
 
-def _default(fork: Fork, patchset: Patchset, build: bool) -> BuiltWheel:
+def _default(fork: Fork, patchset: Patchset, build: bool) -> Member:
     if built := _find_or_build(fork, patchset, platform.machine(), build):
-        return built
+        return _member(fork, patchset, built, needs_gate=True)
     raise CheckFailed(
         "dist/ has no wheel of this patchset, and so none with a verdict.", "Run `vllm-fork gate`."
     )
 
 
-def _listed(fork: Fork, name: str, listed: wheel_list.ListedWheel, build: bool) -> BuiltWheel:
+def _listed(fork: Fork, name: str, listed: wheel_list.ListedWheel, build: bool) -> Member:
     patchset = derive.load(fork, listed.request(fork))
     if built := _find_or_build(fork, patchset, listed.architecture, build):
-        return built
+        return _member(fork, patchset, built, needs_gate=listed.gate)
     remedy = "Pass --build."
     if listed.gate:
         command = f"vllm-fork gate {listed.options}".strip()

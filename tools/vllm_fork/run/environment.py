@@ -1,8 +1,8 @@
 """Cached virtual environments that hold vLLM.
 
 A command holds a shared lock on its environment for as long as it runs, and changing one needs
-an exclusive lock. So the wheel is swapped in place, in seconds, when nothing is using it, and
-goes into a second environment when something is.
+an exclusive lock. So vLLM is changed in place when nothing is using the environment, and goes into
+a second one when something is.
 """
 
 import fcntl
@@ -13,13 +13,15 @@ import sysconfig
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from vllm_fork import console, records, storage
+from vllm_fork.build.splice import Splice
 from vllm_fork.package_index import uv
+from vllm_fork.run import update
 
 _CONTENTS = "vllm-fork.json"
 
@@ -31,9 +33,9 @@ class Contents:
     version: str
     extras: frozenset[str]
     sha256: str | None = None
-    """Of the wheel. A request without one asks for the regular wheel of its version."""
+    """Of the wheel, if uv installed one. A request without it asks for the regular wheel."""
     is_regular: bool = False
-    """Whether the wheel is known to be the official one, or what `build` makes of its version."""
+    """Whether the files are known to be the official ones, or what `build` gives that version."""
 
     def has_wheel_of(self, wanted: "Contents") -> bool:
         if wanted.sha256:
@@ -91,18 +93,25 @@ class Environment:
 
 @contextmanager
 def reserve(
-    family: str, wanted: Contents, wheel: Callable[[Path], Path], verify: bool = False
+    family: str,
+    wanted: Contents,
+    wheel: Callable[[Path], Path],
+    verify: bool = False,
+    splices: Callable[[], Sequence[Splice]] | None = None,
 ) -> Iterator[Environment]:
     """Yield an environment that has `wanted`. A command that replaces this process keeps it.
 
     Environments of one `family` can stand in for each other. `wheel` is given a scratch folder
     and returns the file to install. With `verify`, an installed wheel counts only if none of its
-    files has been edited.
+    files has been edited. `splices` returns what the regular wheel would hold, so that an
+    environment can get just the files that differ.
     """
     folder = storage.cache("environments") / storage.key(family, sys.base_prefix, sys.version)
     with storage.locked(folder):
         folder.mkdir(exist_ok=True)
         environment = None if verify else _find(folder, wanted)
+        if environment is None and splices:
+            environment = _update(folder, wanted, splices())
         if environment is None:
             with tempfile.TemporaryDirectory(prefix="wheel-", dir=folder) as scratch:
                 environment = _provide(folder, wanted, wheel(Path(scratch)), verify)
@@ -112,6 +121,43 @@ def reserve(
         yield environment
     finally:
         os.close(lock)
+
+
+def _update(folder: Path, wanted: Contents, splices: Sequence[Splice]) -> Environment | None:
+    """Return an environment that has the files of `splices`, or None if that takes a wheel."""
+    for environment in _existing(folder):
+        contents = environment.contents
+        # The gate knows its wheel only by checksum, and that may be this very one.
+        if contents and contents.version == wanted.version and not contents.is_regular:
+            unchanged = update.plan(environment.site_packages, environment.python, splices) == {}
+            environment.record(replace(contents, is_regular=unchanged))
+    if ready := _find(folder, wanted):
+        return ready
+    environment, lock = _lock_idle(folder, wanted)
+    try:
+        if not _swap_files(environment, wanted, splices):
+            return None
+        _add_extras(environment, wanted.extras)
+    finally:
+        os.close(lock)
+    return environment
+
+
+def _swap_files(environment: Environment, wanted: Contents, splices: Sequence[Splice]) -> bool:
+    """Give an environment the files of `splices`, and return whether that could be done."""
+    before = environment.contents
+    if before is None:
+        return False
+    if before.has_wheel_of(wanted):
+        return True
+    files = update.plan(environment.site_packages, environment.python, splices)
+    if files is None:
+        return False
+    console.say(f"Updating the environment to vllm {wanted.version}")
+    environment.record(Contents(before.version, before.extras))  # No request matches this.
+    update.commit(environment.site_packages, files)
+    environment.record(Contents(wanted.version, before.extras, is_regular=True))
+    return True
 
 
 def _provide(folder: Path, wanted: Contents, wheel: Path, verify: bool) -> Environment:
@@ -171,27 +217,41 @@ def _lock(environment: Environment, operation: int) -> int:
 
 def _install(environment: Environment, wanted: Contents, wheel: Path) -> None:
     before = environment.contents
-    requirements, options = [str(wheel)], []
-    if not before:
-        title = f"Installing vllm {wanted.version} and its dependencies (several GB, once)"
-        storage.remove(environment.path)
-        uv.run("venv", "--no-project", "--python", sys.executable, str(environment.path))
-    elif not before.has_wheel_of(wanted):
+    if before and before.has_wheel_of(wanted):
+        _add_extras(environment, wanted.extras)
+        return
+    options = []
+    if before:
         title = f"Swapping in vllm {wanted.version}"
-        options = ["--reinstall-package=vllm"]
+        update.recover(environment.site_packages)
+        options.append("--reinstall-package=vllm")
         if before.extras >= wanted.extras:
             options.append("--no-cache")  # uv would keep half a gigabyte for each wheel.
     else:
-        title = f"Installing {', '.join(sorted(wanted.extras - before.extras))}"
-        requirements = [f"vllm=={wanted.version}"]
-        wanted = replace(wanted, is_regular=before.is_regular)
-    install = ["pip", "install", "--python", str(environment.python), *options]
-    requirements += sorted(wanted.extras)
+        title = f"Installing vllm {wanted.version} and its dependencies (several GB, once)"
+        storage.remove(environment.path)
+        uv.run("venv", "--no-project", "--python", sys.executable, str(environment.path))
     with console.progress(title):
-        if before and wanted.extras - before.extras:  # A typo must not cost the environment.
-            uv.run(*install, "--dry-run", "--", *requirements)
-        (environment.path / _CONTENTS).unlink(missing_ok=True)
-        uv.run(*install, "--", *requirements)
+        _run_uv(environment, wanted, str(wheel), options)
+
+
+def _add_extras(environment: Environment, extras: frozenset[str]) -> None:
+    """Install any of `extras` that the environment lacks, and keep its vLLM."""
+    before = environment.contents
+    assert before is not None
+    if missing := sorted(extras - before.extras):
+        with console.progress(f"Installing {', '.join(missing)}"):
+            _run_uv(environment, replace(before, extras=extras), f"vllm=={before.version}", [])
+
+
+def _run_uv(environment: Environment, wanted: Contents, vllm: str, options: list[str]) -> None:
+    before = environment.contents
+    install = ["pip", "install", "--python", str(environment.python), *options]
+    requirements = ["--", vllm, *sorted(wanted.extras)]
+    if before and wanted.extras - before.extras:  # A typo must not cost the environment.
+        uv.run(*install, "--dry-run", *requirements)
+    (environment.path / _CONTENTS).unlink(missing_ok=True)
+    uv.run(*install, *requirements)
     if before and before.extras >= wanted.extras:
         wanted = replace(wanted, extras=before.extras)  # They are still installed.
     environment.record(wanted)

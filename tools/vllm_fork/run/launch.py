@@ -5,13 +5,15 @@ import platform
 import re
 import shutil
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import NoReturn
 
 from vllm_fork import console, process, storage
 from vllm_fork.build import official, version, wheel, wheel_info
+from vllm_fork.build.splice import Splice
 from vllm_fork.errors import ForkError
 from vllm_fork.patchset.config import VLLM, Pin
 from vllm_fork.patchset.fork import Patchset
@@ -35,27 +37,42 @@ def launch(
     given: Path | None,
     extras: Sequence[str],
 ) -> NoReturn:
-    """Install the wheel if need be, and replace this process with the command."""
-    pin, architecture, on_gpu = patchset.config.pins[VLLM], platform.machine(), bool(detect_gpus())
-    base = official.base_artifact(patchset.config, architecture)
-
-    def get_wheel(scratch: Path) -> Path:
-        return given or (
-            base.ensure_downloaded() if stock else wheel.build(patchset, scratch, architecture)
-        )
-
-    if given:
-        wanted = Contents(
-            wheel_info.read(given).version, frozenset(extras), storage.sha256_of(given)
-        )
-    else:
-        name = base.version if stock else version.of(patchset, base.version, base=base.sha256)
-        wanted = Contents(name, frozenset(extras))
-    with environment.reserve(family(base.sha256, stock), wanted, get_wheel) as venv:
-        env = prepare_variables(venv, pin, on_gpu, venv.variables())
+    """Bring an environment up to date, and replace this process with the command."""
+    on_gpu = bool(detect_gpus())
+    with _reserve(patchset, stock, given, frozenset(extras)) as venv:
+        env = prepare_variables(venv, patchset.config.pins[VLLM], on_gpu, venv.variables())
         if not on_gpu:
             console.say(testbed.BANNER)
         process.exec_command(command, env)
+
+
+@contextmanager
+def _reserve(
+    patchset: Patchset, stock: bool, given: Path | None, extras: frozenset[str]
+) -> Iterator[Environment]:
+    architecture = platform.machine()
+    base = official.base_artifact(patchset.config, architecture)
+    reserve = partial(environment.reserve, family(base.sha256, stock))
+    with ExitStack() as reservation:
+        with ExitStack() as build:  # Its processes end before the command takes over.
+
+            @cache
+            def splices() -> list[Splice]:
+                return build.enter_context(wheel.prepare(patchset, architecture))
+
+            if given:
+                wanted = Contents(wheel_info.read(given).version, extras, storage.sha256_of(given))
+                reserved = reserve(wanted, lambda _: given)
+            elif stock:
+                wanted = Contents(base.version, extras)
+                reserved = reserve(wanted, lambda _: base.ensure_downloaded())
+            else:
+                wanted = Contents(version.of(patchset, base.version, base=base.sha256), extras)
+                reserved = reserve(
+                    wanted, lambda folder: wheel.write(patchset, splices(), folder), splices=splices
+                )
+            venv = reservation.enter_context(reserved)
+        yield venv
 
 
 def family(official_sha256: str, stock: bool = False) -> str:
