@@ -129,7 +129,9 @@ def after_a_stop(scratch: Path, rounds: int) -> bool:
         take_the_patchs_side(Repository(workspace / ".git", workspace), workspace)
         cost = summarize("--continue", [measure((*rebase, "--continue"), status=None)])
         shares.append(cost.cpu_seconds / whole.cpu_seconds)
-    print(f"--continue takes at most {max(shares):.2f} of a check. The target is a third.")
+    *stopping, landing = shares
+    print(f"--continue takes at most {max(stopping):.2f} of a check. The target is a third.")
+    print(f"The last takes {landing:.2f}, with the checkouts of upstream/ and work/.")
     return max(shares) <= MOST_SHARE_TO_CONTINUE and whole.megabytes < MOST_MEGABYTES
 
 

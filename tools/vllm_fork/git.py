@@ -149,8 +149,9 @@ class Repository:
 
     def copy_from(self, other: "Repository", refspec: str) -> None:
         """Take a commit from a repository on this machine, and depend on it no further."""
-        source = str(other.git_dir)
-        self.run(*_FETCH, "--update-shallow", source, refspec, env={"GIT_ALLOW_PROTOCOL": "file"})
+        # In one release's files, a search for deltas takes seconds and saves next to nothing.
+        options = "--update-shallow", "--upload-pack=git -c pack.window=0 upload-pack"
+        self.run(*_FETCH, *options, str(other.git_dir), refspec, env={"GIT_ALLOW_PROTOCOL": "file"})
 
     def entries(self, tree: str, *paths: str) -> dict[str, Entry]:
         """Return every file of a tree, or those at or under `paths`."""
