@@ -31,7 +31,7 @@ def test_upstream_is_the_archive_without_generated_files(fork):
     assert (upstream / "vllm/launch.sh").stat().st_mode & 0o100
     assert fork.git("ls-files", "vllm/hidden.py", cwd=upstream) == "vllm/hidden.py\n"
     assert gitlink(fork) == ["160000", COMMIT]
-    assert fork.git("submodule", "status", cwd=fork.root).startswith(f" {COMMIT} upstream")
+    assert fork.git("submodule", "status", cwd=fork.root)[1:] == f"{COMMIT} upstream\n"
 
 
 def test_a_recursive_clone_fetches_nothing_until_sync(fork):
@@ -117,8 +117,12 @@ def test_changes_in_upstream_survive_until_forced(fork, committed):
     fork.commit("Mine", changes, cwd=upstream) if committed else write(upstream, changes)
     assert "--force" in fork.fails("sync")
     assert checked_out(fork) == miniature.VLLM | changes
-    fork.run("sync", "--force")
+    said = fork.run("sync", "--force").stderr
     assert checked_out(fork) == miniature.VLLM
+    (copy,) = fork.root.glob(".git/vllm-fork/discarded/*")
+    assert copy.name in said
+    fork.git("apply", copy, cwd=upstream)
+    assert checked_out(fork) == miniature.VLLM | changes
 
 
 def test_a_foreign_folder_is_left_alone(fork):

@@ -7,6 +7,7 @@ from msgspec import UNSET, UnsetType
 
 from vllm_fork import records
 from vllm_fork.build import version
+from vllm_fork.build.installer.install import MANIFEST as MANIFEST
 from vllm_fork.build.official import OfficialWheel
 from vllm_fork.build.provenance import Stamps
 from vllm_fork.patchset.config import PinSummary
@@ -16,7 +17,6 @@ from vllm_fork.patchset.patch import Patch
 from vllm_fork.patchset.variant import Variant, WheelId
 from vllm_fork.text import encode
 
-MANIFEST = "fork-manifest.json"
 NOTICE = "NOTICE"
 
 
@@ -73,38 +73,44 @@ def describe_patch(patch: Patch) -> PatchSummary:
     }
 
 
+def describe_parked(patchset: Patchset) -> dict[str, list[ParkedSummary]]:
+    """Return the parked patches by series, as a wheel and a release show them."""
+    parked: dict[str, list[ParkedSummary]] = {}
+    for name, series in patchset.series.items():
+        for patch in series.parked:
+            summary = patch.describe()
+            summary["pin"] = patch.pin.describe_publicly()
+            parked.setdefault(name, []).append(summary)
+    return parked
+
+
 def manifest(
-    patchset: Patchset, ours: str, mode: str, wheel: OfficialWheel, stamps: Stamps | None
+    patchset: Patchset, wheel_version: str, mode: str, wheel: OfficialWheel, stamps: Stamps | None
 ) -> bytes:
     """Return the bytes of `fork-manifest.json`."""
-    parked = {
-        name: [each.describe() for each in series.parked]
-        for name, series in patchset.series.items()
-        if series.parked
-    }
     record = Manifest(
         format=1,
-        version=ours,
+        version=wheel_version,
         digest=version.digest(patchset, mode),
         build=Build(mode, version.FORMAT),
         official_wheel=WheelId(wheel.path.name, wheel.sha256) if wheel.sha256 else None,
-        pins={name: pin.describe() for name, pin in patchset.config.pins.items()},
+        pins={name: pin.describe_publicly() for name, pin in patchset.config.pins.items()},
         series={
             name: [describe_patch(patch) for patch in series.patches]
             for name, series in patchset.series.items()
         },
         overlay=list(patchset.overlay),
         features=sorted(patchset.config.features) or UNSET,
-        parked=parked or UNSET,
+        parked=describe_parked(patchset) or UNSET,
         stamps=stamps or UNSET,
         variant=patchset.config.variant or UNSET,
     )
     return records.encode(record, indent=2) + b"\n"
 
 
-def notice(patchset: Patchset, ours: str) -> bytes:
+def notice(patchset: Patchset, wheel_version: str) -> bytes:
     """Return the statement of changes that section 4(b) of the Apache License asks for."""
-    lines = [f"vllm {ours} is a modified vLLM, not a release of the vLLM project."]
+    lines = [f"vllm {wheel_version} is a modified vLLM, not a release of the vLLM project."]
     for name, pin in patchset.config.pins.items():
         if pin.vendor:
             left_out = "".join(f", without {path}" for path in pin.vendor.exclude)

@@ -68,7 +68,7 @@ class OfficialWheel:
 
 def architecture_of(wheel_name: str) -> str | None:
     """Return the architecture that a wheel's file name ends in, if a pin can have it."""
-    return next((each for each in ARCHITECTURES if wheel_name.endswith(f"_{each}.whl")), None)
+    return next((name for name in ARCHITECTURES if wheel_name.endswith(f"_{name}.whl")), None)
 
 
 def default_architecture(config: Config) -> str:
@@ -89,7 +89,7 @@ def base_artifact(config: Config, architecture: str) -> Artifact:
 
 def resolve_artifact(pin: Pin, architecture: str) -> Artifact:
     """Return the pin's official wheel. For a commit that is no release, this downloads it."""
-    if pin.git and not pin.wheels:
+    if pin.git and not (pin.version and pin.wheels):
         return commit_wheels.fetch_artifact(pin, architecture)
     if pin.version is None or architecture not in pin.wheels:
         raise ForkError(

@@ -1,6 +1,7 @@
 """Check that the official wheel was built from the pinned source."""
 
 import hashlib
+import re
 from dataclasses import dataclass
 
 from packaging.utils import parse_wheel_filename
@@ -25,9 +26,13 @@ class Stamps:
 
 def differing_stamps(wheel: OfficialWheel, store: Repository, pin: Pin) -> Stamps | None:
     """Return the stamps of the wheel and the source, if both have one and they differ."""
-    theirs, ours = _stamp(wheel), archive.upstream_commit(store, pin.commit)
-    if theirs and ours and not (ours.startswith(theirs) or theirs.startswith(ours)):
-        return Stamps(theirs, ours)
+    theirs, source_stamp = _stamp(wheel), archive.upstream_commit(store, pin.commit)
+    if (
+        theirs
+        and source_stamp
+        and not (source_stamp.startswith(theirs) or theirs.startswith(source_stamp))
+    ):
+        return Stamps(theirs, source_stamp)
     return None
 
 
@@ -90,11 +95,11 @@ def _is_the_releases_own(wheel: OfficialWheel, pin: Pin) -> bool:
 def _has_the_releases_stamp(wheel: OfficialWheel, pin: Pin) -> bool:
     """Whether it was built from the same commit as the release's own wheel."""
     architecture = official.architecture_of(wheel.path.name) or ""
-    if pin.git or architecture not in pin.wheels or not (ours := _stamp(wheel)):
+    if pin.git or architecture not in pin.wheels or not (stamp := _stamp(wheel)):
         return False
-    with official.open_wheel(official.resolve_artifact(pin, architecture)) as own:
-        theirs = _stamp(own)
-    return theirs is not None and (ours.startswith(theirs) or theirs.startswith(ours))
+    with official.open_wheel(official.resolve_artifact(pin, architecture)) as release_wheel:
+        theirs = _stamp(release_wheel)
+    return theirs is not None and (stamp.startswith(theirs) or theirs.startswith(stamp))
 
 
 def _stamp(wheel: OfficialWheel) -> str | None:
@@ -114,7 +119,8 @@ def _file_problems(wheel: OfficialWheel, store: Repository, pin: Pin) -> list[st
         elif path.startswith(f"{pin.name}/") and path.endswith(".py"):
             problems.append(f"{path} is not in the wheel")
     for path in wheel.members.keys() - source.keys() - {VERSION_MODULE}:
-        is_module_of_ours = path.endswith(".py") and path.rpartition("/")[0] in packaged
-        if is_module_of_ours and not path.startswith(FETCHED_FOLDERS):
+        is_module = path.endswith(".py") and path.rpartition("/")[0] in packaged
+        is_generated = re.sub(r"_pb2(_grpc)?\.py$", ".proto", path) in source
+        if is_module and not (is_generated or path.startswith(FETCHED_FOLDERS)):
             problems.append(f"{path} is not in the source")
     return sorted(problems)

@@ -1,8 +1,8 @@
 """Build our wheel: the official one, with the patchset's files spliced in."""
 
 import re
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from vllm_fork import console, git
 from vllm_fork.build import (
     dist,
     dist_info,
+    imports,
     manifest,
     official,
     provenance,
@@ -20,7 +21,9 @@ from vllm_fork.build import (
     vendoring,
     version,
 )
+from vllm_fork.build.installer.metadata import stamp
 from vllm_fork.build.official import VERSION_MODULE, OfficialWheel
+from vllm_fork.build.splice import Splice
 from vllm_fork.errors import ForkError, itemize
 from vllm_fork.filetree import File
 from vllm_fork.git import Change
@@ -31,8 +34,15 @@ from vllm_fork.series.stack import Stack
 from vllm_fork.sync import store
 
 
-def build(patchset: Patchset, folder: Path, architecture: str) -> Path:
+def build(patchset: Patchset, folder: Path, architecture: str, keep_others: bool = False) -> Path:
     """Splice the wheel into `folder`, and return its path."""
+    with prepare(patchset, architecture) as splices:
+        return write(patchset, splices, folder, keep_others)
+
+
+@contextmanager
+def prepare(patchset: Patchset, architecture: str) -> Iterator[list[Splice]]:
+    """Apply and check the patchset, and yield what each wheel would hold. vLLM's is the first."""
     pins = patchset.config.pins
     wanted = official.base_artifact(patchset.config, architecture)
     with ExitStack() as resources:
@@ -45,7 +55,21 @@ def build(patchset: Patchset, folder: Path, architecture: str) -> Path:
         if refusals := spliceability.refusals(vllm, vllm.changes, base):
             raise spliceability.refusal(vllm, refusals)
         check_sources(patchset, stacks)
-        return Assembly(patchset, stacks, base).write(folder, version.SPLICE)
+        yield [Assembly(patchset, stacks, base).assemble(version.SPLICE)]
+
+
+def write(
+    patchset: Patchset, splices: Sequence[Splice], folder: Path, keep_others: bool = False
+) -> Path:
+    """Write what `prepare` yielded into `folder`, and return the path of vLLM's wheel."""
+    (vllm,) = splices
+
+    def write_draft(draft: Path) -> None:
+        console.say(f"Splicing {console.count(len(vllm.new), 'file')} into {vllm.base.path.name}")
+        splice.write(draft, vllm.base.archive, vllm.keep, vllm.new)
+
+    dist.publish(folder / vllm.file_name, patchset, write_draft, keep_others)
+    return folder / vllm.file_name
 
 
 def apply(patchset: Patchset) -> dict[str, Stack]:
@@ -57,10 +81,10 @@ def apply(patchset: Patchset) -> dict[str, Stack]:
 def check_sources(patchset: Patchset, stacks: dict[str, Stack]) -> None:
     """Refuse Python that does not compile, and warn of new files that will not ship."""
     sources = compile_check.overlay_sources(patchset.overlay)
-    for each in stacks.values():
-        strays.warn_of_unshipped(each.repository, each.pin, each.changes)
+    for applied in stacks.values():
+        strays.warn_of_unshipped(applied.repository, applied.pin, applied.changes)
         sources += compile_check.changed_sources(
-            each.repository, each.pin.commit, each.tip, each.blame
+            applied.repository, applied.pin.commit, applied.tip, applied.blame
         )
     compile_check.require_compiling(
         sources,
@@ -77,6 +101,8 @@ class Assembly:
     stacks: dict[str, Stack]
     base: OfficialWheel
     """Or one that upstream's build made here, which has no checksum, and has the series in it."""
+    keep_others: bool = False
+    """Whether older wheels stay in the folder."""
 
     def write(
         self,
@@ -86,20 +112,19 @@ class Assembly:
         tags: str = "",
     ) -> Path:
         """Write the wheel into `folder`, and return its path. A None in `compiled` is left out."""
+        return write(self.patchset, [self.assemble(mode, compiled, tags)], folder, self.keep_others)
+
+    def assemble(
+        self, mode: str, compiled: Mapping[str, File | None] | None = None, tags: str = ""
+    ) -> Splice:
+        """Return what `write` would write."""
         base = self.base
-        ours = version.of(self.patchset, base.version, mode)
-        keep, new = self._contents(ours, mode, compiled or {})
-        path = folder / f"{VLLM}-{ours}-{tags or base.tags}.whl"
-
-        def write(draft: Path) -> None:
-            console.say(f"Splicing {console.count(len(new), 'file')} into {base.path.name}")
-            splice.write(draft, base.archive, keep, new)
-
-        dist.publish(path, self.patchset, write)
-        return path
+        wheel_version = version.of(self.patchset, base.version, mode, base.sha256)
+        keep, new = self._contents(wheel_version, mode, compiled or {})
+        return Splice(VLLM, wheel_version, tags or base.tags, base, keep, new)
 
     def _contents(
-        self, ours: str, mode: str, compiled: Mapping[str, File | None]
+        self, wheel_version: str, mode: str, compiled: Mapping[str, File | None]
     ) -> tuple[set[str], dict[str, File]]:
         """The base's members that stay, and the members that we write, in their order."""
         patchset, base, vllm = self.patchset, self.base, self.stacks[VLLM]
@@ -112,9 +137,9 @@ class Assembly:
         sources = {
             "the vllm series": _patched_files(vllm, changes, base) | rebuilt,
             "the overlay": patchset.overlay,
-            "the build": {VERSION_MODULE: File(_stamp(base.read(VERSION_MODULE), ours))},
+            "the build": {VERSION_MODULE: File(_stamp(base.read(VERSION_MODULE), wheel_version))},
         }
-        licenses = {manifest.NOTICE: manifest.notice(patchset, ours)}
+        licenses = {manifest.NOTICE: manifest.notice(patchset, wheel_version)}
         for name, other in self.stacks.items():
             if other.pin.vendor:
                 sources[f"the copy of {name}"] = vendoring.files(other)
@@ -122,12 +147,14 @@ class Assembly:
         new = _merge(keep, sources)
         strays.warn_of_leftovers(new.keys() | (keep & {change.path for change in vllm.changes}))
 
-        info = f"{VLLM}-{ours}.dist-info"
-        metadata = dist_info.rewrite(base, vllm, changed, ours, licenses, new)
+        info = f"{VLLM}-{wheel_version}.dist-info"
+        metadata = dist_info.rewrite(base, vllm, changed, wheel_version, licenses, new)
+        written = sources["the vllm series"] | patchset.overlay
+        imports.warn_of_unrequired(written, {*keep, *new}, metadata["METADATA"], vllm)
         stamps = None
         if base.sha256:
             stamps = provenance.differing_stamps(base, vllm.repository, vllm.pin)
-        metadata[manifest.MANIFEST] = manifest.manifest(patchset, ours, mode, base, stamps)
+        metadata[manifest.MANIFEST] = manifest.manifest(patchset, wheel_version, mode, base, stamps)
         new |= {f"{info}/{name}": File(content) for name, content in sorted(metadata.items())}
         listing = record_file.rewrite(
             base.read(f"{base.dist_info}/RECORD"), keep, new, f"{info}/RECORD"
@@ -147,12 +174,9 @@ def _patched_files(vllm: Stack, changes: list[Change], base: OfficialWheel) -> d
     return files
 
 
-def _stamp(module: bytes, ours: str) -> bytes:
-    """Set `__version__`. The tuple stays, as vLLM would read our digest in it as its commit."""
-    stamped, found = re.subn(
-        rb"""(?m)^(__version__ = (?:version = )?)['"].*['"]""", rb"\1'%b'" % ours.encode(), module
-    )
-    if not found:
+def _stamp(module: bytes, wheel_version: str) -> bytes:
+    stamped = stamp(module, wheel_version)
+    if stamped is None:
         raise ForkError(f"The official wheel's {VERSION_MODULE} does not set __version__.")
     return stamped
 

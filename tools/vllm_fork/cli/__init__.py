@@ -23,6 +23,7 @@ from vllm_fork.cli import (
     rebase,
     release,
     run,
+    show,
     status,
     sync,
     workflows,
@@ -63,6 +64,7 @@ cli.add_command(prefetch.prefetch)
 cli.add_command(rebase.rebase)
 cli.add_command(release.release)
 cli.add_command(run.run)
+cli.add_command(show.show)
 cli.add_command(status.status)
 cli.add_command(sync.sync)
 cli.add_command(park.unpark)
@@ -71,4 +73,7 @@ cli.add_command(workflows.workflows)
 
 def main() -> NoReturn:
     gc.set_threshold(500_000)  # Syntax trees are many small objects, with no cycles to find.
-    exit_status.run(lambda: cli.main(prog_name="vllm-fork"))
+    try:
+        exit_status.run(lambda: cli.main(prog_name="vllm-fork"))
+    finally:
+        gc.freeze()  # Or Python would search them all once more as it exits.

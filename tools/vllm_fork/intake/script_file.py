@@ -1,9 +1,9 @@
-"""A script as its author saved it: what runs it, what it says of itself, and a copy to run."""
+"""A script as its author saved it: what runs it, what it says of itself, and its text to run."""
 
 import ast
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +13,7 @@ from vllm_fork.intake import subjects
 from vllm_fork.intake.sources import unnumbered
 from vllm_fork.patchset.patch import Description
 from vllm_fork.pysource import parsing
-from vllm_fork.text import as_utf8, decode, encode
+from vllm_fork.text import as_utf8, decode, encode, to_lf
 
 _SAYS_NOTHING = re.compile(r"(apply|install|main|run|setup|patch)([-_](all|patch(es)?|vllm))?")
 _OPENING_COMMENT = re.compile(r"(?:#!.*\n|#.*(?:coding[:=]|SPDX).*\n|\n)*((?:#.*\n)*)")
@@ -68,35 +68,20 @@ class ScriptFile:
         assert comment is not None
         return re.sub(r"(?m)^#+ ?", "", comment[1]).strip()
 
+    @cached_property
+    def sources(self) -> dict[Path, str]:
+        """Its own text and that of the scripts beside it, by their real paths."""
+        script = self.path.resolve()
+        beside = (path for path in script.parent.iterdir() if path.suffix in (".py", ".sh"))
+        readable = (path for path in beside if path.is_file() and os.access(path, os.R_OK))
+        return {path: _read(path) for path in readable} | {script: self.text}
+
     def rewrite(self, redirect: Callable[[str], str]) -> dict[Path, bytes]:
         """Return a new content for itself and for the scripts beside it, where they need one."""
-        own = self.path.resolve()
-        beside = (path for path in own.parent.iterdir() if path.suffix in (".py", ".sh"))
-        found = {}
-        for path in {own, *beside}:
-            if path.is_file() and os.access(path, os.R_OK):
-                content = encode(redirect(_read(path)))
-                if content != path.read_bytes():
-                    found[path] = content
-        return found
-
-    def copy(self, rewritten: Mapping[Path, bytes], root: Path) -> Path:
-        """Return its path in a mirror under `root`, where all else links to the real thing."""
-        own = self.path.resolve()
-        contents = {own: own.read_bytes(), **rewritten}
-        for folder in reversed(own.parents):
-            mirror = root / folder.relative_to(os.sep)
-            mirror.mkdir()
-            for path in folder.iterdir() if os.access(folder, os.R_OK) else []:
-                if path in contents:
-                    (mirror / path.name).write_bytes(contents[path])
-                    (mirror / path.name).chmod(path.stat().st_mode)
-                elif path not in own.parents:
-                    (mirror / path.name).symlink_to(path)
-        return root / own.relative_to(os.sep)
+        contents = {path: encode(redirect(text)) for path, text in self.sources.items()}
+        return {path: new for path, new in contents.items() if new != path.read_bytes()}
 
 
 def _read(path: Path) -> str:
     """A shell takes a byte-order mark or a CR for part of a word."""
-    text = decode(as_utf8(path.read_bytes()))
-    return text.replace("\r\n" if "\n" in text else "\r", "\n")
+    return decode(to_lf(as_utf8(path.read_bytes())))

@@ -36,7 +36,7 @@ class Vendoring:
 
     def includes(self, path: str) -> bool:
         """Return whether a file of that project's source goes into the wheel."""
-        left_out = tuple(f"{self.package}/{each}/" for each in self.exclude)
+        left_out = tuple(f"{self.package}/{folder}/" for folder in self.exclude)
         return path.startswith(f"{self.package}/") and not f"{path}/".startswith(left_out)
 
 
@@ -70,6 +70,18 @@ class Pin:
     def release(self) -> str:
         """Its version, or the nearest thing to one that it has."""
         return self.version or self.rev or self.commit[:12]
+
+    @property
+    def is_local(self) -> bool:
+        """Whether its remote is a folder. As for git, a colon before any slash names a host."""
+        return bool(self.git and (self.git.startswith("file:") or not re.match("[^/]+:", self.git)))
+
+    def describe_publicly(self) -> PinSummary:
+        """Return the summary for a wheel or a release, which has no path of this machine."""
+        summary = self.describe()
+        if self.is_local:
+            summary["git"] = None
+        return summary
 
     def describe(self) -> PinSummary:
         return {
@@ -111,7 +123,7 @@ def parse(raw: bytes, name: str) -> Config:
             label=release.text("label", _LABEL) or "",
             number=release.number("number"),
             pins={project: _pin(project, pins) for project in dict.fromkeys([VLLM, *pins.values])},
-            features={each: _feature(each, features, pins) for each in features.values},
+            features={feature: _feature(feature, features, pins) for feature in features.values},
         )
 
 
@@ -121,7 +133,7 @@ def _feature(name: str, features: toml_schema.Table, pins: toml_schema.Table) ->
         table.problems.append(f"`features.{name}` must have {_FEATURE[1]}")
     if name == NO_FEATURE:
         table.problems.append(f"`features.{name}` is taken: `--only {name}` chooses no feature")
-    vendored = [each for each in pins.values if each != VLLM]
+    vendored = [pin for pin in pins.values if pin != VLLM]
     return Feature(
         patches=table.texts("patches", _PATCH),
         overlay=table.texts("overlay", _OVERLAY_PATH),

@@ -10,15 +10,16 @@ from urllib.parse import quote
 
 from vllm_fork import bundled, console, storage
 from vllm_fork.errors import ForkError
-from vllm_fork.filetree import File, read_folder
+from vllm_fork.filetree import File, read_at_most, read_folder
 from vllm_fork.git import Repository
-from vllm_fork.patchset import config, series, transaction
+from vllm_fork.patchset import config, pending, series
 from vllm_fork.patchset.config import Config, Pin
 from vllm_fork.patchset.series import Series
 from vllm_fork.text import encode
 
 CONFIG = "fork.toml"
 GATE = "gate.toml"
+RESOLUTIONS = "resolutions"
 LOCAL_STATE = ".vllm-fork"
 
 _LONGEST_QUALIFIER = 40  # A label on GitHub has at most 50 characters.
@@ -41,8 +42,8 @@ class Fork:
     @classmethod
     def find(cls, start: Path) -> "Fork":
         """Return the fork at or above `start`, or raise."""
-        if found := cls._at_or_above(start):
-            return found
+        if fork := cls._at_or_above(start):
+            return fork
         raise ForkError(
             f"There is no fork at or above {start}: no folder has patchset/{CONFIG}.",
             "Run this in a clone of the fork, or name one with `vllm-fork -C DIR`.",
@@ -51,8 +52,8 @@ class Fork:
     @classmethod
     def find_or_bundled(cls, start: Path, quiet: bool = False) -> "Fork":
         """Return the fork at or above `start`, or else the toolkit's own patchset."""
-        if found := cls._at_or_above(start):
-            return found
+        if fork := cls._at_or_above(start):
+            return fork
         if (start / "patchset").is_dir():
             raise ForkError(f"{start / 'patchset' / CONFIG} is missing.", "Restore it.")
         if not quiet:
@@ -71,16 +72,16 @@ class Fork:
         """Lock the fork, and finish or discard any change that was cut short."""
         if self.patchset.parent == self.root:
             storage.note_fork(self.root)
-        with storage.locked(self.patchset):
-            transaction.recover(self.patchset)
+        with storage.locked_folder(self.patchset):
+            pending.recover(self.patchset)
             self._ignore_local_state()
             yield
 
     @cached_property
     def repository(self) -> Repository | None:
         """The fork's own repository, or else a larger one that has it and does not ignore it."""
-        if own := Repository.of(self.root):
-            return own
+        if repository := Repository.of(self.root):
+            return repository
         larger = Repository.enclosing(self.root)
         if larger is None or larger.ignores(f"{self._path_in(larger)}/patchset/{CONFIG}"):
             return None
@@ -148,7 +149,7 @@ class Fork:
         return pins[name]
 
     def config(self) -> Config:
-        return config.parse((self.patchset / CONFIG).read_bytes(), f"patchset/{CONFIG}")
+        return config.parse(read_at_most(self.patchset / CONFIG), f"patchset/{CONFIG}")
 
     def series(self, name: str) -> Series:
         return series.load(self.patchset / name)
@@ -156,7 +157,7 @@ class Fork:
     def load(self) -> Patchset:
         """Read the whole patchset under the lock."""
         with self.locked():
-            raw = (self.patchset / CONFIG).read_bytes()
+            raw = read_at_most(self.patchset / CONFIG)
             settings = config.parse(raw, f"patchset/{CONFIG}")
             for listing in self.patchset.glob(f"*/{series.LISTING}"):
                 if (name := listing.parent.name) not in (*settings.pins, config.OVERLAY):
@@ -165,8 +166,8 @@ class Fork:
                         "Add the pin, or remove the folder.",
                     )
             every = {name: self.series(name) for name in settings.pins}
-            own = read_folder(self.patchset / config.OVERLAY)
-        files = {CONFIG: File(raw)} | {f"{config.OVERLAY}/{p}": file for p, file in own.items()}
+            overlay = read_folder(self.patchset / config.OVERLAY)
+        files = {CONFIG: File(raw)} | {f"{config.OVERLAY}/{p}": file for p, file in overlay.items()}
         for name, one in every.items():
             files |= {f"{name}/{path}": File(raw) for path, raw in one.files.items()}
-        return Patchset(settings, every, own, files)
+        return Patchset(settings, every, overlay, files)

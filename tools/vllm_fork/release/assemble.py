@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from vllm_fork import process, storage
-from vllm_fork.build import dist
+from vllm_fork import console, process, storage
+from vllm_fork.build import delta, dist, official
 from vllm_fork.errors import ForkError
 from vllm_fork.gate import reports
 from vllm_fork.patchset.fork import Fork
@@ -46,9 +46,11 @@ def release(fork: Fork, paths: Sequence[Path], options: ReleaseOptions) -> Path:
         earlier += history.from_github(fork, github, is_private, base_url)
 
     folder = options.out / contents.tag
-    with storage.locked(options.out), process.uninterrupted():
+    preconditions.require_unused_number(number, earlier)
+    options.out.mkdir(parents=True, exist_ok=True)
+    with storage.locked_folder(options.out), process.uninterrupted():
         here = history.from_folder(fork, options.out, base_url)
-        preconditions.require_unused_number(number, earlier + here)
+        preconditions.require_unused_number(number, here)
         with storage.staged(folder) as draft:
             _fill(draft, contents, private_repository)
             # The index comes first: if the folder never appears, the next run writes it anew.
@@ -77,9 +79,13 @@ def _fill(folder: Path, contents: Contents, private_repository: str | None) -> N
     for name, text in files.items():
         storage.write(folder / name, encode(text))
     for member in contents.members:
-        shutil.copyfile(member.wheel.path, folder / member.wheel.path.name)
-    sums = {file.name: storage.sha256_of(file) for file in sorted(folder.iterdir())}
-    for member in contents.members:
-        if sums[member.wheel.path.name] != member.sha256:
+        copy = shutil.copyfile(member.wheel.path, folder / member.wheel.path.name)
+        if storage.sha256_of(copy) != member.sha256:
             raise ForkError(f"{member.wheel.path} changed while it was being copied.")
+        if member.base:
+            with official.open_wheel(member.base) as base:
+                delta.write(folder, [(copy, base)])
+        else:
+            console.say(f"{copy.name} goes alone. {delta.NONE_FROM_SOURCE}")
+    sums = {file.name: storage.sha256_of(file) for file in sorted(folder.iterdir())}
     (folder / history.CHECKSUMS).write_text("".join(f"{s}  {n}\n" for n, s in sums.items()))

@@ -5,8 +5,10 @@ from typing import Literal
 
 from vllm_fork import records
 from vllm_fork.build import dist
+from vllm_fork.build.manifest import describe_parked
 from vllm_fork.build.wheel_info import BuiltWheel
 from vllm_fork.gate.verdict import Hardware, Verdict
+from vllm_fork.package_index.artifact import Artifact
 from vllm_fork.patchset.config import PinSummary
 from vllm_fork.patchset.fork import Patchset
 from vllm_fork.patchset.parked import ParkedSummary
@@ -22,6 +24,15 @@ class Member:
     sha256: str
     verdicts: list[Verdict]
     """Each run of the whole gate, all of them passed. There may be none."""
+    base: Artifact | None
+    """The wheel that it was spliced into, or None after a build from source."""
+
+    @property
+    def delta(self) -> str | None:
+        """The name of its delta, if it has one."""
+        if self.base is None:
+            return None
+        return self.wheel.path.with_suffix(dist.DELTA_SUFFIX).name
 
     @property
     def architecture(self) -> str:
@@ -55,11 +66,7 @@ class Contents:
         return f"{stem}-{member.wheel.version}-{member.architecture}"
 
     def to_json(self) -> str:
-        parked = {
-            name: [patch.describe() for patch in series.parked]
-            for name, series in self.patchset.series.items()
-            if series.parked
-        }
+        parked = describe_parked(self.patchset)
         wheels = [self._describe(member) for member in self.members]
         record = _Record(1, self.patchset.config.number, self.tag, self.commit, wheels, parked)
         return records.encode(record, indent=2).decode() + "\n"
@@ -76,9 +83,10 @@ class Contents:
             constraints=self.constraints_file(member),
             gated=bool(member.verdicts),
             gates=[
-                _Gate(each.hardware, each.date, f"{self.verdict_stem(member, each)}.json")
-                for each in member.verdicts
+                _Gate(result.hardware, result.date, f"{self.verdict_stem(member, result)}.json")
+                for result in member.verdicts
             ],
+            delta=member.delta,
         )
 
 
@@ -101,6 +109,7 @@ class _Wheel:
     constraints: str
     gated: bool
     gates: list[_Gate]
+    delta: str | None
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,7 @@ from vllm_fork.filetree import read_folder
 from vllm_fork.gate import settings, verdict
 from vllm_fork.gate.verdict import Verdict
 from vllm_fork.git import Repository
-from vllm_fork.patchset.fork import CONFIG, GATE, Fork, Patchset
-from vllm_fork.rebase import kept
+from vllm_fork.patchset.fork import CONFIG, GATE, RESOLUTIONS, Fork, Patchset
 from vllm_fork.release import history, wheel_list
 from vllm_fork.release.history import Release
 from vllm_fork.series.workspace import Workspace
@@ -29,7 +28,7 @@ def require_committed(fork: Fork, patchset: Patchset) -> tuple[Repository, str]:
     if not entries:
         raise CheckFailed("The patchset is not committed.", "Commit the fork with git first.")
     stored = dict(zip(entries, repository.blobs(e.id for e in entries.values()), strict=True))
-    resolutions = (f"{kept.FOLDER}/{name}" for name in read_folder(fork.patchset / kept.FOLDER))
+    resolutions = (f"{RESOLUTIONS}/{name}" for name in read_folder(fork.patchset / RESOLUTIONS))
     used = (*patchset.files, GATE, wheel_list.FILE, *resolutions)
     dirty = []
     for path in sorted({*stored, *(f"patchset/{name}" for name in used)}):
@@ -50,25 +49,25 @@ def require_committed(fork: Fork, patchset: Patchset) -> tuple[Repository, str]:
 
 def passing_verdicts(fork: Fork, wheel: BuiltWheel, sha256: str) -> list[Verdict]:
     """Return a wheel's verdicts from the whole gate. Raise if any has failed or is outdated."""
-    found = verdict.read_all(wheel.path.parent, sha256)
-    for each in found:
-        where = "with a GPU" if each.hardware.gpus else "on the CPU testbed"
-        if not each.passed:
+    verdicts = verdict.read_all(wheel.path.parent, sha256)
+    for run in verdicts:
+        where = "with a GPU" if run.hardware.gpus else "on the CPU testbed"
+        if not run.passed:
             raise CheckFailed(f"{wheel.path.name} failed the gate {where}.", "Fix that first.")
-        if not each.partial and each.settings != settings.load(fork.patchset).digest:
+        if not run.partial and run.settings != settings.load(fork.patchset).digest:
             raise CheckFailed(
                 f"patchset/{GATE} has changed since the gate ran {where}.",
                 f"Run `vllm-fork gate {wheel.path}`.",
             )
-    return [each for each in found if not each.partial]
+    return [run for run in verdicts if not run.partial]
 
 
 def not_gated(wheel: BuiltWheel, sha256: str) -> CheckFailed:
     """Return the refusal of a wheel that needs a verdict from the whole gate, and has none."""
     cause = f"{wheel.path.name} has no verdict from the gate."
-    if found := verdict.read_all(wheel.path.parent, sha256):
+    if verdicts := verdict.read_all(wheel.path.parent, sha256):
         cause = (
-            f"{wheel.path.name} has only a verdict from `gate {' '.join(found[0].partial)}`, "
+            f"{wheel.path.name} has only a verdict from `gate {' '.join(verdicts[0].partial)}`, "
             "and a release needs the whole gate."
         )
     return CheckFailed(cause, f"Run `vllm-fork gate {wheel.path}`.")
