@@ -85,17 +85,23 @@ types: .venv/dev
 		patchset/overlay/vllm_gemlite tools/vllm_cpu_testbed benchmarks/gpu benchmarks/engine \
 		integrations/lmql/lmql_vllm integrations/text-generation-webui/vllm_server'
 
+# CLONE names a clone of Sandermage/genesis-vllm-patches, if you have one.
+BENCHMARKS := build_speed delta_speed rebase_speed rebase_success $(if $(CLONE),rebase_real)
+ENGINE_BENCHMARKS := gpu/kernel_cost \
+	$(addprefix engine/,quantizer_memory quantize_scale timings_cost stream_speed mask_stall)
+
 benchmark: .venv/dev
-	$(BIN)/python benchmarks/build_speed.py
-	$(BIN)/python benchmarks/rebase_speed.py
-	$(BIN)/python benchmarks/rebase_success.py
-	$(FORK) run -- python benchmarks/gpu/kernel_cost.py
-	$(FORK) run -- python benchmarks/engine/quantizer_memory.py
-	$(FORK) run -- python benchmarks/engine/quantize_scale.py
+	@$(BIN)/python -m compileall -q tools/vllm_fork
 	$(FORK) sync
-	$(FORK) run -- python benchmarks/engine/timings_cost.py
-	$(FORK) run -- python benchmarks/engine/stream_speed.py
-	$(FORK) run -- python benchmarks/engine/mask_stall.py
+	@$(MAKE) --jobs 1 --keep-going --no-print-directory \
+		$(addprefix measure/,$(BENCHMARKS) $(ENGINE_BENCHMARKS))
+
+measure/rebase_real: ARGUMENTS = $(CLONE)
+$(addprefix measure/,$(BENCHMARKS)): measure/%:
+	$(BIN)/python benchmarks/$*.py $(ARGUMENTS)
+
+$(addprefix measure/,$(ENGINE_BENCHMARKS)): measure/%:
+	$(FORK) run -- python benchmarks/$*.py
 
 # GGML names llama.cpp's libggml-base.so, if you have it. sinq's hook would patch Transformers.
 benchmark-quality: .venv/peers/sinq

@@ -29,7 +29,7 @@ def test_a_torch_that_the_binaries_cannot_load_on_is_refused(fork):
 def test_an_import_that_nothing_requires_is_named(fork):
     fork.release("1.1.0", {"vllm/images.py": "import PIL.Image\n"})
     fork.run("rebase")
-    fine = "import os, numpy, ours\nfrom PIL import Image\nfrom . import cli\n"
+    fine = "import os, numpy, ours, triton\nfrom PIL import Image\nfrom . import cli\n"
     optional = '"""\nimport prose\n"""\ntry:\n    import optional\nexcept ImportError:\n    pass\n'
     fork.add_patch("new", {"vllm/new.py": f"{fine}import json, hqq.core\n{optional}"})
     write(fork.patchset, {"overlay/ours/a.py": "from kernels import gemm\n"})

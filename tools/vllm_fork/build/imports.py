@@ -21,7 +21,7 @@ def warn_of_unrequired(
 ) -> None:
     """Check the unconditional imports of `files`, in a wheel with these members and METADATA."""
     available = {path.partition("/")[0].partition(".")[0] for path in members}
-    available |= sys.stdlib_module_names
+    available |= sys.stdlib_module_names | {"triton"}  # torch requires it.
     for requirement in re.findall(r"(?m)^Requires-Dist: *([\w.-]+)", decode(metadata)):
         name = re.sub(r"[-.]", "_", requirement.lower())
         available |= {name, name.removeprefix("py"), *name.split("_")}
