@@ -27,6 +27,10 @@ class PackageIndex(ThreadingHTTPServer):
 
 
 class _Handler(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        """uv asks whether it may read part of a wheel."""
+        self.begin(200, 0)
+
     def do_GET(self):
         index = self.server
         if not self.path.startswith(("/simple/", "/files/")):
@@ -39,7 +43,7 @@ class _Handler(BaseHTTPRequestHandler):
             links = [
                 f'<a href="/files/{n}{f"#sha256={sha256(c)}" * index.lists_checksums}">{n}</a>'
                 for n, c in index.files.items()
-                if n.startswith(f"{name}-")
+                if n.replace("_", "-").startswith(f"{name}-")
             ]
             self.begin(200 if links else 404, len(page := "".join(links).encode()))
             self.wfile.write(page)

@@ -77,8 +77,10 @@ def _files(patch: Patch) -> Iterator[str]:
 def _other_pin(fork: Fork, pin: Pin, wanted: str | None) -> Pin:
     if wanted is not None:
         return resolve_pin.resolve(fork.root, pin, wanted)
-    if (under_way := state.load(fork)) and under_way.series == pin.name and under_way.moves_pin:
-        return under_way.target
+    under_way = state.load(fork)
+    for part in under_way.parts if under_way else ():
+        if part.series == pin.name and part.moves_pin:
+            return part.target
     try:
         return resolve_pin.resolve(fork.root, pin, None)
     except ForkError as error:

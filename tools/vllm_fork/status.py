@@ -16,11 +16,11 @@ FORMAT = 1
 def collect(fork: Fork) -> dict[str, Any]:
     """Return the fork's state, in the form of its JSON."""
     with fork.locked():
+        fork, rebase = _with_rebase(fork)
         patchset = fork.load()
         pins = patchset.config.pins
         upstream = submodule.inspect(fork, pins[VLLM])
         edits = {name: edit for name in pins if (edit := _edit(fork, patchset, name))}
-        rebase = _rebase(fork)
     release = pins[VLLM].version
     return {
         "format": FORMAT,
@@ -60,14 +60,16 @@ def _edit(fork: Fork, patchset: Patchset, name: str) -> dict[str, object] | None
     }
 
 
-def _rebase(fork: Fork) -> dict[str, object] | None:
+def _with_rebase(fork: Fork) -> tuple[Fork, dict[str, object] | None]:
+    """Return the fork with any series that a stopped command starts, and that command."""
     if not fork.rebase_record.exists():
-        return None
+        return fork, None
     from vllm_fork.rebase import state
 
-    transaction = state.load(fork)
-    assert transaction is not None
-    return {
+    whole = state.load(fork)
+    assert whole is not None
+    transaction = whole.current
+    return fork.including(part.target for part in whole.parts), {
         "command": transaction.command,
         "series": transaction.series,
         "from": transaction.source.describe(),
@@ -84,8 +86,9 @@ def render(status: dict[str, Any]) -> str:
     for name, pin in status["pins"].items():
         title = " ".join(filter(None, (name, pin["version"] or pin["rev"])))
         patches = status["series"][name]
+        source = pin["git"] or ("its source archive" if pin["sha256"] else "its wheel")
         lines.append(
-            f"{title}, commit {pin['commit'][:12]} from {pin['git'] or 'its source archive'}: "
+            f"{title}, commit {pin['commit'][:12]} from {source}: "
             + console.count(len(patches), "patch")
         )
         owners = status["features"][name]

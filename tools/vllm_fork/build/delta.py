@@ -3,14 +3,17 @@
 import re
 import zipfile
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 from vllm_fork import console, storage
-from vllm_fork.build import dist, installer
+from vllm_fork.build import dist, installer, official
 from vllm_fork.build.installer import archive, distribution, install
 from vllm_fork.build.installer.distribution import Distribution, Stock
 from vllm_fork.build.installer.transaction import File
 from vllm_fork.build.official import FETCHED_FOLDERS, VERSION_MODULE, OfficialWheel
+from vllm_fork.build.wheel_info import BuiltWheel
+from vllm_fork.package_index.artifact import Artifact
 
 NONE_FROM_SOURCE = "A build from source has no delta: its compiled code needs the whole wheel."
 _PACKAGE = "vllm_delta"
@@ -29,6 +32,14 @@ except ImportError as error:
 
 sys.exit(main())
 """
+
+
+def write_for(folder: Path, wheel: BuiltWheel, base: Artifact) -> Path:
+    """Write the delta of a wheel that was spliced into `base`, and of those that it requires."""
+    with ExitStack() as resources:
+        artifacts = [base, *wheel.official_packages]
+        bases = [resources.enter_context(official.open_wheel(artifact)) for artifact in artifacts]
+        return write(folder, list(zip(wheel.checked_paths(), bases, strict=True)))
 
 
 def write(folder: Path, wheels: Sequence[tuple[Path, OfficialWheel]]) -> Path:
@@ -59,6 +70,8 @@ def _describe(spliced: zipfile.ZipFile, wheel_name: str, base: OfficialWheel) ->
     rows = install.parse_record(spliced.read(f"{dist_info}/RECORD"))
     files = {}
     for path in sorted(rows.keys() - {f"{dist_info}/RECORD"}):
+        if path.startswith(f"{name}-{version}.data/"):  # No series changes these.
+            continue
         member, original = spliced.getinfo(path), path.replace(dist_info, base.dist_info)
         has_changed = stock_rows.get(original) != rows[path]
         if has_changed or archive.is_executable(member) != base.is_executable(original):

@@ -1,8 +1,8 @@
 """The output folder: the patchset's wheels and deltas, the last constraints, and nothing older."""
 
 import re
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from vllm_fork import console, process, storage
@@ -22,24 +22,26 @@ def constraint(wheel_version: str) -> str:
 
 
 def publish(
-    wheel: Path, patchset: Patchset, write: Callable[[Path], None], keep_others: bool
+    writers: Mapping[Path, Callable[[Path], None]], patchset: Patchset, keep_others: bool
 ) -> None:
-    """Have `write` produce the wheel, and only then change what the folder shows.
+    """Have each wheel written, and only then change what the folder shows. vLLM's is the first.
 
     With `keep_others`, the folder is one that the user named, and loses nothing.
     """
-    label = patchset.config.label
+    label, wheel = patchset.config.label, next(iter(writers))
     folder, current = wheel.parent, version.in_file_name(wheel.name, label)
     folder.mkdir(parents=True, exist_ok=True)
     with storage.locked_folder(folder), ExitStack() as drafts:
-        for abandoned in folder.glob(f".{VLLM}-*.*.partial"):
-            storage.remove(abandoned)
+        for project in (path.name.partition("-")[0] for path in writers):
+            for abandoned in folder.glob(f".{project}-*.*.partial"):
+                storage.remove(abandoned)
         if keep_others and _is_someone_elses(folder / CONSTRAINTS):
             console.warn(f"{folder / CONSTRAINTS} is not a build's, and stays as it is.")
         else:
             constraints = drafts.enter_context(storage.staged(folder / CONSTRAINTS))
             constraints.write_text(constraint(str(current)))
-        write(drafts.enter_context(storage.staged(wheel)))
+        for path, write in writers.items():  # They appear in reverse, so vLLM's never lacks one.
+            write(drafts.enter_context(storage.staged(path)))
         with process.uninterrupted():
             drafts.close()
             for other in sorted(folder.iterdir()):
@@ -53,6 +55,20 @@ def publish(
                     console.say(f"Removed {other.name}, which this build supersedes.")
             if not keep_others:
                 _remove_deltas_without_wheels(folder, label)
+                _remove_unrequired_packages(folder, label)
+
+
+def _remove_unrequired_packages(folder: Path, label: str) -> None:
+    wheels = sorted(folder.glob("*.whl"))
+    unrequired = [path for path in wheels if version.is_of_package(path.name, label)]
+    for path in wheels:
+        if unrequired and version.in_file_name(path.name, label):
+            with suppress(ForkError):
+                required = wheel_info.read(path).paths
+                unrequired = [other for other in unrequired if other not in required]
+    for path in unrequired:
+        path.unlink()
+        console.say(f"Removed {path.name}, which this build supersedes.")
 
 
 def _remove_deltas_without_wheels(folder: Path, label: str) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from vllm_fork.errors import ForkError
 from vllm_fork.package_index.artifact import Artifact
-from vllm_fork.patchset.config import ARCHITECTURES, VLLM, Config, Pin
+from vllm_fork.patchset.config import ANY, ARCHITECTURES, VLLM, Config, Pin
 from vllm_fork.sync import commit_wheels
 
 VERSION_MODULE = "vllm/_version.py"
@@ -34,7 +34,10 @@ class OfficialWheel:
 
     @cached_property
     def dist_info(self) -> str:
-        return "-".join(self.path.name.split("-")[:2]) + ".dist-info"
+        """Some projects spell their name differently here than in the file's name."""
+        named = "-".join(self.path.name.split("-")[:2]) + ".dist-info"
+        tops = {name.partition("/")[0] for name in self.members}
+        return next((top for top in tops if top.lower() == named.lower()), named)
 
     @property
     def version(self) -> str:
@@ -91,11 +94,13 @@ def resolve_artifact(pin: Pin, architecture: str) -> Artifact:
     """Return the pin's official wheel. For a commit that is no release, this downloads it."""
     if pin.git and not (pin.version and pin.wheels):
         return commit_wheels.fetch_artifact(pin, architecture)
+    if ANY in pin.wheels:
+        architecture = ANY
     if pin.version is None or architecture not in pin.wheels:
         raise ForkError(
             f"fork.toml pins no official {architecture} wheel for {pin}.",
-            f"It needs `version` under [pins.vllm], and the wheel's sha256 as `{architecture}` "
-            "under [pins.vllm.wheels].",
+            f"It needs `version` under [pins.{pin.name}], and the wheel's sha256 as "
+            f"`{architecture}` under [pins.{pin.name}.wheels].",
         )
     return Artifact(pin.name, pin.version, pin.wheels[architecture], architecture)
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+from vllm_fork.build import record_file
 from vllm_fork.build.official import OfficialWheel
 from vllm_fork.errors import ForkError
 from vllm_fork.filetree import File
@@ -44,6 +45,19 @@ class Splice:
     @property
     def file_name(self) -> str:
         return f"{self.name.replace('-', '_')}-{self.version}-{self.tags}.whl"
+
+    @property
+    def record(self) -> bytes:
+        return next(reversed(self.new.values())).content
+
+
+def with_record(
+    base: OfficialWheel, keep: Container[str], new: dict[str, File], dist_info: str
+) -> dict[str, File]:
+    """Return the new members of a wheel, and last its `RECORD`."""
+    name = f"{dist_info}/RECORD"
+    listing = record_file.rewrite(base.read(f"{base.dist_info}/RECORD"), keep, new, name)
+    return new | {name: File(listing)}
 
 
 def write(

@@ -9,6 +9,7 @@ from vllm_fork.errors import itemize
 from vllm_fork.filetree import is_leftover
 from vllm_fork.git import Change, Repository
 from vllm_fork.patchset.config import Pin
+from vllm_fork.sync import packages
 
 _NEVER_MEANT_TO_SHIP = re.compile(r"(tests?|docs?|examples|benchmarks)/.*|\..*|[^/]*(?<!\.py)")
 
@@ -24,7 +25,7 @@ def warn_of_unshipped(repository: Repository, pin: Pin, changes: list[Change]) -
         if is_excluded or not repository.find(f"{pin.commit}:{top}"):
             strays.append(path)
     if strays:
-        package = pin.vendor.package if pin.vendor else pin.name
+        package = packages.main_folder(repository, pin)
         console.warn(
             f"these new files of the {pin.name} series will not be in the wheel:{itemize(strays)}\n"
             f"To ship them, put them in the part of {package}/ that ships, or in the overlay."
@@ -37,4 +38,6 @@ def warn_of_leftovers(shipped: Iterable[str]) -> None:
 
 
 def _ships(pin: Pin, path: str) -> bool:
+    if pin.is_package:
+        return False  # It does if its top folder is the package's.
     return pin.vendor.includes(path) if pin.vendor else spliceability.is_shipped(path)

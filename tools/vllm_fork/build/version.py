@@ -32,6 +32,8 @@ def digest(patchset: Patchset, mode: str = SPLICE) -> str:
     if variant := patchset.config.variant:
         pin = patchset.config.pins[VLLM]
         total.update(records.encode([variant, pin.describe(), sorted(pin.wheels.items())]))
+        for package in patchset.patched_packages:
+            total.update(records.encode(package))
     return total.hexdigest()
 
 
@@ -49,6 +51,18 @@ def of(patchset: Patchset, upstream: str, mode: str = SPLICE, base: str | None =
         mode = f"{mode} into {base}"
     local.append(f"g{digest(patchset, mode)[:_DIGITS]}")
     return str(Version(f"{Version(upstream).public}+{'.'.join(local)}"))
+
+
+def of_package(patchset: Patchset, name: str) -> str:
+    """Return the version of another package's wheel. Only its own series and pin decide it."""
+    pin, label = patchset.config.pins[name], patchset.config.label
+    facts = FORMAT, pin.commit, sorted(pin.wheels.items()), patchset.series[name].fingerprint
+    return f"{pin.version}+{label}.g{sha256(records.encode(facts)).hexdigest()[:_DIGITS]}"
+
+
+def is_of_package(file_name: str, label: str) -> bool:
+    """Return whether a file is another package's wheel that a fork with this label built."""
+    return bool(re.fullmatch(rf"\w+-[^-+]+\+{label}\.g[0-9a-f]{{{_DIGITS}}}-.+\.whl", file_name))
 
 
 def _segments(variant: Variant, base: Version) -> list[str]:

@@ -1,9 +1,11 @@
 """Build our wheel: the official one, with the patchset's files spliced in."""
 
+import platform
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from vllm_fork import console, git
@@ -14,7 +16,6 @@ from vllm_fork.build import (
     manifest,
     official,
     provenance,
-    record_file,
     splice,
     spliceability,
     strays,
@@ -55,21 +56,32 @@ def prepare(patchset: Patchset, architecture: str) -> Iterator[list[Splice]]:
         if refusals := spliceability.refusals(vllm, vllm.changes, base):
             raise spliceability.refusal(vllm, refusals)
         check_sources(patchset, stacks)
-        yield [Assembly(patchset, stacks, base).assemble(version.SPLICE)]
+        others = resources.enter_context(_prepare_packages(patchset, stacks, architecture))
+        yield [Assembly(patchset, stacks, base).assemble(version.SPLICE, others), *others]
+
+
+def _prepare_packages(
+    patchset: Patchset, stacks: dict[str, Stack], architecture: str
+) -> AbstractContextManager[list[Splice]]:
+    if not patchset.patched_packages:
+        return nullcontext([])
+    from vllm_fork.build import packages  # Slow to import.
+
+    return packages.prepare(patchset, stacks, architecture)
 
 
 def write(
     patchset: Patchset, splices: Sequence[Splice], folder: Path, keep_others: bool = False
 ) -> Path:
     """Write what `prepare` yielded into `folder`, and return the path of vLLM's wheel."""
-    (vllm,) = splices
 
-    def write_draft(draft: Path) -> None:
-        console.say(f"Splicing {console.count(len(vllm.new), 'file')} into {vllm.base.path.name}")
-        splice.write(draft, vllm.base.archive, vllm.keep, vllm.new)
+    def write_draft(wheel: Splice, draft: Path) -> None:
+        console.say(f"Splicing {console.count(len(wheel.new), 'file')} into {wheel.base.path.name}")
+        splice.write(draft, wheel.base.archive, wheel.keep, wheel.new)
 
-    dist.publish(folder / vllm.file_name, patchset, write_draft, keep_others)
-    return folder / vllm.file_name
+    writers = {folder / wheel.file_name: partial(write_draft, wheel) for wheel in splices}
+    dist.publish(writers, patchset, keep_others)
+    return folder / splices[0].file_name
 
 
 def apply(patchset: Patchset) -> dict[str, Stack]:
@@ -112,19 +124,29 @@ class Assembly:
         tags: str = "",
     ) -> Path:
         """Write the wheel into `folder`, and return its path. A None in `compiled` is left out."""
-        return write(self.patchset, [self.assemble(mode, compiled, tags)], folder, self.keep_others)
+        with _prepare_packages(self.patchset, self.stacks, platform.machine()) as others:
+            vllm = self.assemble(mode, others, compiled, tags)
+            return write(self.patchset, [vllm, *others], folder, self.keep_others)
 
     def assemble(
-        self, mode: str, compiled: Mapping[str, File | None] | None = None, tags: str = ""
+        self,
+        mode: str,
+        others: Sequence[Splice],
+        compiled: Mapping[str, File | None] | None = None,
+        tags: str = "",
     ) -> Splice:
-        """Return what `write` would write."""
+        """Return vLLM's wheel, which requires the `others`."""
         base = self.base
         wheel_version = version.of(self.patchset, base.version, mode, base.sha256)
-        keep, new = self._contents(wheel_version, mode, compiled or {})
+        keep, new = self._contents(wheel_version, mode, compiled or {}, others)
         return Splice(VLLM, wheel_version, tags or base.tags, base, keep, new)
 
     def _contents(
-        self, wheel_version: str, mode: str, compiled: Mapping[str, File | None]
+        self,
+        wheel_version: str,
+        mode: str,
+        compiled: Mapping[str, File | None],
+        others: Sequence[Splice],
     ) -> tuple[set[str], dict[str, File]]:
         """The base's members that stay, and the members that we write, in their order."""
         patchset, base, vllm = self.patchset, self.base, self.stacks[VLLM]
@@ -149,17 +171,20 @@ class Assembly:
 
         info = f"{VLLM}-{wheel_version}.dist-info"
         metadata = dist_info.rewrite(base, vllm, changed, wheel_version, licenses, new)
+        if others:
+            from vllm_fork.build import packages
+
+            metadata["METADATA"] = packages.require_exactly(metadata["METADATA"], others)
         written = sources["the vllm series"] | patchset.overlay
         imports.warn_of_unrequired(written, {*keep, *new}, metadata["METADATA"], vllm)
         stamps = None
         if base.sha256:
             stamps = provenance.differing_stamps(base, vllm.repository, vllm.pin)
-        metadata[manifest.MANIFEST] = manifest.manifest(patchset, wheel_version, mode, base, stamps)
-        new |= {f"{info}/{name}": File(content) for name, content in sorted(metadata.items())}
-        listing = record_file.rewrite(
-            base.read(f"{base.dist_info}/RECORD"), keep, new, f"{info}/RECORD"
+        metadata[manifest.MANIFEST] = manifest.manifest(
+            patchset, wheel_version, mode, base, stamps, others
         )
-        return keep, new | {f"{info}/RECORD": File(listing)}
+        new |= {f"{info}/{name}": File(content) for name, content in sorted(metadata.items())}
+        return keep, splice.with_record(base, keep, new, info)
 
 
 def _patched_files(vllm: Stack, changes: list[Change], base: OfficialWheel) -> dict[str, File]:

@@ -2,13 +2,16 @@
 
 import zipfile
 from dataclasses import dataclass
+from hashlib import sha256
 from pathlib import Path
 
 from vllm_fork import records
-from vllm_fork.build import manifest, version
+from vllm_fork.build import manifest, official, version
+from vllm_fork.build.manifest import PackageWheel
 from vllm_fork.build.provenance import Stamps
 from vllm_fork.errors import ForkError
-from vllm_fork.patchset.config import VLLM, PinSummary
+from vllm_fork.package_index.artifact import Artifact
+from vllm_fork.patchset.config import ANY, VLLM, PinSummary
 from vllm_fork.patchset.fork import Patchset
 from vllm_fork.patchset.parked import ParkedSummary
 from vllm_fork.patchset.variant import Variant
@@ -31,6 +34,37 @@ class BuiltWheel:
     stamps: Stamps | None
     variant: Variant | None
     """None for the default wheel."""
+    packages: dict[str, PackageWheel]
+    """The wheels of other packages that it requires, which lie beside it."""
+
+    @property
+    def paths(self) -> list[Path]:
+        """This wheel, and those that it requires."""
+        return [self.path, *(self.path.with_name(other.file) for other in self.packages.values())]
+
+    @property
+    def official_packages(self) -> list[Artifact]:
+        """The wheels that those were spliced into."""
+        bases = {name: package.official_wheel for name, package in self.packages.items()}
+        return [
+            Artifact(
+                name,
+                base.name.split("-")[1],
+                base.sha256,
+                official.architecture_of(base.name) or ANY,
+            )
+            for name, base in bases.items()
+        ]
+
+    def checked_paths(self) -> list[Path]:
+        """Return `paths`, or raise unless each is the wheel that was built with this one."""
+        for path, package in zip(self.paths[1:], self.packages.values(), strict=True):
+            if _record_checksum(path) != package.record:
+                raise ForkError(
+                    f"{self.path.name} requires {path}, which is missing or has changed.",
+                    "Keep the wheels of one build in one folder, or build them again.",
+                )
+        return self.paths
 
     def is_from(self, patchset: Patchset) -> bool:
         """Return whether the wheel was built from this patchset, as it is or as a variant of it."""
@@ -49,6 +83,8 @@ class BuiltWheel:
 
 def read(path: Path) -> BuiltWheel:
     """Read the manifest of the wheel at `path`."""
+    if version.is_of_package(path.name, r"\w+"):
+        raise ForkError(f"{path.name} is not vLLM's wheel.", "Name that one, which requires this.")
     try:
         with zipfile.ZipFile(path) as archive:
             (name,) = (n for n in archive.namelist() if n.endswith(f"-info/{manifest.MANIFEST}"))
@@ -68,7 +104,17 @@ def read(path: Path) -> BuiltWheel:
         parked=record.parked or {},
         stamps=record.stamps or None,
         variant=record.variant or None,
+        packages=record.packages or {},
     )
+
+
+def _record_checksum(path: Path) -> str | None:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            record = "-".join(path.name.split("-")[:2]) + ".dist-info/RECORD"
+            return sha256(archive.read(record)).hexdigest()
+    except (FileNotFoundError, KeyError, zipfile.BadZipFile):
+        return None
 
 
 def built_from(patchset: Patchset, folder: Path) -> list[BuiltWheel]:
@@ -82,5 +128,5 @@ def current(patchset: Patchset, folder: Path, architecture: str) -> BuiltWheel |
     """Return the wheel in a folder that this very patchset builds, in whichever mode."""
     for wheel in built_from(patchset, folder):
         if wheel.variant == patchset.config.variant and wheel.path.stem.endswith(architecture):
-            return wheel
+            return wheel if all(path.exists() for path in wheel.paths) else None
     return None

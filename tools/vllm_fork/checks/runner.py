@@ -22,6 +22,7 @@ from vllm_fork.checks.change import Change, MergedSeries
 from vllm_fork.checks.finding import Finding, Severity
 from vllm_fork.checks.types import check as types
 from vllm_fork.series import delta
+from vllm_fork.sync import packages
 from vllm_fork.text import decode, encode
 
 CHECKS: tuple[Callable[[Change], Iterable[Finding]], ...] = (
@@ -84,8 +85,11 @@ def _check(change: Change) -> list[Finding]:
 
 def _can_have_broken(change: Change) -> bool:
     """Whether its own lines need a look. One that is in conflict has to wait."""
-    if change.is_overlay and change.series.pin.name.encode() not in _with_path(change):
-        return False
+    if change.is_overlay:
+        pin = change.series.pin
+        name = packages.main_folder(change.series.repository, pin) if pin.is_package else pin.name
+        if name.encode() not in _with_path(change):
+            return False
     is_gone = change.merged.tree == change.upstream.tree
     return not (change.unmerged or is_gone or change.merged.tree == change.ours.tree)
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import click
 
+from vllm_fork import console
 from vllm_fork.cli import conclusion, forks, parameters
 
 _FOLDER = click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path)
@@ -57,6 +58,11 @@ _FOLDER = click.Path(exists=True, file_okay=False, resolve_path=True, path_type=
 @click.option("--exclude", metavar="GLOB", multiple=True, help="Leave these files out. Repeatable.")
 @click.option("-m", "--message", metavar="TEXT", help="The commit message of the one new patch.")
 @click.option("--check", is_flag=True, help="Change nothing, and report on every patch.")
+@click.option(
+    "--package",
+    metavar="NAME",
+    help="Patch this package that vLLM requires. Alone, it starts a series with no patch.",
+)
 @parameters.series_option
 @parameters.merge_options
 @parameters.report_options
@@ -76,6 +82,7 @@ def add(
     exclude: tuple[str, ...],
     message: str | None,
     check: bool,
+    package: str | None,
     series: str,
     no_auto: bool,
     no_verify: bool,
@@ -86,16 +93,23 @@ def add(
 
     Patches come from files (- for stdin), folders, URLs or upstream's pull requests.
     """
+    from vllm_fork.build import required
     from vllm_fork.intake import add
     from vllm_fork.intake.base_search import AUTO
     from vllm_fork.intake.branch import Branch
     from vllm_fork.intake.installed import Installed
     from vllm_fork.intake.patch_source import PatchFiles, PatchSource
     from vllm_fork.intake.script import DEFAULT_SECONDS, Script
+    from vllm_fork.intake.targets import Targets
+    from vllm_fork.patchset.config import VLLM
     from vllm_fork.rebase.transaction import Options
 
-    if sum(map(bool, (script or arguments, installed, commits))) != 1:
+    ways_in = sum(map(bool, (script or arguments, installed, commits)))
+    only_starts = package and not any((ways_in, check, as_json, markdown, base, message))
+    if ways_in != 1 and not only_starts:
         raise click.UsageError("Give one of: patches, --script, --installed or --git.")
+    if package is not None and series != VLLM:
+        raise click.UsageError("Give --package or --series, not both.")
     if (requirements or cwd or timeout or unconfined) and not script:
         raise click.UsageError("--with, --cwd, --timeout and --unconfined go with --script.")
     if fuzzy and (script or installed):
@@ -118,7 +132,14 @@ def add(
         source = PatchFiles(arguments, fuzzy)
     fork = forks.find(start)
     options = Options(not no_auto, not no_verify)
-    report = add.add(
-        fork, series, source, base, options, exclude=exclude, message=message, check=check
-    )
+    with fork.locked():
+        pin = fork.pin(series) if package is None else required.fetch_pin(fork, package)
+        targets = Targets(fork.including([pin]), pin.name)
+        if only_starts:
+            add.start_series(targets)
+            console.say(f"Started a series on {pin}. Next: `vllm-fork edit {pin.name}`.")
+            return
+        report = add.add(
+            targets, source, base, options, exclude=exclude, message=message, check=check
+        )
     conclusion.conclude(fork, report, as_json, markdown)

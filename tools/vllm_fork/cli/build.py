@@ -68,8 +68,8 @@ def build(
     sources: Path | None,
     torch: Path | None,
 ) -> None:
-    """Build the wheel and print its path, and then that of any delta."""
-    from vllm_fork.build import official, wheel, wheel_lock
+    """Build the wheel and print its path, and then those of patched packages and of any delta."""
+    from vllm_fork.build import official, wheel, wheel_info, wheel_lock
 
     if not from_source and any((whole, cuda_arch, device, jobs, sources, torch)):
         raise click.UsageError("The options after --from-source need it.")
@@ -90,13 +90,15 @@ def build(
         options = builder.SourceOptions(
             whole, device or builder.CUDA, cuda_arch, jobs, sources, torch, keep_others
         )
-        print(builder.build(patchset, folder, arch or platform.machine(), options))
+        paths = [builder.build(patchset, folder, arch or platform.machine(), options)]
     else:
         arch = arch or official.default_architecture(patchset.config)
         if not request.has_options:
             patchset = wheel_lock.record(fork, patchset, arch)
         paths = [wheel.build(patchset, folder, arch, keep_others)]
-        if with_delta:
-            with official.open_wheel(official.base_artifact(patchset.config, arch)) as base:
-                paths.append(delta.write(folder, [(paths[0], base)]))
-        print(*paths, sep="\n")
+    if patchset.patched_packages:
+        paths = wheel_info.read(paths[0]).paths
+    if with_delta and arch:
+        base = official.base_artifact(patchset.config, arch)
+        paths.append(delta.write_for(folder, wheel_info.read(paths[0]), base))
+    print(*paths, sep="\n")

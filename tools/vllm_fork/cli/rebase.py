@@ -104,7 +104,13 @@ def rebase(
         with fork.locked():
             if not check:
                 sequencer.require_ready(fork, fork.pin(series).name)
-            pin = resolve_pin.resolve(fork.root, fork.pin(series), to, remote, archive)
+            pin = fork.pin(series)
+            if pin.is_package and not (to or remote or archive):
+                from vllm_fork.build import required
+
+                pin = required.follow(pin, required.of_fork(fork).get(pin.name))
+            else:
+                pin = resolve_pin.resolve(fork.root, pin, to, remote, archive)
             options = Options(not no_auto, not no_verify, fix_imports, park_stops=park)
             report = move.rebase(fork, pin, options, check=check, keep=keep)
     conclusion.conclude(fork, report, as_json, markdown)

@@ -51,7 +51,7 @@ def run(
     """Return every test with its results. What `folder`'s journal has is not run again."""
     shared = [TestJob(UPSTREAM, file) for file in chosen.upstream]
     shared += [TestJob(PATCHED, file) for file in chosen.patched]
-    with harness.install(wheel.path, wheel.version) as venv:
+    with harness.install(wheel.checked_paths(), wheel.version) as venv:
         conditions = harness.conditions(venv)
     baseline, journal = Baseline(conditions), Journal(folder / verdict.JOURNAL, conditions)
     steps = _Steps(harness, wheel, journal, folder / verdict.LOGS)
@@ -120,12 +120,16 @@ class _Steps:
     ) -> None:
         harness = self.harness
         if step.is_official:
-            path, version = harness.official.ensure_downloaded(), harness.official.version
+            paths, version = harness.fetch_official_wheels(), harness.official.version
             logs = self.logs / "official"
         else:
-            path, version, logs = self.wheel.path, self.wheel.version, self.logs / "ours"
+            paths, version, logs = (
+                self.wheel.checked_paths(),
+                self.wheel.version,
+                self.logs / "ours",
+            )
         with (
-            harness.install(path, version) as venv,
+            harness.install(paths, version) as venv,
             harness.start_runner(venv, {job.suite for job in jobs}, logs) as runner,
             console.progress(f"Running {console.count(len(jobs), 'test file')} {step.title}"),
         ):

@@ -5,7 +5,7 @@ import platform
 import re
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,7 +13,8 @@ from importlib import metadata
 from pathlib import Path
 
 from vllm_fork import bundled, scratch, storage
-from vllm_fork.build import spliceability
+from vllm_fork.build import required, spliceability
+from vllm_fork.build.installer.install import normalize
 from vllm_fork.filetree import read_folder
 from vllm_fork.gate import isolation, models
 from vllm_fork.gate.conditions import Conditions, digest_own_tests
@@ -40,6 +41,8 @@ class Harness:
     settings: GateSettings
     gpus: list[str]
     official: Artifact
+    packages: list[Artifact]
+    """The official wheels of the other packages that are patched."""
     workers: int
     is_confined: bool
     snapshots: dict[str, Path] | None = None
@@ -60,16 +63,32 @@ class Harness:
         return trees
 
     @property
+    def _ours(self) -> list[str]:
+        return [VLLM, *(package.project for package in self.packages)]
+
+    @property
     def hardware(self) -> Hardware:
         found = re.search(r"(?m)^model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
         return Hardware(self.gpus, found[1] if found else platform.machine())
 
+    def fetch_official_wheels(self) -> list[Path]:
+        """Return vLLM's, and each package's unless only a patch lets vLLM use that release."""
+        stock = required.in_source(self.applied.repository, self.applied.pin.commit)
+        allowed = [
+            package
+            for package in self.packages
+            if package.project not in stock
+            or required.allows(stock[package.project], package.version)
+        ]
+        return [artifact.ensure_downloaded() for artifact in (self.official, *allowed)]
+
     @contextmanager
-    def install(self, wheel: Path, version: str) -> Iterator[Environment]:
-        """Yield an environment that holds this very file, and fetch the models."""
-        wanted = Contents(version, frozenset(self.settings.requirements), storage.sha256_of(wheel))
-        family = launch.family(self.official.sha256)
-        with environment.reserve(family, wanted, lambda _: wheel, verify=True) as venv:
+    def install(self, wheels: Sequence[Path], version: str) -> Iterator[Environment]:
+        """Yield an environment that holds these very files, vLLM's first, and fetch the models."""
+        extras = frozenset(self.settings.requirements)
+        wanted = Contents(version, extras, storage.sha256_of(wheels[0]))
+        family = launch.family(self.official.sha256, self.packages)
+        with environment.reserve(family, wanted, lambda _: wheels, verify=True) as venv:
             if self.snapshots is None:
                 self.snapshots = models.fetch(venv, self.settings)
             yield venv
@@ -80,7 +99,8 @@ class Harness:
         surroundings = (
             self.official.sha256,
             sys.version,
-            [name for name in installed if not name.startswith("vllm-")],
+            [name for name in installed if normalize(name.partition("-")[0]) not in self._ours]
+            + [package.sha256 for package in self.packages],
             self.hardware,
             self.is_confined,
             {name: path.name for name, path in (self.snapshots or {}).items()},
@@ -101,7 +121,7 @@ class Harness:
                         index.check_out(tree, roots.setdefault(suite, folder / suite))
             models.link_into_cache(self.snapshots or {}, folder / "cache" / "huggingface" / "hub")
             (folder / "home").mkdir()
-            bytecode = _prepare_bytecode(venv, folder.parent)
+            bytecode = _prepare_bytecode(venv, folder.parent, self._ours)
             env = launch.prepare_variables(
                 venv, self.applied.pin, bool(self.gpus), _variables(venv)
             ) | {
@@ -126,7 +146,7 @@ class Harness:
             )
 
 
-def _prepare_bytecode(venv: Environment, tmp: Path) -> Path:
+def _prepare_bytecode(venv: Environment, tmp: Path, names: list[str]) -> Path:
     """Return where tests keep bytecode, since the environment is read-only to them.
 
     It lasts, so that torch is compiled once. That of the wheel and of earlier checkouts goes:
@@ -136,8 +156,9 @@ def _prepare_bytecode(venv: Environment, tmp: Path) -> Path:
     prefix.mkdir(exist_ok=True)
     site = prefix / venv.site_packages.relative_to(os.sep)
     stale = list((prefix / tmp.relative_to(os.sep)).glob(f"{scratch.PREFIX}????????"))
-    for wheel in metadata.distributions(name=VLLM, path=[str(venv.site_packages)]):
-        stale += [site / top for top in {file.parts[0] for file in wheel.files or []} - {".."}]
+    for name in names:
+        for wheel in metadata.distributions(name=name, path=[str(venv.site_packages)]):
+            stale += [site / top for top in {file.parts[0] for file in wheel.files or []} - {".."}]
     for path in stale:
         shutil.rmtree(path, ignore_errors=True)  # Another gate may be writing there.
     return prefix

@@ -52,7 +52,10 @@ def make_harness(fork: Fork, patchset: Patchset, options: GateOptions) -> Harnes
     if options.short:
         standing = tuple(entry for entry in rules.standing if entry not in rules.long)
         rules = replace(rules, standing=standing, related=0, excluded=rules.excluded | rules.long)
-    return Harness(fork.root, applied, rules, gpus, stock, workers, not options.unconfined)
+    packages = [official.resolve_artifact(p, platform.machine()) for p in patchset.patched_packages]
+    return Harness(
+        fork.root, applied, rules, gpus, stock, packages, workers, not options.unconfined
+    )
 
 
 def choose_tests(harness: Harness) -> Selection:
@@ -64,7 +67,7 @@ def install(fork: Fork, patchset: Patchset, wheel: BuiltWheel) -> Path:
     """Install, fetch and compile all that is needed to test `wheel`. Return the environment."""
     _require_its_own(patchset, wheel)
     harness = make_harness(fork, patchset, GateOptions())
-    with harness.install(wheel.path, wheel.version) as venv:
+    with harness.install(wheel.checked_paths(), wheel.version) as venv:
         if not harness.gpus:
             cpu_kernels.ensure_library(venv, harness.applied.pin)
         return venv.path

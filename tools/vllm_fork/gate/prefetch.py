@@ -15,5 +15,5 @@ def prefetch(fork: Fork, patchset: Patchset, wheel: BuiltWheel) -> None:
     """Install the wheel, its dependencies and the gate's requirements in the gate's environment."""
     harness = pipeline.make_harness(fork, patchset, GateOptions())
     # The models are left to the gate, since it is the environment's Python that fetches them.
-    with replace(harness, snapshots={}).install(wheel.path, wheel.version):
+    with replace(harness, snapshots={}).install(wheel.checked_paths(), wheel.version):
         pass

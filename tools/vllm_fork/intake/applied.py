@@ -74,17 +74,21 @@ class AppliedPatches:
         self.patches.append(AppliedPatch(commit, description, stem, patch))
         self.tree = tree
 
-    def report_omissions(self, exclude: Sequence[str]) -> None:
-        """Name all that was left out, and raise if that was everything."""
-        exclusions.report(exclude, self.excluded)
-        for heading, names in {
-            "these leftovers are left out": self.leftovers,
-            "the diff lacks the content of these, which are left out": self.without_content,
-        }.items():
-            if names:
-                console.warn(f"{heading}:{itemize(names, len(names))}")
-        if self.patches:
-            return
-        if self.excluded or self.without_content:
-            raise ForkError("There is nothing to add but what is left out.")
-        raise ForkError("There is nothing to add but leftovers.")
+
+def report_omissions(results: Sequence[AppliedPatches], exclude: Sequence[str]) -> None:
+    """Name all that was left out, and raise if that was everything."""
+    excluded = [path for applied in results for path in applied.excluded]
+    leftovers = [path for applied in results for path in applied.leftovers]
+    without_content = [path for applied in results for path in applied.without_content]
+    exclusions.report(exclude, excluded)
+    for heading, names in {
+        "these leftovers are left out": leftovers,
+        "the diff lacks the content of these, which are left out": without_content,
+    }.items():
+        if names:
+            console.warn(f"{heading}:{itemize(names, len(names))}")
+    if any(applied.patches for applied in results):
+        return
+    if excluded or without_content:
+        raise ForkError("There is nothing to add but what is left out.")
+    raise ForkError("There is nothing to add but leftovers.")

@@ -8,16 +8,16 @@ from pathlib import Path
 from vllm_fork import console, credentials, git, storage
 from vllm_fork.errors import ForkError
 from vllm_fork.git import Repository
-from vllm_fork.intake import placing
+from vllm_fork.intake import placing, routing
 from vllm_fork.intake.applied import AppliedPatches
 from vllm_fork.intake.applying import Applier
 from vllm_fork.intake.base_search import AUTO
 from vllm_fork.intake.sources import MERGES_SUBJECT, IncomingPatch
+from vllm_fork.intake.targets import Targets
 from vllm_fork.intake.tree import Tree
 from vllm_fork.patchset import diff, series
 from vllm_fork.patchset.config import Pin
 from vllm_fork.patchset.diff import Dialect
-from vllm_fork.patchset.fork import Fork
 from vllm_fork.patchset.patch import Description, Patch
 from vllm_fork.process import CommandFailed
 from vllm_fork.series import patch_files
@@ -33,8 +33,8 @@ class Branch:
     fuzzy: bool = False
 
     def __call__(
-        self, fork: Fork, pin: Pin, base: str | None, exclude: Sequence[str]
-    ) -> AppliedPatches:
+        self, targets: Targets, base: str | None, exclude: Sequence[str]
+    ) -> list[AppliedPatches]:
         repository = _open(self.remote)
         start, tip = self._ends(repository)
         commits = repository.text(
@@ -49,11 +49,12 @@ class Branch:
         incoming = _patches(repository, start, tip, commits)
         if not incoming:
             raise ForkError(f"{self.span} has no commit that changes a file.")
-        is_clone = _is_clone(repository, start, pin)
-        applier = Applier(incoming, self.fuzzy, exclude, has_exact_paths=is_clone)
-        if is_clone and base in (None, AUTO):
-            return placing.place(fork, pin, applier, _base_of(repository, start, tip, pin) or base)
-        return placing.place(fork, pin, applier, base)
+        pin = targets.chosen
+        if pin.is_package or not _is_clone(repository, start, pin):
+            return routing.place(targets, Applier(incoming, self.fuzzy, exclude), base)
+        applier = Applier(incoming, self.fuzzy, exclude, has_exact_paths=True)
+        own_base = _base_of(repository, start, tip, pin) if base in (None, AUTO) else None
+        return [placing.place(targets.fork, pin, applier, own_base or base)]
 
     def _ends(self, repository: Repository) -> tuple[str, str]:
         """A branch that is named alone starts at the nearest release's tag."""

@@ -1,4 +1,4 @@
-"""Turn what was done to an installed `vllm` folder into a patch of the source."""
+"""Turn what was done to an installed package into a patch of the source."""
 
 import os
 import platform
@@ -15,7 +15,7 @@ from vllm_fork.build import official, vendoring
 from vllm_fork.build.official import FETCHED_FOLDERS, OfficialWheel
 from vllm_fork.errors import ForkError, itemize
 from vllm_fork.filetree import File, is_leftover, read_at_most
-from vllm_fork.git import Entry
+from vllm_fork.git import Entry, Repository
 from vllm_fork.intake import exclusions, subjects
 from vllm_fork.intake.applied import AppliedPatches
 from vllm_fork.intake.tree import blob_id, file_id
@@ -25,6 +25,7 @@ from vllm_fork.patchset.fork import Fork
 from vllm_fork.patchset.patch import Description
 from vllm_fork.series import stack
 from vllm_fork.sync import store
+from vllm_fork.sync.archive import is_compiled
 from vllm_fork.text import saved_like
 
 
@@ -43,7 +44,6 @@ class Edit:
 Edits = Mapping[str, Edit | None]
 """The files that differ, by their path in the repository. None is one that is gone."""
 
-_COMPILED = re.compile(r".*\.(so(\.\d+)*|a|o|cubin|hsaco)")
 # Such as engine.py.backup, engine.py.2026-01-01 and engine.py_old; and markers such as .patched.
 _BACKUP = re.compile(
     r".*\.py[._-][^/]*(?<!\.py)|.*\.(backup|old|original|save|tmp)|.*[._-]bak[._-][^/]*(?<!\.py)"
@@ -51,9 +51,14 @@ _BACKUP = re.compile(
 )
 
 
-def require_vllm(pin: Pin, option: str) -> None:
-    if pin.name != VLLM:
+def require_installed(pin: Pin, option: str) -> None:
+    if pin.vendor:
         raise ForkError(f"{option} reads an installed vLLM, so it cannot add to {pin.name}.")
+
+
+def source_of(repository: Repository, pin: Pin, commit: str) -> dict[str, Entry]:
+    """Return those files of a commit that are installed under the same path."""
+    return repository.entries(commit) if pin.is_package else repository.entries(commit, f"{VLLM}/")
 
 
 def open_official_wheel(pin: Pin) -> AbstractContextManager[OfficialWheel]:
@@ -100,10 +105,6 @@ def is_as_in_wheel(file: Path, wheel: OfficialWheel, path: str) -> bool:
     return checksum == wheel.members[path].CRC
 
 
-def is_compiled(path: str) -> bool:
-    return bool(_COMPILED.fullmatch(path))
-
-
 def is_built(path: str, source: Mapping[str, Entry], wheel: OfficialWheel) -> bool:
     """Return whether a file comes from upstream's build, and not from its source."""
     if path in source:
@@ -132,7 +133,7 @@ def as_patch(
     """
     repository = store.ensure(pin)
     applied = AppliedPatches(pin, start, repository.tree_of(start))
-    source = repository.entries(start, f"{VLLM}/")
+    source = source_of(repository, pin, start)
     wanted = {}
     for path, file in sorted(edits.items()):
         if exclusions.covers(exclude, path):

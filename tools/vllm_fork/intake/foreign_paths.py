@@ -114,7 +114,7 @@ def _readings(names: list[str], is_git: bool, tree: Tree) -> list[_Reading]:
                 continue
             readings.append(_Reading(prefix, "", rest))
             if parts[start] != package:
-                readings.append(_Reading(prefix, f"{tree.package}/", rest))
+                readings += [_Reading(prefix, f"{folder}/", rest) for folder in tree.folders]
     return list(dict.fromkeys(readings))
 
 

@@ -16,16 +16,18 @@ from vllm_fork.build.official import VERSION_MODULE, OfficialWheel
 from vllm_fork.errors import ForkError, itemize
 from vllm_fork.filetree import File, is_leftover
 from vllm_fork.git import Entry
-from vllm_fork.intake import base_search, edited_package, stale_files
+from vllm_fork.intake import base_search, edited_package, installed_packages, stale_files
 from vllm_fork.intake.applied import AppliedPatches
 from vllm_fork.intake.base_search import AUTO
 from vllm_fork.intake.edited_package import Edit, Edits
+from vllm_fork.intake.targets import Targets
 from vllm_fork.intake.tree import blob_id, file_id
 from vllm_fork.patchset.config import VLLM, Pin
 from vllm_fork.patchset.fork import Fork
 from vllm_fork.patchset.patch import Description
 from vllm_fork.series import stack
 from vllm_fork.sync import releases, resolve_pin, store
+from vllm_fork.sync.archive import is_compiled
 from vllm_fork.text import decode, to_lf
 
 _PLACES = ("vllm", "lib*/python*/*-packages/vllm", "local/lib/python*/*-packages/vllm")
@@ -38,10 +40,30 @@ class Installed:
     path: Path
 
     def __call__(
-        self, fork: Fork, pin: Pin, base: str | None, exclude: Sequence[str]
-    ) -> AppliedPatches:
-        edited_package.require_vllm(pin, "--installed")
+        self, targets: Targets, base: str | None, exclude: Sequence[str]
+    ) -> list[AppliedPatches]:
+        edited_package.require_installed(targets.chosen, "--installed")
         copy = _Copy(_find_package(self.path))
+        results, what = [], f"The installed {targets.name} is as its RECORD lists it"
+        if targets.name == VLLM:
+            applied, is_patched = self._take_vllm(targets.fork, copy, base, exclude)
+            results.append(applied)
+            patches = " with this fork's patches" if is_patched else ""
+            what = f"{copy.folder} does not differ from {applied.pin}{patches}"
+        release = None if base == AUTO else base
+        results += installed_packages.take(targets, copy.folder.parent, release, exclude)
+        for applied in results:
+            if applied.patches and targets.base_for(applied.pin.name, base) is None:
+                stale_files.refuse(targets.fork, applied)
+        if not any(applied.patches or applied.excluded for applied in results):
+            raise ForkError(f"{what}.")
+        return results
+
+    def _take_vllm(
+        self, fork: Fork, copy: "_Copy", base: str | None, exclude: Sequence[str]
+    ) -> tuple[AppliedPatches, bool]:
+        """Also return whether the copy has patches of this fork's."""
+        pin = fork.pin(VLLM)
         release = _find_release(fork, pin, copy, base)
         with edited_package.open_official_wheel(release) as wheel:
             with console.progress(f"Comparing {copy.folder} with {release}"):
@@ -58,12 +80,7 @@ class Installed:
             "package's series",
             copy.edits_beside(edited_package.other_packages(fork)),
         )
-        if base is None:
-            stale_files.refuse(fork, applied)
-        if not (applied.patches or applied.excluded):
-            patches = " with this fork's patches" if patched else ""
-            raise ForkError(f"{copy.folder} does not differ from {release}{patches}.")
-        return applied
+        return applied, bool(patched)
 
 
 @dataclass(frozen=True)
@@ -132,7 +149,7 @@ class _Copy:
                     edits[path] = Edit(location, executable=False)
                 else:
                     of_another_build.append(path)
-        of_another_build.sort(key=lambda path: (edited_package.is_compiled(path), path))
+        of_another_build.sort(key=lambda path: (is_compiled(path), path))
         _warn_of_omitted(
             f"these are compiled or generated, and are not as in {wheel.path.name}. They may come "
             "from another build",
@@ -171,7 +188,7 @@ class _Copy:
             return not self._is_as_installed(path, location)
         if self.version and self.version.local:
             return False
-        return b"\0" not in _start_of(location) and not edited_package.is_compiled(path)
+        return b"\0" not in _start_of(location) and not is_compiled(path)
 
     def _is_as_installed(self, path: str, location: Path) -> bool:
         if path not in self._record:

@@ -3,16 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from vllm_fork.intake import placing, sources
+from vllm_fork.intake import routing, sources
 from vllm_fork.intake.applied import AppliedPatches
 from vllm_fork.intake.applying import Applier
-from vllm_fork.patchset import series
-from vllm_fork.patchset.config import Pin
-from vllm_fork.patchset.fork import Fork
+from vllm_fork.intake.targets import Targets
 from vllm_fork.sync import submodule
 
-PatchSource = Callable[[Fork, Pin, str | None, Sequence[str]], AppliedPatches]
-"""It is given the fork, the series' pin, `--base` and the globs of `--exclude`."""
+PatchSource = Callable[[Targets, str | None, Sequence[str]], list[AppliedPatches]]
+"""It is given `--base` and the globs of `--exclude`, and returns the commits of each project."""
 
 
 @dataclass(frozen=True)
@@ -23,12 +21,10 @@ class PatchFiles:
     fuzzy: bool = False
 
     def __call__(
-        self, fork: Fork, pin: Pin, base: str | None, exclude: Sequence[str]
-    ) -> AppliedPatches:
-        remote = submodule.url(fork.root, pin)
+        self, targets: Targets, base: str | None, exclude: Sequence[str]
+    ) -> list[AppliedPatches]:
+        remote = submodule.url(targets.fork.root, targets.chosen)
         incoming = []
         for source in self.given:
             incoming += sources.read(source, remote, self.fuzzy)
-        length = len(fork.series(pin.name).patches) + len(incoming)
-        series.check_length(f"patchset/{pin.name}", length)
-        return placing.place(fork, pin, Applier(incoming, self.fuzzy, exclude), base)
+        return routing.place(targets, Applier(incoming, self.fuzzy, exclude), base)

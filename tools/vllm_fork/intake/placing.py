@@ -100,8 +100,8 @@ def _explain(
     elif is_foreign:
         remedies = [
             f"{pin} has no folder {missing[0].partition('/')[0]}, so that seems to be a file of "
-            "another package. A vendored package has its own series: name it with --series. Any "
-            "other must be patched where it is installed."
+            "another package. Name it with --package if vLLM requires it, or with --series if it "
+            "is vendored."
         ]
     elif is_searching:
         remedies = ["If it was written for a commit or a distant release, name that with --base."]

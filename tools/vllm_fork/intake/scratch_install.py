@@ -107,22 +107,25 @@ class ScratchInstall:
     def site_packages(self) -> Path:
         return Path(sysconfig.get_path("purelib", "venv", {"base": str(self.prefix)}))
 
-    def create(self, wheel: OfficialWheel, patched: Mapping[str, File | None]) -> None:
-        """Install the wheel without its dependencies, and put our files over it.
+    def create(self, wheels: Sequence[tuple[OfficialWheel, Mapping[str, File | None]]]) -> None:
+        """Install each wheel without its dependencies, and put our files over it.
 
         The version stays the official one, which scripts often check.
         """
         venv.create(self.prefix, symlinks=True)
         (self.folder / "home").mkdir()
         self.tmp.mkdir()
-        for name in wheel.members.keys() - patched.keys():
-            extracted = wheel.archive.extract(name, self.site_packages)
-            if wheel.is_executable(name):
-                os.chmod(extracted, 0o755)
-        for name, file in patched.items():
-            if file is not None:
-                _write(self.site_packages / name, file)
+        for wheel, patched in wheels:
+            for name in wheel.members.keys() - patched.keys():
+                extracted = wheel.archive.extract(name, self.site_packages)
+                if wheel.is_executable(name):
+                    os.chmod(extracted, 0o755)
+            for name, file in patched.items():
+                if file is not None:
+                    _write(self.site_packages / name, file)
         shutil.copy(_SITECUSTOMIZE, self.site_packages)
+        tops = {name.partition("/")[0] for wheel, _ in wheels for name in wheel.members}
+        (self.site_packages / "sitecustomize.txt").write_text("\n".join(tops), encoding="utf-8")
         self._provide_pip()
         _write(self.python.with_name("sudo"), File(_SUDO, executable=True))
 

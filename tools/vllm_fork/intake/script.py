@@ -4,32 +4,32 @@ import os
 import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from vllm_fork import console, git, scratch
-from vllm_fork.build import spliceability
-from vllm_fork.build.official import OfficialWheel
+from vllm_fork import console, scratch
 from vllm_fork.confinement import job, landlock
 from vllm_fork.confinement.job import Job, Outcome
 from vllm_fork.errors import ForkError, itemize
-from vllm_fork.filetree import File, is_leftover
-from vllm_fork.git import Repository
-from vllm_fork.intake import edited_package, scratch_install, script_report, stale_files
+from vllm_fork.intake import (
+    edited_package,
+    scratch_install,
+    script_edits,
+    script_projects,
+    script_report,
+    stale_files,
+)
 from vllm_fork.intake.applied import AppliedPatches
 from vllm_fork.intake.distributions import Distribution
-from vllm_fork.intake.edited_package import Edit, Edits
 from vllm_fork.intake.scratch_install import Changes, ScratchInstall, Snapshot
 from vllm_fork.intake.script_copy import ScriptCopy
 from vllm_fork.intake.script_file import ScriptFile
+from vllm_fork.intake.script_projects import Project
 from vllm_fork.intake.script_redirects import Redirects
-from vllm_fork.intake.tree import blob_id
-from vllm_fork.patchset.config import VLLM, Pin
-from vllm_fork.patchset.fork import Fork
-from vllm_fork.series import stack
-from vllm_fork.sync import resolve_pin, store
+from vllm_fork.intake.targets import Targets
+from vllm_fork.patchset.config import VLLM
 from vllm_fork.text import encode
 
 DEFAULT_SECONDS = 600
@@ -59,29 +59,27 @@ class Script:
     is_confined: bool = True
 
     def __call__(
-        self, fork: Fork, pin: Pin, base: str | None, exclude: Sequence[str]
-    ) -> AppliedPatches:
-        edited_package.require_vllm(pin, "--script")
+        self, targets: Targets, base: str | None, exclude: Sequence[str]
+    ) -> list[AppliedPatches]:
+        edited_package.require_installed(targets.chosen, "--script")
         if self.is_confined:
             _require_landlock()
-        source = pin if base is None else resolve_pin.resolve(fork.root, pin, base)
-        repository, start, beside = store.ensure(source), source.commit, {}
-        if base is None:
-            start = stack.apply(repository, pin, fork.series(VLLM)).tip
-            beside = edited_package.other_packages(fork)
-        files = beside | _patched_files(repository, source, start)
-        with (
-            edited_package.open_official_wheel(source) as wheel,
-            self._run_to_its_end(wheel, files) as run,
-        ):
-            edits, outside = _read_edits(run, wheel, repository.entries(start, VLLM))
-            edits = _as_saved(edits, run.rewritten)
-            applied = edited_package.as_patch(
-                source, start, wheel, edits, exclude, self._file.description, self._file.stem
-            )
+        with ExitStack() as resources:
+            projects = script_projects.choose(targets, base, self._file, self.args, resources)
+            run = resources.enter_context(self._run_to_its_end(list(projects.values())))
+            edited, outside = script_edits.divide(targets, projects, run.changes, resources)
+            results = []
+            for project, changes in edited:
+                edits = script_edits.read(project, changes, run.install, run.rewritten)
+                description, stem = self._file.description, self._file.stem
+                results.append(
+                    edited_package.as_patch(
+                        project.pin, project.start, project.wheel, edits, exclude, description, stem
+                    )
+                )
         self._name_what_is_left_out(outside)
         output = script_report.quote(run.outcome)
-        if not (applied.patches or applied.excluded):
+        if not any(applied.patches or applied.excluded for applied in results):
             raise ForkError(
                 f"{self.path.name} changed nothing in vLLM.{output}",
                 "Is it applied already, or meant for another release (--base)? "
@@ -89,28 +87,28 @@ class Script:
             )
         if run.outcome.output:
             console.say(f"{self.path.name} has ended.{output}")
-        self._check(applied, run.install)
-        if base is None:
-            stale_files.refuse(fork, applied)
-        return applied
+        for applied in results:
+            self._check(applied, run.install)
+            if targets.base_for(applied.pin.name, base) is None:
+                stale_files.refuse(targets.fork, applied)
+        return results
 
     @cached_property
     def _file(self) -> ScriptFile:
         return ScriptFile(self.path)
 
     @contextmanager
-    def _run_to_its_end(
-        self, wheel: OfficialWheel, files: Mapping[str, File | None]
-    ) -> Iterator[ScriptRun]:
+    def _run_to_its_end(self, projects: Sequence[Project]) -> Iterator[ScriptRun]:
         """Start again on a new install for as long as that can spare it a blocked write."""
         redirects = Redirects()
+        names = ", ".join(f"{project.pin.name} {project.wheel.version}" for project in projects)
         own_folders = [self.path.resolve().parent, *filter(None, [self.cwd])]
         while True:
             with scratch.folder() as folder:
                 install = ScratchInstall(folder)
-                with console.progress(f"Making a scratch install of vllm {wheel.version}"):
-                    install.create(wheel, files)
-                self._install_requirements(install, wheel.version)
+                with console.progress(f"Making a scratch install of {names}"):
+                    install.create([(project.wheel, project.files) for project in projects])
+                self._install_requirements(install, projects[0].wheel.version)
                 run = self._run(install, redirects)
                 blocked = list(map(Path, run.outcome.blocked))
                 extended = redirects.extend(blocked, install, own_folders)
@@ -189,8 +187,8 @@ class Script:
             listing = itemize(paths, len(paths))
             if owner and owner.name != VLLM:
                 console.warn(
-                    f"{self.path.name} also changed {owner.name} {owner.version}, so no patch has "
-                    f"these:{listing}"
+                    f"{self.path.name} also changed {owner.name} {owner.version}, which vLLM "
+                    f"does not require, or installed it anew. So no patch has these:{listing}"
                 )
             else:
                 console.warn(
@@ -217,48 +215,3 @@ def _require_landlock() -> None:
             "is in Linux 5.13 and later, unless it is turned off or a container forbids it.",
             "If you have read the script and trust it, `add --script` takes --unconfined.",
         )
-
-
-def _as_saved(edits: Edits, rewritten: Mapping[Path, bytes]) -> Edits:
-    """A file beside the script that was only copied into vLLM keeps its own text."""
-    originals = {blob_id(content): path for path, content in rewritten.items()}
-    restored = dict(edits)
-    for path, edit in edits.items():
-        if edit and edit.blob in originals:
-            restored[path] = replace(edit, location=originals[edit.blob])
-    return restored
-
-
-def _patched_files(repository: Repository, pin: Pin, tip: str) -> dict[str, File | None]:
-    def read(entry: git.Entry | None) -> File | None:
-        return File(repository.content(entry), entry.mode == git.EXECUTABLE) if entry else None
-
-    changes = repository.changes(pin.commit, tip)
-    return {
-        change.path: read(change.new) for change in changes if spliceability.is_shipped(change.path)
-    }
-
-
-def _read_edits(
-    run: ScriptRun, wheel: OfficialWheel, source: dict[str, git.Entry]
-) -> tuple[Edits, dict[Distribution | None, list[str]]]:
-    """Return what changed in `vllm/`, and by distribution the paths that changed elsewhere."""
-    edits: dict[str, Edit | None] = {}
-    outside: dict[Distribution | None, list[str]] = {}
-    for owner, changes in run.changes.items():
-        for path, change in changes.items():
-            is_upstreams = path in source or path in wheel.members
-            if not path.startswith(f"{VLLM}/") or (change.before and not is_upstreams):
-                if not is_leftover(path):
-                    outside.setdefault(owner, []).append(path)
-                continue
-            if change.after is None:
-                edits[path] = None
-                continue
-            edit = Edit(run.install.site_packages / path, change.after.executable)
-            if path in source and change.before and change.before.executable == edit.executable:
-                # A few files are executable in the source only.
-                edits[path] = replace(edit, executable=source[path].mode == git.EXECUTABLE)
-            elif path in source or not edited_package.is_as_in_wheel(edit.location, wheel, path):
-                edits[path] = edit
-    return edits, outside

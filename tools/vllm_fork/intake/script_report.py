@@ -12,8 +12,8 @@ from vllm_fork.patchset.config import VLLM
 _SHOWN_LINES = 60
 FINDING_VLLM = (
     "It runs in the scratch site-packages unless --cwd names a folder, with an empty home and "
-    "no package but vLLM and those of --with. In its arguments, {vllm} and {site-packages} stand "
-    "for the scratch folders."
+    "only vLLM, the packages whose folders it names, and those of --package and --with. In its "
+    "arguments, {vllm} and {site-packages} stand for the scratch folders."
 )
 _POINTING = (
     "Point it at the scratch install: pass it `-- {vllm}` or `-- {site-packages}`, or have it use "
@@ -69,7 +69,11 @@ def _may_be_code(path: str) -> bool:
 def _advise_with(outcome: Outcome) -> str:
     packages = filter(None, (package_of(Path(path)) for path in outcome.blocked))
     others = sorted({package.name for package in packages if package.is_dir()} - {VLLM})
-    return f" The scratch install has {others[0]} only if --with names it." if others else ""
+    return (
+        f" The scratch install has {others[0]} only if --package or --with names it."
+        if others
+        else ""
+    )
 
 
 def _advise(outcome: Outcome) -> str:

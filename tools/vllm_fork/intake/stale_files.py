@@ -24,11 +24,12 @@ def refuse(fork: Fork, applied: AppliedPatches) -> None:
     files = list(filter(_may_undo, delta.between(repository, applied.start, applied.tree)))
     if not files:
         return
+    base = f"--package {pin.name} --base" if pin.is_package else "--base"
     distances = {file.path: _size(file.hunks) for file in files}
     if nearer := _come_nearer(repository, pin.commit, files, distances):
         raise ForkError(
             f"These files would undo what this fork's patches do to them:{itemize(nearer)}",
-            f"They seem to be copies from the stock {pin}. Add --base {pin.release}, which takes "
+            f"They seem to be copies from the stock {pin}. Add {base} {pin.release}, which takes "
             "only what differs from that.",
         )
     origins: dict[str, Pin] = {}
@@ -45,8 +46,8 @@ def refuse(fork: Fork, applied: AppliedPatches) -> None:
         raise ForkError(
             f"These files would undo upstream's changes up to {pin}:{itemize(lines)}",
             "Name the release that they were copied from, as in "
-            f"--base {next(iter(origins.values())).release}. To undo those changes on purpose, add "
-            f"--base {pin.release}.",
+            f"{base} {next(iter(origins.values())).release}. To undo those changes on purpose, add "
+            f"{base} {pin.release}.",
         )
 
 

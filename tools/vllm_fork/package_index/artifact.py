@@ -24,6 +24,7 @@ class Artifact:
 
     def __str__(self) -> str:
         kind = f"{self.architecture} wheel" if self.architecture else "source archive"
+        kind = kind.removeprefix("any ")
         return f"the {kind} of {self.project} {self.version}"
 
     def is_named(self, filename: str) -> bool:
@@ -31,7 +32,7 @@ class Artifact:
         try:
             if self.architecture:
                 _, version, _, tags = parse_wheel_filename(filename)
-                fits = any(tag.platform.endswith(f"_{self.architecture}") for tag in tags)
+                fits = any(f"_{tag.platform}".endswith(f"_{self.architecture}") for tag in tags)
             else:
                 version, fits = parse_sdist_filename(filename)[1], filename.endswith(".tar.gz")
         except (InvalidSdistFilename, InvalidWheelFilename):

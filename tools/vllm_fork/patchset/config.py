@@ -11,9 +11,12 @@ from vllm_fork.patchset import toml_schema
 from vllm_fork.patchset.variant import NO_FEATURE, Variant
 
 FORMAT = 1
+FORMAT_WITH_PACKAGES = 2
 VLLM = "vllm"
 OVERLAY = "overlay"
 ARCHITECTURES = ("x86_64", "aarch64")
+ANY = "any"
+"""Stands for the architecture of a wheel that suits all."""
 
 _SHA256 = ("[0-9a-fA-F]{64}", "64 hexadecimal digits")
 _COMMIT = ("[0-9a-fA-F]{40}", "a full commit id of 40 hexadecimal digits")
@@ -52,7 +55,7 @@ class PinSummary(TypedDict):
 
 @dataclass(frozen=True)
 class Pin:
-    """One upstream project at one commit, from a source archive or from a git remote."""
+    """One upstream project at one commit, from a source archive, a git remote or a wheel."""
 
     name: str
     commit: str
@@ -70,6 +73,11 @@ class Pin:
     def release(self) -> str:
         """Its version, or the nearest thing to one that it has."""
         return self.version or self.rev or self.commit[:12]
+
+    @property
+    def is_package(self) -> bool:
+        """Whether it is a package that vLLM requires, of which the fork ships a wheel too."""
+        return self.name != VLLM and self.vendor is None
 
     @property
     def is_local(self) -> bool:
@@ -116,7 +124,7 @@ class Config:
 
 def parse(raw: bytes, name: str) -> Config:
     """Read and check the bytes of a `fork.toml`. Errors call it `name`."""
-    with toml_schema.read(raw, name, FORMAT) as top:
+    with toml_schema.read(raw, name, FORMAT_WITH_PACKAGES) as top:
         release, pins = top.table("release"), top.table("pins")
         features = top.table("features", required=False)
         return Config(
@@ -133,11 +141,11 @@ def _feature(name: str, features: toml_schema.Table, pins: toml_schema.Table) ->
         table.problems.append(f"`features.{name}` must have {_FEATURE[1]}")
     if name == NO_FEATURE:
         table.problems.append(f"`features.{name}` is taken: `--only {name}` chooses no feature")
-    vendored = [pin for pin in pins.values if pin != VLLM]
+    others = [pin for pin in pins.values if pin != VLLM]
     return Feature(
         patches=table.texts("patches", _PATCH),
         overlay=table.texts("overlay", _OVERLAY_PATH),
-        pins=table.texts("pins", _one_of("a vendored pin", vendored)),
+        pins=table.texts("pins", _one_of("a pin other than vllm", others)),
         needs=table.texts("needs", _one_of("a feature", list(features.values))),
         tests=table.texts("tests", _TEST),
     )
@@ -152,8 +160,9 @@ def _pin(name: str, pins: toml_schema.Table) -> Pin:
     table = pins.table(name)
     if name == OVERLAY or not re.fullmatch(r"[A-Za-z0-9][\w-]*", name):
         table.problems.append(f"`pins.{name}` cannot be the name of a series")
-    git = table.text("git", _ARGUMENT, required=False)
-    from_archive = "git" not in table.values
+    is_package = name != VLLM and "wheels" in table.values
+    git = None if is_package else table.text("git", _ARGUMENT, required=False)
+    from_archive = is_package or "git" not in table.values
     version = table.text("version", _ARGUMENT, required=from_archive)
     try:
         version = version and str(Version(version))
@@ -165,9 +174,14 @@ def _pin(name: str, pins: toml_schema.Table) -> Pin:
         table.known.add(misplaced)
 
     wheels, vendor = {}, None
-    if name == VLLM:
+    if name == VLLM or is_package:
         listed = table.table("wheels", required=False)
-        wheels = {a: sha for a in ARCHITECTURES if (sha := listed.id(a, _SHA256, required=False))}
+        kinds = (ANY, *ARCHITECTURES) if is_package else ARCHITECTURES
+        wheels = {a: sha for a in kinds if (sha := listed.id(a, _SHA256, required=False))}
+        if is_package and not wheels:
+            table.problems.append(f"`pins.{name}.wheels` needs one of {', '.join(kinds)}")
+        if is_package and not re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)*", name):
+            table.problems.append(f"`pins.{name}` must be in lower case, with - between words")
     else:
         placement = table.table("vendor")
         vendor = Vendoring(
@@ -179,7 +193,7 @@ def _pin(name: str, pins: toml_schema.Table) -> Pin:
         name=name,
         commit=table.id("commit", _COMMIT) or "",
         version=version,
-        sha256=table.id("sha256", _SHA256) if from_archive else None,
+        sha256=table.id("sha256", _SHA256) if from_archive and not is_package else None,
         git=git,
         rev=None if from_archive else table.text("rev", _ARGUMENT, required=False),
         wheels=wheels,

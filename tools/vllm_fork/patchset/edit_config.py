@@ -13,12 +13,16 @@ _NAME = "patchset/fork.toml"
 
 
 def with_pin(raw: bytes, pin: Pin) -> bytes:
-    """Return the bytes of `fork.toml` with one pin replaced."""
+    """Return the bytes of `fork.toml` with one pin replaced, or that of a package added."""
     document = _read(raw)
+    if pin.name not in document["pins"]:
+        document["format"] = config.FORMAT_WITH_PACKAGES
+        table = f"\n[pins.{pin.name}]\n"
+        document = _read(_write(document, raw).rstrip() + b"\n" + table.encode())
     values = {key: getattr(pin, key) for key in ("version", "sha256", "git", "rev", "commit")}
     _update(document["pins"][pin.name], values)
     if pin.wheels:
-        wheels = {arch: pin.wheels.get(arch) for arch in config.ARCHITECTURES}
+        wheels = {arch: pin.wheels.get(arch) for arch in (config.ANY, *config.ARCHITECTURES)}
         if "wheels" in document["pins"][pin.name]:
             _update(document["pins"][pin.name]["wheels"], wheels)
         else:

@@ -1,9 +1,9 @@
 """A fork on disk, and a consistent snapshot of its patchset."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from urllib.parse import quote
@@ -33,11 +33,25 @@ class Patchset:
     files: dict[str, File]
     """All of the above as they are stored, by path within `patchset/`."""
 
+    @property
+    def patched_packages(self) -> list[Pin]:
+        """The pins of the packages beside vLLM that get a wheel."""
+        pins = self.config.pins.values()
+        return [pin for pin in pins if pin.is_package and self.series[pin.name].patches]
+
 
 @dataclass(frozen=True)
 class Fork:
     root: Path
     patchset: Path
+    new_pins: dict[str, Pin] = field(default_factory=dict, compare=False)
+    """Packages whose series a command is starting. Until it lands, each reads as an empty one."""
+
+    def including(self, pins: Iterable[Pin]) -> "Fork":
+        """Return the fork with a series for each of these packages that has none."""
+        known = self.config().pins
+        new = {pin.name: pin for pin in pins if pin.is_package and pin.name not in known}
+        return replace(self, new_pins=self.new_pins | new) if new else self
 
     @classmethod
     def find(cls, start: Path) -> "Fork":
@@ -149,16 +163,23 @@ class Fork:
         return pins[name]
 
     def config(self) -> Config:
-        return config.parse(read_at_most(self.patchset / CONFIG), f"patchset/{CONFIG}")
+        raw = read_at_most(self.patchset / CONFIG)
+        return self._with_new_pins(config.parse(raw, f"patchset/{CONFIG}"))
+
+    def _with_new_pins(self, stored: Config) -> Config:
+        new = {name: pin for name, pin in self.new_pins.items() if name not in stored.pins}
+        return replace(stored, pins=stored.pins | new)
 
     def series(self, name: str) -> Series:
+        if name in self.new_pins and not (self.patchset / name / series.LISTING).exists():
+            return Series(name, b"", [])
         return series.load(self.patchset / name)
 
     def load(self) -> Patchset:
         """Read the whole patchset under the lock."""
         with self.locked():
             raw = read_at_most(self.patchset / CONFIG)
-            settings = config.parse(raw, f"patchset/{CONFIG}")
+            settings = self._with_new_pins(config.parse(raw, f"patchset/{CONFIG}"))
             for listing in self.patchset.glob(f"*/{series.LISTING}"):
                 if (name := listing.parent.name) not in (*settings.pins, config.OVERLAY):
                     raise ForkError(

@@ -17,15 +17,21 @@ from vllm_fork.series.stack import Index
 
 
 def all_changes(fork: Fork, plan: Plan) -> FileUpdates:
-    """Return those of the series and the overlay, with what `fork.toml` and `gate.toml` need."""
-    changes, target = source_changes(plan), plan.transaction.target
-    changes |= gate_update.rewrite(fork, plan.progress.gate.changes)
-    if target != plan.current.pin:
-        from vllm_fork.patchset import edit_config  # Slow to import.
+    """Return those of each series and the overlay, with what `fork.toml` and `gate.toml` need."""
+    changes = gate_update.rewrite(fork, plan.progress.gate.changes)
+    for part in plan.parts:
+        target = part.transaction.target
+        changes |= source_changes(part)
+        is_new = target.name in fork.new_pins
+        if is_new and f"{target.name}/{series_file.LISTING}" not in changes:
+            continue  # It would have no patch.
+        if is_new or target != part.current.pin:
+            from vllm_fork.patchset import edit_config  # Slow to import.
 
-        raw = changes.get(CONFIG) or (fork.patchset / CONFIG).read_bytes()
-        changes[CONFIG] = edit_config.with_pin(raw, target)
-    return membership.with_features(fork, target.name, changes)
+            raw = changes.get(CONFIG) or (fork.patchset / CONFIG).read_bytes()
+            changes[CONFIG] = edit_config.with_pin(raw, target)
+        changes = membership.with_features(fork, target.name, changes)
+    return changes
 
 
 def source_changes(plan: Plan) -> FileUpdates:
@@ -54,17 +60,18 @@ def source_changes(plan: Plan) -> FileUpdates:
 
 def resolution_changes(plan: Plan) -> FileUpdates:
     """Return the files that would let other clones replay the plan's resolutions by hand."""
-    target, variant = plan.transaction.target, plan.transaction.variant
-    prefix = ""
+    variant, prefix = plan.transaction.variant, ""
     if variant:  # The same conflict may need another resolution in another variant.
         prefix = "-".join(re.findall(r"[\w.]+", variant.carry_options))[:100] + "-"
     changes: FileUpdates = {}
-    for pick in plan.picks:
-        if pick.key and pick.outcome in (Outcome.MANUAL, Outcome.REMEMBERED):
-            files = plan.resolutions.to_commit(
-                pick.key, pick.name, str(target), pick.parent, pick.tree
-            )
-            changes |= {f"{RESOLUTIONS}/{prefix}{name}": text for name, text in files.items()}
+    for part in plan.parts:
+        made_on = str(part.transaction.target)
+        for pick in part.picks:
+            if pick.key and pick.outcome in (Outcome.MANUAL, Outcome.REMEMBERED):
+                files = part.resolutions.to_commit(
+                    pick.key, pick.name, made_on, pick.parent, pick.tree
+                )
+                changes |= {f"{RESOLUTIONS}/{prefix}{name}": text for name, text in files.items()}
     return changes
 
 

@@ -1,8 +1,8 @@
 """Work out a whole transaction, without changing the fork."""
 
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -52,36 +52,78 @@ class Plan:
     picks: list[Pick]
     overlay: OverlayResult
     progress: Progress
+    others: "Sequence[Plan]" = ()
+    """Those of the transaction's other series."""
+
+    @property
+    def parts(self) -> "list[Plan]":
+        return [self, *self.others]
 
     @property
     def stopped_pick(self) -> Pick | None:
         return next((pick for pick in self.picks if pick.outcome.stops), None)
 
     @property
+    def stops(self) -> bool:
+        """Whether this series needs a person."""
+        is_broken = self.overlay.problems and self.transaction.options.verify
+        return bool(self.stopped_pick or is_broken)
+
+    @property
     def is_complete(self) -> bool:
-        return not (
-            self.stopped_pick or (self.overlay.problems and self.transaction.options.verify)
-        )
+        return not any(part.stops for part in self.parts)
+
+    @property
+    def tree(self) -> str:
+        """The tree that the series ends on."""
+        return self.picks[-1].tree if self.picks else self.start[-1]
 
 
 @contextmanager
 def make(
     fork: Fork,
     transaction: Transaction,
-    commits: Mapping[str, str] | None = None,
+    commits: Mapping[str, Mapping[str, str]] | None = None,
     *,
     is_local: bool = True,
 ) -> Iterator[Plan]:
-    """Yield a transaction's plan. `commits` has those of its new patches, if they are known.
+    """Yield a transaction's plan. `commits` has those of each series' new patches, if known.
 
     Without `is_local`, the resolutions that only this clone remembers are not used.
     """
+    files = read_folder(fork.patchset / config.OVERLAY)
+    overlay = {path: file.content for path, file in files.items()}
+    with ExitStack() as resources:
+
+        def plan(part: Transaction) -> Plan:
+            known = (commits or {}).get(part.series, {})
+            planned = resources.enter_context(_make_one(fork, part, known, overlay, is_local))
+            overlay.update(planned.overlay.rewritten)
+            return planned
+
+        first = plan(transaction)
+        has_packages = any(pin.is_package for pin in fork.config().pins.values())
+        if has_packages and transaction.series == config.VLLM and transaction.moves_pin:
+            from vllm_fork.rebase import following  # Slow to import.
+
+            repository = first.index.repository
+            transaction.others = following.packages(fork, transaction, repository, first.tree)
+        yield replace(first, others=list(map(plan, transaction.others)))
+
+
+@contextmanager
+def _make_one(
+    fork: Fork,
+    transaction: Transaction,
+    commits: Mapping[str, str],
+    overlay_files: Mapping[str, bytes],
+    is_local: bool,
+) -> Iterator[Plan]:
     pin, target, variant = fork.pin(transaction.series), transaction.target, transaction.variant
     for source in (pin, *(other for other in (transaction.source, target) if other != pin)):
         repository = store.ensure(source)
     choice = FeatureChoice(fork.config().features, variant.features if variant else None)
-    files = read_folder(fork.patchset / config.OVERLAY)
-    texts = {path: file.content for path, file in files.items() if choice.has_overlay_file(path)}
+    texts = {path: text for path, text in overlay_files.items() if choice.has_overlay_file(path)}
     todo = [
         step if choice.has_patch(pin.name, step.name) else replace(step, action=Action.OMIT)
         for step in transaction.todo
@@ -101,7 +143,7 @@ def make(
         resolutions = Resolutions(index, fork.patchset / RESOLUTIONS, local)
         replay = Replay(
             CherryPicker(index, resolutions, transaction.options, target),
-            originals.load(index, replace(transaction, todo=todo), current, commits or {}),
+            originals.load(index, replace(transaction, todo=todo), current, commits),
             onto=reader.tree_of(start[-1]),
             current=reader.tree_of(current.tip),
             overlay=Overlay.store(reader, texts),
@@ -121,15 +163,15 @@ def make(
         yield Plan(transaction, index, resolutions, current, start, picks, overlay, progress)
 
 
-def progress_file(fork: Fork) -> Path:
+def progress_file(fork: Fork, series: str) -> Path:
     """Return where a stopped transaction keeps its progress. Without it, all is checked again."""
-    return fork.state / "progress.json"
+    return fork.state / f"progress-{series}.json"
 
 
 def _load_progress(fork: Fork, transaction: Transaction, index: Index) -> Progress:
     key = storage.key(toolkit_digest(), transaction.series_digest, transaction.target)
-    stored = records.read_cached(progress_file(fork), Progress)
-    if not (transaction.owns_workspace and stored and stored.key == key and stored.results):
+    stored = records.read_cached(progress_file(fork, transaction.series), Progress)
+    if not (transaction.has_progress and stored and stored.key == key and stored.results):
         return Progress(key)
     is_in_store = all(map(index.repository.find, [stored.results.tree, *stored.commits]))
     return stored if is_in_store else Progress(key)

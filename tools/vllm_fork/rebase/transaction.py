@@ -106,6 +106,10 @@ class Transaction:
     stop: Stop | None = None
     """None while a command is at work, and so after one was killed."""
     owns_workspace: bool = False
+    has_progress: bool = False
+    """Whether a stop has stored what was worked out for it."""
+    others: "list[Transaction]" = field(default_factory=list)
+    """Those of other series, which land together with it."""
 
     @classmethod
     def begin(cls, fork: Fork, command: str, target: Pin, options: Options) -> "Transaction":
@@ -116,6 +120,15 @@ class Transaction:
     @property
     def series(self) -> str:
         return self.target.name
+
+    @property
+    def parts(self) -> "list[Transaction]":
+        return [self, *self.others]
+
+    @property
+    def current(self) -> "Transaction":
+        """The part that is waiting for a person, or else this one."""
+        return next((part for part in self.parts if part.stop), self)
 
     @property
     def brings_patches(self) -> bool:

@@ -2,11 +2,11 @@
 
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from vllm_fork import console, process, storage
-from vllm_fork.build import delta, dist, official
+from vllm_fork.build import delta, dist
 from vllm_fork.errors import ForkError
 from vllm_fork.gate import reports
 from vllm_fork.patchset.fork import Fork
@@ -62,9 +62,9 @@ def release(fork: Fork, paths: Sequence[Path], options: ReleaseOptions) -> Path:
 def _for_the_index(contents: Contents, base_url: str | None) -> history.Release:
     wheels = []
     for member in contents.members:
-        name = member.wheel.path.name
-        url = history.address(base_url, contents.tag, name)
-        wheels.append(history.ReleasedWheel(name, url, member.sha256))
+        for path, sha256 in member.files.items():
+            url = history.address(base_url, contents.tag, path.name)
+            wheels.append(history.ReleasedWheel(path.name, url, sha256))
     return history.Release(contents.patchset.config.number, contents.tag, tuple(wheels))
 
 
@@ -79,12 +79,12 @@ def _fill(folder: Path, contents: Contents, private_repository: str | None) -> N
     for name, text in files.items():
         storage.write(folder / name, encode(text))
     for member in contents.members:
-        copy = shutil.copyfile(member.wheel.path, folder / member.wheel.path.name)
-        if storage.sha256_of(copy) != member.sha256:
-            raise ForkError(f"{member.wheel.path} changed while it was being copied.")
+        for path, sha256 in member.files.items():
+            if storage.sha256_of(shutil.copyfile(path, folder / path.name)) != sha256:
+                raise ForkError(f"{path} changed while it was being copied.")
+        copy = folder / member.wheel.path.name
         if member.base:
-            with official.open_wheel(member.base) as base:
-                delta.write(folder, [(copy, base)])
+            delta.write_for(folder, replace(member.wheel, path=copy), member.base)
         else:
             console.say(f"{copy.name} goes alone. {delta.NONE_FROM_SOURCE}")
     sums = {file.name: storage.sha256_of(file) for file in sorted(folder.iterdir())}

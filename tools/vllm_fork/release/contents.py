@@ -1,7 +1,10 @@
 """The wheels of one release with their verdicts, and `release.json`, which describes them."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
+
+from msgspec import UNSET, UnsetType
 
 from vllm_fork import records
 from vllm_fork.build import dist
@@ -12,6 +15,7 @@ from vllm_fork.package_index.artifact import Artifact
 from vllm_fork.patchset.config import PinSummary
 from vllm_fork.patchset.fork import Patchset
 from vllm_fork.patchset.parked import ParkedSummary
+from vllm_fork.patchset.variant import WheelId
 
 RECORD = "release.json"
 
@@ -26,6 +30,13 @@ class Member:
     """Each run of the whole gate, all of them passed. There may be none."""
     base: Artifact | None
     """The wheel that it was spliced into, or None after a build from source."""
+    packages: dict[Path, str]
+    """The wheels of other packages that it requires, with their checksums."""
+
+    @property
+    def files(self) -> dict[Path, str]:
+        """The wheel and those, with their checksums."""
+        return {self.wheel.path: self.sha256} | self.packages
 
     @property
     def delta(self) -> str | None:
@@ -68,7 +79,10 @@ class Contents:
     def to_json(self) -> str:
         parked = describe_parked(self.patchset)
         wheels = [self._describe(member) for member in self.members]
-        record = _Record(1, self.patchset.config.number, self.tag, self.commit, wheels, parked)
+        version: Literal[1, 2] = 2 if any(member.packages for member in self.members) else 1
+        record = _Record(
+            version, self.patchset.config.number, self.tag, self.commit, wheels, parked
+        )
         return records.encode(record, indent=2).decode() + "\n"
 
     def _describe(self, member: Member) -> "_Wheel":
@@ -87,6 +101,7 @@ class Contents:
                 for result in member.verdicts
             ],
             delta=member.delta,
+            packages=[WheelId(path.name, sha) for path, sha in member.packages.items()] or UNSET,
         )
 
 
@@ -110,13 +125,15 @@ class _Wheel:
     gated: bool
     gates: list[_Gate]
     delta: str | None
+    packages: list[WheelId] | UnsetType
 
 
 @dataclass(frozen=True)
 class _Record:
     """`release.json`. docs/releasing.md describes each field."""
 
-    format: Literal[1]
+    format: Literal[1, 2]
+    """It is 2 only if a wheel has `packages`."""
     number: int
     tag: str
     commit: str

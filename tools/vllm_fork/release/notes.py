@@ -11,11 +11,11 @@ def render(contents: Contents, private_repository: str | None) -> str:
     """Return the release notes as Markdown. A private repository's files need `gh` to download."""
     main = contents.members[0].wheel
 
-    def block(command: str, file: str) -> list[str]:
-        commands = [f"{command} {file}"]
+    def block(command: str, *files: str) -> list[str]:
+        commands = [" ".join([command, *files])]
         if private_repository:
             download = f"gh release download {contents.tag} --repo {private_repository}"
-            commands.insert(0, f"{download} --pattern {file}")
+            commands.insert(0, " --pattern ".join([download, *files]))
         return markup.block(commands, "sh")
 
     lines = [
@@ -24,7 +24,7 @@ def render(contents: Contents, private_repository: str | None) -> str:
         "A modified vLLM, not a release of the vLLM project. "
         f"It is built from commit {contents.commit}.",
         "",
-        *block("pip install", main.path.name),
+        *block("pip install", *(path.name for path in main.paths)),
         "",
     ]
     if name := contents.members[0].delta:
@@ -58,6 +58,7 @@ def _wheels(contents: Contents) -> list[str]:
         lines += ["", f"### {markup.text(member.wheel.path.name)}", "", *_tests(member), ""]
         constraints = markup.text(contents.constraints_file(member))
         lines.append(f"To install it from an index, pass {constraints} as the constraints file.")
+        lines += [f"It requires {markup.text(path.name)}." for path in member.packages]
         if member.delta:
             lines.append(f"Its delta is {markup.text(member.delta)}.")
         else:

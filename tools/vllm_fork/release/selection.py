@@ -20,7 +20,9 @@ def choose(fork: Fork, patchset: Patchset, paths: Sequence[Path], build: bool) -
     At least one has passed the gate, and such a one comes first.
     """
     if paths:
-        members = [_given(fork, path) for path in paths]
+        # A package's wheel comes with the vLLM that requires it, so `dist/*.whl` may name both.
+        named = [p for p in paths if not version.is_of_package(p.name, patchset.config.label)]
+        members = [_given(fork, path) for path in named or paths]
     elif listed := wheel_list.load(fork):
         members = [_listed(fork, name, entry, build) for name, entry in listed.items()]
     else:
@@ -45,7 +47,8 @@ def _member(fork: Fork, patchset: Patchset, built: BuiltWheel, needs_gate: bool)
     if built.mode == version.SPLICE:
         architecture = official.architecture_of(built.path.name) or platform.machine()
         base = official.base_artifact(patchset.config, architecture)
-    return Member(built, sha256, verdicts, base)
+    packages = {path: storage.sha256_of(path) for path in built.checked_paths()[1:]}
+    return Member(built, sha256, verdicts, base, packages)
 
 
 def _given(fork: Fork, path: Path) -> Member:

@@ -95,16 +95,16 @@ class Environment:
 def reserve(
     family: str,
     wanted: Contents,
-    wheel: Callable[[Path], Path],
+    wheels: Callable[[Path], Sequence[Path]],
     verify: bool = False,
     splices: Callable[[], Sequence[Splice]] | None = None,
 ) -> Iterator[Environment]:
     """Yield an environment that has `wanted`. A command that replaces this process keeps it.
 
-    Environments of one `family` can stand in for each other. `wheel` is given a scratch folder
-    and returns the file to install. With `verify`, an installed wheel counts only if none of its
-    files has been edited. `splices` returns what the regular wheel would hold, so that an
-    environment can get just the files that differ.
+    Environments of one `family` can stand in for each other. `wheels` is given a scratch folder
+    and returns the files to install, vLLM's first. With `verify`, an installed wheel counts only if
+    none of its files has been edited. `splices` returns what the regular wheels would hold, so that
+    an environment can get just the files that differ.
     """
     folder = storage.cache("environments") / storage.key(family, sys.base_prefix, sys.version)
     with storage.locked(folder):
@@ -114,7 +114,7 @@ def reserve(
             environment = _update(folder, wanted, splices())
         if environment is None:
             with tempfile.TemporaryDirectory(prefix="wheel-", dir=folder) as scratch:
-                environment = _provide(folder, wanted, wheel(Path(scratch)), verify)
+                environment = _provide(folder, wanted, wheels(Path(scratch)), verify)
         storage.hold(environment.path)
         lock = _lock(environment, fcntl.LOCK_SH)
     try:
@@ -160,15 +160,15 @@ def _swap_files(environment: Environment, wanted: Contents, splices: Sequence[Sp
     return True
 
 
-def _provide(folder: Path, wanted: Contents, wheel: Path, verify: bool) -> Environment:
-    """Return an environment that has the bytes of `wheel`, installing them if none does."""
+def _provide(folder: Path, wanted: Contents, wheels: Sequence[Path], verify: bool) -> Environment:
+    """Return an environment that has the bytes of `wheels`, installing them if none does."""
     if wanted.sha256 is None:
-        wanted = replace(wanted, sha256=storage.sha256_of(wheel), is_regular=True)
+        wanted = replace(wanted, sha256=storage.sha256_of(wheels[0]), is_regular=True)
     for each in _existing(folder):
         contents = each.contents
         if contents is None or not contents.has_wheel_of(wanted):
             continue
-        if verify and not each.has_files_of(wheel):
+        if verify and not all(map(each.has_files_of, wheels)):
             each.record(replace(contents, sha256=None, is_regular=False))
         elif wanted.is_regular:
             each.record(replace(contents, is_regular=True))
@@ -176,7 +176,7 @@ def _provide(folder: Path, wanted: Contents, wheel: Path, verify: bool) -> Envir
         return found
     environment, lock = _lock_idle(folder, wanted)
     try:
-        _install(environment, wanted, wheel)
+        _install(environment, wanted, wheels)
     finally:
         os.close(lock)
     return environment
@@ -215,7 +215,7 @@ def _lock(environment: Environment, operation: int) -> int:
     return descriptor
 
 
-def _install(environment: Environment, wanted: Contents, wheel: Path) -> None:
+def _install(environment: Environment, wanted: Contents, wheels: Sequence[Path]) -> None:
     before = environment.contents
     if before and before.has_wheel_of(wanted):
         _add_extras(environment, wanted.extras)
@@ -224,7 +224,7 @@ def _install(environment: Environment, wanted: Contents, wheel: Path) -> None:
     if before:
         title = f"Swapping in vllm {wanted.version}"
         update.recover(environment.site_packages)
-        options.append("--reinstall-package=vllm")
+        options += [f"--reinstall-package={wheel.name.partition('-')[0]}" for wheel in wheels]
         if before.extras >= wanted.extras:
             options.append("--no-cache")  # uv would keep half a gigabyte for each wheel.
     else:
@@ -232,7 +232,7 @@ def _install(environment: Environment, wanted: Contents, wheel: Path) -> None:
         storage.remove(environment.path)
         uv.run("venv", "--no-project", "--python", sys.executable, str(environment.path))
     with console.progress(title):
-        _run_uv(environment, wanted, str(wheel), options)
+        _run_uv(environment, wanted, list(map(str, wheels)), options)
 
 
 def _add_extras(environment: Environment, extras: frozenset[str]) -> None:
@@ -241,13 +241,15 @@ def _add_extras(environment: Environment, extras: frozenset[str]) -> None:
     assert before is not None
     if missing := sorted(extras - before.extras):
         with console.progress(f"Installing {', '.join(missing)}"):
-            _run_uv(environment, replace(before, extras=extras), f"vllm=={before.version}", [])
+            _run_uv(environment, replace(before, extras=extras), [f"vllm=={before.version}"], [])
 
 
-def _run_uv(environment: Environment, wanted: Contents, vllm: str, options: list[str]) -> None:
+def _run_uv(
+    environment: Environment, wanted: Contents, vllm: list[str], options: list[str]
+) -> None:
     before = environment.contents
     install = ["pip", "install", "--python", str(environment.python), *options]
-    requirements = ["--", vllm, *sorted(wanted.extras)]
+    requirements = ["--", *vllm, *sorted(wanted.extras)]
     if before and wanted.extras - before.extras:  # A typo must not cost the environment.
         uv.run(*install, "--dry-run", *requirements)
     (environment.path / _CONTENTS).unlink(missing_ok=True)

@@ -15,6 +15,7 @@ from vllm_fork import console, process, storage
 from vllm_fork.build import official, version, wheel, wheel_info
 from vllm_fork.build.splice import Splice
 from vllm_fork.errors import ForkError
+from vllm_fork.package_index.artifact import Artifact
 from vllm_fork.patchset.config import VLLM, Pin
 from vllm_fork.patchset.fork import Patchset
 from vllm_fork.process import CommandFailed
@@ -52,7 +53,12 @@ def _reserve(
 ) -> Iterator[Environment]:
     architecture = platform.machine()
     base = official.base_artifact(patchset.config, architecture)
-    reserve = partial(environment.reserve, family(base.sha256, stock))
+    built = wheel_info.read(given) if given else None
+    packages = [] if stock else patchset.patched_packages
+    bases = [official.resolve_artifact(pin, architecture) for pin in packages if not built]
+    reserve = partial(
+        environment.reserve, family(base.sha256, built.official_packages if built else bases, stock)
+    )
     with ExitStack() as reservation:
         with ExitStack() as build:  # Its processes end before the command takes over.
 
@@ -60,24 +66,29 @@ def _reserve(
             def splices() -> list[Splice]:
                 return build.enter_context(wheel.prepare(patchset, architecture))
 
-            if given:
-                wanted = Contents(wheel_info.read(given).version, extras, storage.sha256_of(given))
-                reserved = reserve(wanted, lambda _: given)
+            def write(folder: Path) -> list[Path]:
+                wheel.write(patchset, splices(), folder)
+                return [folder / splice.file_name for splice in splices()]
+
+            if built:
+                wanted = Contents(built.version, extras, storage.sha256_of(built.path))
+                reserved = reserve(wanted, lambda _: built.checked_paths())
             elif stock:
                 wanted = Contents(base.version, extras)
-                reserved = reserve(wanted, lambda _: base.ensure_downloaded())
+                reserved = reserve(wanted, lambda _: [base.ensure_downloaded()])
             else:
                 wanted = Contents(version.of(patchset, base.version, base=base.sha256), extras)
-                reserved = reserve(
-                    wanted, lambda folder: wheel.write(patchset, splices(), folder), splices=splices
-                )
+                reserved = reserve(wanted, write, splices=splices)
             venv = reservation.enter_context(reserved)
         yield venv
 
 
-def family(official_sha256: str, stock: bool = False) -> str:
-    """Return the name under which environments with the same dependencies are kept."""
-    return f"{official_sha256} stock={stock}"
+def family(official_sha256: str, packages: Sequence[Artifact], stock: bool = False) -> str:
+    """Return the name under which environments with the same dependencies are kept.
+
+    A patched package meets stock's requirement too, so it would stay for a wheel that has none.
+    """
+    return " ".join([official_sha256, f"stock={stock}", *(package.sha256 for package in packages)])
 
 
 def prepare_variables(

@@ -26,7 +26,8 @@ def plan(site: Path, python: Path, splices: Sequence[Splice]) -> Changes | None:
         for splice in splices:
             installed = install.load(site, splice.name)
             # An installer spreads the files of `.data` over the environment.
-            if installed is None or not all(map(install.is_packaged, splice.keep)):
+            tops = {path.partition("/")[0] for path in (*splice.keep, *splice.new)}
+            if installed is None or any(top.endswith(".data") for top in tops):
                 return None
             target = _target(installed, splice)
             if _requirements(installed, names) != _requirements(target, names):

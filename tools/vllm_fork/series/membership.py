@@ -17,6 +17,8 @@ def with_features(
 
     An entry goes when the last patch that it names does. A renamed patch keeps its features.
     """
+    if name in fork.new_pins:
+        return changes
     before, after = _patches(fork, name, {}), _patches(fork, name, changes)
     raw, edits = changes.get(CONFIG) or (fork.patchset / CONFIG).read_bytes(), {}
     for feature_name, feature in config.parse(raw, f"patchset/{CONFIG}").features.items():

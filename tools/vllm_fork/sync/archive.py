@@ -1,4 +1,4 @@
-"""Turn a source archive into a commit that has the same id on every machine.
+"""Turn a source archive or a wheel into a commit that has the same id on every machine.
 
 Every fork.toml records such ids, so nothing that goes into the commit may ever change.
 """
@@ -6,6 +6,7 @@ Every fork.toml records such ids, so nothing that goes into the commit may ever 
 import posixpath
 import re
 import tarfile
+import zipfile
 import zlib
 from pathlib import Path
 from typing import IO
@@ -17,7 +18,17 @@ from vllm_fork.git import Repository
 from vllm_fork.patchset.config import Pin
 from vllm_fork.text import decode, encode
 
+_FAST_IMPORT = (
+    "-c",
+    "pack.compression=1",
+    "fast-import",
+    "--quiet",
+    "--done",
+    "--force",
+    "--depth=0",
+)
 _BUILT_FROM = "Built-From"
+_COMPILED = re.compile(r".*\.(so(\.\d+)*|a|o|cubin|hsaco)")
 
 
 def import_archive(repository: Repository, pin: Pin, archive: Path, ref: str) -> None:
@@ -25,9 +36,7 @@ def import_archive(repository: Repository, pin: Pin, archive: Path, ref: str) ->
     with (
         archive.open("rb") as file,
         console.progress(f"Importing {archive.name}", archive.stat().st_size) as advance,
-        repository.feed(
-            "-c", "pack.compression=1", "fast-import", "--quiet", "--done", "--force", "--depth=0"
-        ) as stream,
+        repository.feed(*_FAST_IMPORT) as stream,
     ):
         writer, position = _CommitWriter(pin, stream), 0
         try:
@@ -38,7 +47,31 @@ def import_archive(repository: Repository, pin: Pin, archive: Path, ref: str) ->
                     position = file.tell()
         except (tarfile.TarError, zlib.error, EOFError, _Unsafe) as error:
             raise ForkError(f"{archive.name} is not a usable source archive: {error}.") from None
-        writer.finish(ref)
+        writer.finish(ref, pin.sha256)
+
+
+def import_wheel(repository: Repository, pin: Pin, wheel: Path, sha256: str, ref: str) -> None:
+    """Commit what a wheel puts into site-packages, less its metadata and binaries, as `ref`."""
+    with console.progress(f"Importing {wheel.name}"), repository.feed(*_FAST_IMPORT) as stream:
+        writer = _CommitWriter(pin, stream)
+        try:
+            with zipfile.ZipFile(wheel) as archive:
+                for member in archive.infolist():
+                    path = member.filename
+                    is_metadata = path.partition("/")[0].endswith((".dist-info", ".data"))
+                    if member.is_dir() or is_metadata or is_compiled(path):
+                        continue
+                    if not is_inside_tree(path):
+                        raise _Unsafe(f"{path} lies outside its tree")
+                    mode = git.EXECUTABLE if member.external_attr >> 16 & 0o100 else git.FILE
+                    writer.write(path, mode, archive.read(member))
+        except (zipfile.BadZipFile, zlib.error, _Unsafe) as error:
+            raise ForkError(f"{wheel.name} is not a usable wheel: {error}.") from None
+        writer.finish(ref, sha256)
+
+
+def is_compiled(path: str) -> bool:
+    return bool(_COMPILED.fullmatch(path))
 
 
 def stamped_commit(version_module: bytes) -> str | None:
@@ -89,13 +122,16 @@ class _CommitWriter:
         if path == f"{self.pin.name}/_version.py":
             self.built_from = stamped_commit(content)
         elif not _is_packaging_metadata(path, content):
-            mark = len(self.files) + 1
-            self.stream.write(b"blob\nmark :%d\ndata %d\n%b\n" % (mark, len(content), content))
-            quoted = re.sub(rb'["\\\n]', lambda c: b"\\%03o" % c[0][0], encode(path))
-            self.files.append(b'M %b :%d "%b"\n' % (mode.encode(), mark, quoted))
+            self.write(path, mode, content)
 
-    def finish(self, ref: str) -> None:
-        message = f"{self.pin.name} {self.pin.version}\n\nArchive-SHA256: {self.pin.sha256}\n"
+    def write(self, path: str, mode: str, content: bytes) -> None:
+        mark = len(self.files) + 1
+        self.stream.write(b"blob\nmark :%d\ndata %d\n%b\n" % (mark, len(content), content))
+        quoted = re.sub(rb'["\\\n]', lambda c: b"\\%03o" % c[0][0], encode(path))
+        self.files.append(b'M %b :%d "%b"\n' % (mode.encode(), mark, quoted))
+
+    def finish(self, ref: str, sha256: str | None) -> None:
+        message = f"{self.pin.name} {self.pin.version}\n\nArchive-SHA256: {sha256}\n"
         if self.built_from:
             message += f"{_BUILT_FROM}: {self.built_from}\n"
         committer = f"committer {git.NAME} <{git.EMAIL}> {git.DATE}"

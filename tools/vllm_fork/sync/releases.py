@@ -69,23 +69,23 @@ def fetch_checksums(
 
     These never change, so the index is asked only while a needed one is unknown.
     """
-    known = _known(project).get(str(version), {})
-    if not needed <= known.keys():
+    cached = known(project).get(str(version), {})
+    if not needed <= cached.keys():
         try:
             listed = _fetch_listing(project).get(version, {})
         except ForkError as error:
-            if not known.keys() & wanted:
+            if not cached.keys() & wanted:
                 raise
             console.warn(f"{error.cause} Going on with what the cache knows.")
         else:
             from vllm_fork.package_index import download
 
-            known |= {
+            cached |= {
                 kind: download.fetch_checksum(listed[kind]) for kind in wanted & listed.keys()
             }
-            _remember(project, {str(version): known})
+            remember(project, {str(version): cached})
     kinds = _SOURCE, *ARCHITECTURES, *_FIRST.values()
-    return {kind: known[kind] for kind in kinds if kind in wanted & known.keys()}
+    return {kind: cached[kind] for kind in kinds if kind in wanted & cached.keys()}
 
 
 def fetch_versions(project: str) -> list[Version]:
@@ -93,7 +93,7 @@ def fetch_versions(project: str) -> list[Version]:
     try:
         listed = {str(version): set(files) for version, files in _fetch_listing(project).items()}
     except ForkError as error:
-        listed = {version: set(files) for version, files in _known(project).items()}
+        listed = {version: set(files) for version, files in known(project).items()}
         if not listed:
             raise
         console.warn(f"{error.cause} Going on with what the cache knows.")
@@ -128,7 +128,7 @@ def _fetch_listing(project: str) -> "dict[Version, dict[str, DistributionPackage
             for kind in (None, *ARCHITECTURES):
                 if Artifact(project, str(version), "", kind).is_named(package.filename):
                     _add(releases.setdefault(version, {}), kind, package)
-    _remember(
+    remember(
         project,
         {
             str(version): {
@@ -158,14 +158,15 @@ def _build_tag(wheel: "DistributionPackage") -> BuildTag:
     return parse_wheel_filename(wheel.filename)[2]
 
 
-def _known(project: str) -> dict[str, Checksums]:
+def known(project: str) -> dict[str, Checksums]:
+    """Return the checksums that the cache has, by version."""
     file = storage.cache("releases") / f"{project}.json"
     return records.read_cached(file, dict[str, Checksums]) or {}
 
 
-def _remember(project: str, releases: dict[str, Checksums]) -> None:
+def remember(project: str, releases: dict[str, Checksums]) -> None:
     file = storage.cache("releases") / f"{project}.json"
     with storage.locked(file):
-        known = _known(project)
-        known |= {version: known.get(version, {}) | new for version, new in releases.items()}
-        records.write(file, known)
+        cached = known(project)
+        cached |= {version: cached.get(version, {}) | new for version, new in releases.items()}
+        records.write(file, cached)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from vllm_fork.errors import ForkError
 from vllm_fork.patchset.config import Pin
-from vllm_fork.sync import releases, remotes, submodule
+from vllm_fork.sync import packages, releases, remotes, submodule
 
 
 def resolve(
@@ -14,6 +14,10 @@ def resolve(
 
     A release comes from the same kind of source as `current`, unless another is asked for.
     """
+    if current.is_package:
+        if remote or archive:
+            raise ForkError(f"{current.name} is pinned by its wheel, so name only a version.")
+        return packages.fetch_release(current.name, name)
     version = releases.as_version(name)
     if archive and (remote or (name and not version)):
         raise ForkError("A source archive is named by a version alone, not by a git ref or remote.")

@@ -55,7 +55,7 @@ def import_source(pin: Pin) -> str | None:
 
 def source_ref(pin: Pin) -> str:
     """Return the ref of a pin's source. A pin that changes in any way gets another."""
-    source = (pin.git, pin.commit) if pin.git else (pin.name, pin.version, pin.sha256)
+    source = (pin.git, pin.commit) if pin.git else (pin.name, pin.version, _imported(pin)[1])
     return f"refs/sources/{storage.key(*source)}"
 
 
@@ -69,11 +69,21 @@ def lock_for_writing(target: Repository, *refs: str) -> Iterator[None]:
 
 
 def _import(store: Repository, pin: Pin, ref: str) -> None:
-    from vllm_fork.sync.archive import import_archive
+    from vllm_fork.sync.archive import import_archive, import_wheel
 
+    architecture, sha256 = _imported(pin)
     assert pin.version
-    assert pin.sha256
-    import_archive(store, pin, Artifact(pin.name, pin.version, pin.sha256).ensure_downloaded(), ref)
+    assert sha256
+    file = Artifact(pin.name, pin.version, sha256, architecture).ensure_downloaded()
+    if architecture:
+        import_wheel(store, pin, file, sha256, ref)
+    else:
+        import_archive(store, pin, file, ref)
+
+
+def _imported(pin: Pin) -> tuple[str | None, str | None]:
+    """Return the architecture and checksum of the file that a release's source comes from."""
+    return max(pin.wheels.items()) if pin.is_package else (None, pin.sha256)
 
 
 def _fetch(store: Repository, pin: Pin, ref: str) -> None:

@@ -52,7 +52,7 @@ def _uses_in_series(applied: Stack) -> Iterator[tuple[str, str]]:
         if vendor:
             if vendor.includes(path):
                 names += imports.needed(vendor.into + path.removeprefix(vendor.package), text)
-        elif spliceability.is_shipped(path):
+        elif applied.pin.is_package or spliceability.is_shipped(path):
             names += imports.needed(path, text)
         elif path == declarations.PYPROJECT:
             names += _entry_points(text)

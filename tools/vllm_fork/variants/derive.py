@@ -13,7 +13,7 @@ from vllm_fork.patchset.features import FeatureChoice
 from vllm_fork.patchset.fork import CONFIG, Fork, Patchset
 from vllm_fork.patchset.series import Series
 from vllm_fork.patchset.variant import Request, Variant, WheelId
-from vllm_fork.sync import resolve_pin
+from vllm_fork.sync import resolve_pin, store
 from vllm_fork.variants import base_wheel, carrying, dangling
 
 if TYPE_CHECKING:
@@ -92,12 +92,29 @@ def _config(
     if not (is_carried or base):
         return config
     choice = FeatureChoice(config.features, chosen)
+    pins = {name: pin for name, pin in config.pins.items() if choice.has_pin(name)}
     return replace(
         config,
-        pins={n: pin for n, pin in (config.pins | {VLLM: target}).items() if choice.has_pin(n)},
+        pins=pins if release is None else _moved(pins, target),
         features={n: f for n, f in config.features.items() if chosen is None or n in chosen},
         variant=Variant(version.digest(whole), release, chosen, base, verify or not is_carried),
     )
+
+
+def _moved(pins: dict[str, Pin], target: Pin) -> dict[str, Pin]:
+    """Return the pins on another vLLM. A package moves if upstream's requirement on it differs."""
+    packages = [pin for pin in pins.values() if pin.is_package]
+    moved = {VLLM: target}
+    if packages:
+        from vllm_fork.build import required  # Slow to import.
+
+        old, new = (
+            required.in_source(store.ensure(pin), pin.commit) for pin in (pins[VLLM], target)
+        )
+        for pin in packages:
+            if old.get(pin.name) != new.get(pin.name):
+                moved[pin.name] = required.follow(pin, new.get(pin.name))
+    return pins | moved
 
 
 def _derive(fork: Fork, whole: Patchset, config: Config) -> Patchset:

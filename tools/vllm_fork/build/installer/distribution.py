@@ -2,7 +2,9 @@
 
 import bz2
 import json
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from hashlib import sha256
 
 from . import archive, metadata
 from .errors import Refusal
@@ -35,15 +37,29 @@ class Distribution:
     removed: list[str]
     files: dict[str, File]
     """What our wheel adds or replaces, by its path there."""
+    other_builds: Sequence[str] = ()
+    """The versions that it requires in the place of our wheels'."""
 
     @property
     def added_requirements(self) -> list[str]:
         old = metadata.requirements(self.stock.metadata.encode())
         return [text for text in metadata.requirements(self._info("METADATA")) if text not in old]
 
+    def requiring(self, versions: Mapping[str, str]) -> "Distribution":
+        """Return it for an install in which the wheels that it requires get other versions."""
+        path = next(path for path in self.files if path.endswith(".dist-info/METADATA"))
+        content, replaced = self.files[path].content, []
+        for old, new in versions.items():
+            if old != new and f"=={old}".encode() in content:
+                content = content.replace(f"=={old}".encode(), f"=={new}".encode())
+                replaced.append(new)
+        return replace(self, files=self.files | {path: File(content)}, other_builds=replaced)
+
     def version_on(self, stock: Install) -> str:
         """Return the version that an install gets. It names any build but the wheel's own base."""
         build = fingerprint(stock.rows)
+        if self.other_builds:
+            build = sha256(" ".join([build, *self.other_builds]).encode()).hexdigest()
         if build == self.stock.fingerprint:
             return self.version
         label = stock.version.partition("+")[2]

@@ -47,27 +47,30 @@ def to_apply(distributions: list[Distribution], find: Find) -> list[Move]:
     """Return the moves to this delta. What only an earlier delta changed goes back to stock."""
     names = [distribution.name for distribution in distributions]
     earlier = {move.installed.name: move for move in to_undo(names, find)}
-    moves, versions = [], {}
-    for distribution in distributions:
+    moves, versions, added = [], {}, []
+    adapted: dict[str, str] = {}
+    for original in reversed(distributions):  # vLLM is the first, and requires the others.
+        distribution = original.requiring(adapted)
         if distribution.name in earlier:
             installed, stock = earlier.pop(distribution.name)
         else:
             installed = stock = find(distribution.name)
             _require_unedited(installed)
         target = installed
-        if installed.version not in (distribution.version, distribution.version_on(stock)):
+        has_wheel = installed is stock and installed.version == distribution.version
+        if not has_wheel and installed.version != distribution.version_on(stock):
             target = distribution.apply(stock)
             scripts = Path(sysconfig.get_path("scripts"))
             launchers.update(stock, target, Path(sys.executable), scripts)
             undo.add(stock, target, names)
             moves.append(Move(installed, target))
-        versions[distribution.name] = target.version
+        versions[distribution.name] = adapted[distribution.version] = target.version
+        added += distribution.added_requirements
     versions |= {name: move.target.version for name, move in earlier.items()}
-    added = [text for distribution in distributions for text in distribution.added_requirements]
     if problems := requirements.unmet(added, versions):
         cause = "This build requires what stock does not, and this Python lacks it:"
         raise Refusal(cause, "Install that first.", problems)
-    return [*moves, *earlier.values()]
+    return [*reversed(moves), *earlier.values()]
 
 
 def require_room(move: Move) -> None:

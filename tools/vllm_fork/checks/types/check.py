@@ -19,6 +19,7 @@ from vllm_fork.git import Repository
 from vllm_fork.patchset.config import Vendoring
 from vllm_fork.process import CommandFailed
 from vllm_fork.series import delta
+from vllm_fork.sync import packages
 
 
 def check(change: Change) -> list[Finding]:
@@ -60,7 +61,7 @@ def _comparison(series: MergedSeries) -> Comparison | None:
     paths += [file.path for change in series.changes for file in change.old_python]
     vendor = series.pin.vendor
     roots = {path.partition("/")[0] for path in paths}
-    roots.add(vendor.package if vendor else series.pin.name)
+    roots.add(packages.main_folder(series.repository, series.pin))
     checkout = _checkout(series.repository, series.scratch, frozenset(roots), vendor)
     return Comparison(checkout, series, changed, whole)
 

@@ -1,7 +1,7 @@
-"""Make any Python that a script starts find the vLLM beside this file, even without torch.
+"""Make any Python that a script starts find the packages beside this file, even without torch.
 
-A module of vLLM's that needs a missing package is imported empty, so that its `__file__` can be
-read. Using anything else of it raises the original error.
+`sitecustomize.txt` lists them. A module of theirs that needs a missing package is imported empty,
+so that its `__file__` can be read. Using anything else of it raises the original error.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from types import ModuleType
 from typing import Any
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
+_PACKAGES: set[str] = set()
 
 
 class _Loader(SourceFileLoader):
@@ -23,7 +24,7 @@ class _Loader(SourceFileLoader):
         try:
             super().exec_module(module)
         except ModuleNotFoundError as error:
-            if (error.name or "vllm").partition(".")[0] == "vllm":
+            if (error.name or self.name).partition(".")[0] == self.name.partition(".")[0]:
                 raise
             _empty(module, error)
 
@@ -50,7 +51,7 @@ class _Finder:
     def find_spec(
         name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name.partition(".")[0] != "vllm":
+        if name.partition(".")[0] not in _PACKAGES:
             return None
         spec = PathFinder.find_spec(name, path or [_HERE])
         if spec and spec.origin and isinstance(spec.loader, SourceFileLoader):
@@ -70,6 +71,8 @@ def _hide_own_site_packages() -> None:
 
 
 if __name__ == "sitecustomize":
+    with open(os.path.join(_HERE, "sitecustomize.txt"), encoding="utf-8") as listing:
+        _PACKAGES.update(listing.read().split())
     sys.meta_path.insert(0, _Finder)
     if not _HERE.startswith(os.path.join(sys.prefix, "")):
         _hide_own_site_packages()

@@ -21,30 +21,32 @@ from vllm_fork.rebase.transaction import Origin
 def of_trial(plan: Plan, start_command: str) -> Report:
     """Return the report on every patch of a plan that is not carried out."""
     patches = [_patch(plan, pick, start_command) for pick in plan.picks]
-    return replace(_report(plan, State.CHECKED, patches, plan.overlay), start_command=start_command)
+    others = [of_trial(other, start_command) for other in plan.others]
+    report = _report(plan, State.CHECKED, patches, plan.overlay)
+    return replace(report, start_command=start_command, others=others)
 
 
 def of_run(plan: Plan) -> Report:
     """Return the report of a plan that lands, or stops at the first patch that needs a person."""
-    patches: list[PatchReport] = []
-    has_stopped = False
-    for pick in plan.picks:
-        if has_stopped:
-            patches.append(PatchReport(pick.name, pick.patch.description.subject, Outcome.WAITING))
-        else:
-            patches.append(_patch(plan, pick, None))
-        has_stopped |= pick.outcome.stops
     state = State.STOPPED
     if plan.is_complete:
         state = State.CHECKED if plan.transaction.variant else State.LANDED
-    return _report(plan, state, patches, OverlayResult() if has_stopped else plan.overlay)
+    reports, has_stopped = [], False
+    for part in plan.parts:
+        patches = []
+        for pick in part.picks:
+            waiting = PatchReport(pick.name, pick.patch.description.subject, Outcome.WAITING)
+            patches.append(waiting if has_stopped else _patch(part, pick, None))
+            has_stopped |= pick.outcome.stops
+        overlay = OverlayResult() if has_stopped else part.overlay
+        reports.append(_report(part, state, patches, overlay))
+        has_stopped |= part.stops
+    return replace(reports[0], others=reports[1:])
 
 
 def _report(plan: Plan, state: State, patches: list[PatchReport], overlay: OverlayResult) -> Report:
     overlay = replace(overlay, findings=[*overlay.problems, *ranking.ranked(overlay.warnings)])
-    return Report(
-        plan.transaction, plan.is_complete, state, patches, overlay, plan.progress.gate.changes
-    )
+    return Report(plan.transaction, plan.stops, state, patches, overlay, plan.progress.gate.changes)
 
 
 def _patch(plan: Plan, pick: Pick, start_command: str | None) -> PatchReport:

@@ -12,6 +12,10 @@ _DIFF_LINES = 80
 
 
 def render(report: Report) -> str:
+    return "\n".join(map(_render_series, report.parts))
+
+
+def _render_series(report: Report) -> str:
     lines = [f"## {markup.text(wording.title(report))}", "", wording.summary(report), ""]
     rows = [
         (patch.name, patch.subject, wording.outcome(report, patch), wording.effect(patch))

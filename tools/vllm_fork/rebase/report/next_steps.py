@@ -26,7 +26,7 @@ def after_complete(report: Report, fork: Fork, *, from_outside: bool) -> str:
         return f"{subject}. Nothing was changed, built or tested. Next: `{_start(report)}`."
 
     done = f"The series is on {target}" if transaction.moves_pin else "The series is updated"
-    if report.overlay.problems or any(p.problems for p in report.patches if not p.outcome.drops):
+    if any(map(_has_problems, report.parts)):
         done += ", with the problems above"
     program = f"vllm-fork -C {shlex.quote(str(fork.root))}" if from_outside else "vllm-fork"
     command = f"`{program} gate`, which builds the wheel and tests it"
@@ -40,6 +40,7 @@ def after_complete(report: Report, fork: Fork, *, from_outside: bool) -> str:
 
 def after_stop(report: Report) -> CheckFailed:
     """Return the error that says where a person is needed."""
+    report = next(part for part in report.parts if part.stops)
     transaction, target = report.transaction, report.transaction.target
     if report.start_command:
         cause = f"The series does not carry to {target} unaided."
@@ -68,6 +69,11 @@ def after_stop(report: Report) -> CheckFailed:
         "Edit patchset/overlay and run `vllm-fork rebase --continue`; with --fix-imports, that "
         f"makes the mechanical fixes for you.{unused} `--abort` gives up.",
     )
+
+
+def _has_problems(report: Report) -> bool:
+    kept = [patch for patch in report.patches if not patch.outcome.drops]
+    return bool(report.overlay.problems) or any(patch.problems for patch in kept)
 
 
 def _start(report: Report) -> str:

@@ -83,13 +83,24 @@ class PatchReport:
 @dataclass(frozen=True)
 class Report:
     transaction: Transaction
-    is_complete: bool
+    stops: bool
+    """Whether this series needs a person."""
     state: State
     patches: Sequence[PatchReport]
     overlay: OverlayResult
     tests: Sequence[EntryChange]
     start_command: str | None = None
     """In a trial: the command that would do it."""
+    others: "Sequence[Report]" = ()
+    """Those of the transaction's other series."""
+
+    @property
+    def parts(self) -> "list[Report]":
+        return [self, *self.others]
+
+    @property
+    def is_complete(self) -> bool:
+        return not any(part.stops for part in self.parts)
 
     @property
     def stopped_patch(self) -> PatchReport | None:
@@ -98,7 +109,7 @@ class Report:
     @property
     def adds_nothing(self) -> bool:
         """Whether it was given new patches, and has dropped them all."""
-        new = [patch.outcome for patch in self.patches if patch.is_new]
+        new = [patch.outcome for part in self.parts for patch in part.patches if patch.is_new]
         return bool(new) and all(outcome in (Outcome.MERGED, Outcome.SKIPPED) for outcome in new)
 
 
@@ -122,6 +133,8 @@ def as_json(report: Report) -> dict[str, object]:
     }
     if transaction.variant:
         document["variant"] = transaction.variant.carry_options
+    if report.others:
+        document["others"] = list(map(as_json, report.others))
     return document
 
 

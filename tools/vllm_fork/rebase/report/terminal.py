@@ -9,6 +9,10 @@ from vllm_fork.rebase.report.wording import ReportLine
 
 
 def render(report: Report, limit: int | None = 40) -> str:
+    return "\n\n".join(_render_series(part, limit) for part in report.parts)
+
+
+def _render_series(report: Report, limit: int | None) -> str:
     lines = [wording.title(report), ""]
     width = max((len(patch.name) for patch in report.patches), default=0)
     for patch in report.patches:
