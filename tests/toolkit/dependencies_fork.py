@@ -16,6 +16,7 @@ from .._build_meta import __version__ as flashinfer_version
 
 FLASHINFER_CACHE_DIR = pathlib.Path("cache")
 has_prebuilt = importlib.util.find_spec("flashinfer_jit_cache") is not None
+bundled = pathlib.Path(__file__).parents[1] / "data" / "aot"
 workspace = FLASHINFER_CACHE_DIR / flashinfer_version / "90a"
 """
 PACKAGES = {

@@ -15,7 +15,9 @@ pytestmark = pytest.mark.slow
 
 BOTH = engine_with(line_9="ours") | model_with(size_5="ours")
 SHOW = "from vllm import engine; from transformers import model; print(engine.line_9, model.size_5)"
-SHOW_JIT = "from flashinfer.jit import env; print(env.has_prebuilt, env.workspace)"
+SHOW_JIT = "from flashinfer.jit import env\n"
+SHOW_JIT += "print(env.has_prebuilt, env.bundled.exists(), env.workspace)"
+NAMES = ("flashinfer-python", "transformers", "xgrammar")
 NEWER = REQUIRED.replace(">=5.0", ">=5.1")
 
 
@@ -48,7 +50,7 @@ def test_one_diff_goes_to_each_series_and_the_delta_gives_what_the_wheels_do(for
         f"Requires-Dist: transformers=={version}\n" in members(vllm)["dist-info/METADATA"].decode()
     )
     links = ("--find-links", vllm.parent, "--find-links", fork3.folder / "wheels")
-    from_wheels = install(tmp_path / "wheels-venv", [*links, vllm])
+    from_wheels = install(tmp_path / "wheels-venv", [*links, vllm, *NAMES])
     venv = install(tmp_path / "venv", fork3.stock_wheels())
     stock = venv.state()
     venv.run(delta)
@@ -114,16 +116,16 @@ def test_prebuilt_kernels_never_hide_a_patch(fork3, tmp_path):
     def settings():
         vllm, flashinfer = map(Path, fork3.run("build").stdout.split())
         venv = Venv(tmp_path / vllm.stem).install(flashinfer)
-        write(venv.site, {"flashinfer_jit_cache/__init__.py": ""})
+        write(venv.site, {"flashinfer_jit_cache/__init__.py": "", "flashinfer/data/aot/a.so": ""})
         return venv.run("-c", SHOW_JIT).split(), flashinfer.name.split("-")[1]
 
     fork3.add("python", {"flashinfer/artifacts.py": "retries = 3\n"})
-    assert settings()[0] == ["True", "cache/0.6/90a"]
+    assert settings()[0] == ["True", "True", "cache/0.6/90a"]
     kernel = diff({"flashinfer/data/csrc/norm.cu": "// ours\n"}).replace("flashinfer/data/", "")
     write(fork3.folder, {"kernel.patch": kernel})
     fork3.run("add", "--package", "flashinfer-python", fork3.folder / "kernel.patch")
     shown, version = settings()
-    assert shown == ["False", f"cache/{version}/90a"]
+    assert shown == ["False", "False", f"cache/{version}/90a"]
 
     fork3.add("header", {"xgrammar/include/grammar.h": "// ours\n"})
     assert "grammar.h (in header.patch) may be an input" in fork3.fails("build")
@@ -203,13 +205,15 @@ sed -i "s/^line_9 = 9/line_9 = 'ours'/" /usr/local/lib/python3.12/dist-packages/
 patch -p1 -d /usr/local/lib/python3.12/dist-packages < "$(dirname "$0")/model.patch"
 folder=$(python -c 'import flashinfer; print(flashinfer.__path__[0])')
 echo 'retries = 3' > "$folder/artifacts.py"
+cp "$folder/data/csrc/norm.cu" "$folder/data/csrc/norm.cu.i4orig"
 """
 
 
 def test_a_scripts_edits_go_to_each_series(fork3):
     write(fork3.folder, {"mod/fix.sh": SCRIPT, "mod/model.patch": diff(model_with(size_5="ours"))})
     fork3.add("earlier", model_with(size_20="earlier"))
-    fork3.run(*ADD_SCRIPT, fork3.folder / "mod/fix.sh")
+    said = fork3.run(*ADD_SCRIPT, fork3.folder / "mod/fix.sh").stderr
+    assert "left out:\n  flashinfer/data/csrc/norm.cu.i4orig" in said
     assert fork3.patch_names() == {
         "vllm": ["fix.patch"],
         "transformers": ["earlier.patch", "fix.patch"],
@@ -249,7 +253,7 @@ def test_run_the_gate_and_a_release_carry_the_package(fork3, tmp_path):
     fork3.add("breaks", model_with(size_1=0))
     show = "from transformers import model; print(model.size_1)"
     assert fork3.run("run", "--", "python", "-c", show).stdout == "0\n"
-    assert fork3.gate(status=1)["standings"] == {"test_size": "regression"}
+    assert fork3.gate(status=1)["standings"] == {"test_size": "regressed"}
 
     fork3.run("drop", "--series", "transformers", "breaks")
     fork3.save()

@@ -17,6 +17,7 @@ SOURCES = "flashinfer/data"
 
 _DESCRIBES_A_KERNEL = re.compile(rb"jit_spec|JitSpec|\bcute\b")
 _PREBUILT = b'importlib.util.find_spec("flashinfer_jit_cache") is not None'
+_BUNDLED = b'"data" / "aot"'  # Only some builds of the package have that folder.
 _COMPILED_EARLIER = b"FLASHINFER_CACHE_DIR / flashinfer_version /"
 
 
@@ -46,4 +47,4 @@ def compiling_afresh(stack: Stack, version: str) -> bytes:
                 "Upgrade vllm-fork, or park the patches to kernels.",
             )
         settings = settings.replace(old, new)
-    return settings
+    return settings.replace(_BUNDLED, b'"data" / "no-aot"')

@@ -46,7 +46,7 @@ Edits = Mapping[str, Edit | None]
 
 # Such as engine.py.backup, engine.py.2026-01-01 and engine.py_old; and markers such as .patched.
 _BACKUP = re.compile(
-    r".*\.py[._-][^/]*(?<!\.py)|.*\.(backup|old|original|save|tmp)|.*[._-]bak[._-][^/]*(?<!\.py)"
+    r".*\.py[._-][^/]*(?<!\.py)|.*\.(backup|old|\w*orig(inal)?|save|tmp)|.*[._-]bak[._-][^/]*(?<!\.py)"
     r"|.*/\.[^/]*|.*/\.(git|ipynb_checkpoints|\w+_cache)/.*"
 )
 

@@ -41,7 +41,7 @@ class ScriptCopy:
             self.path_of(original).write_bytes(content)
             shutil.copymode(original, self.path_of(original))
         words = {".git", *_NAME_OR_GLOB.findall(text)}
-        globs = [word for word in words if "*" in word]
+        globs = [word for word in words if "*" in word and ("." in word or f"/{word}" in text)]
         named, unnamed = [], []
         for entry in (entry for level in levels for entry in _list(level)):
             if entry.name in words or any(fnmatch.fnmatchcase(entry.name, g) for g in globs):

@@ -129,8 +129,8 @@ def _update(folder: Path, wanted: Contents, splices: Sequence[Splice]) -> Enviro
         contents = environment.contents
         # The gate knows its wheel only by checksum, and that may be this very one.
         if contents and contents.version == wanted.version and not contents.is_regular:
-            unchanged = update.plan(environment.site_packages, environment.python, splices) == {}
-            environment.record(replace(contents, is_regular=unchanged))
+            files = update.plan(environment.site_packages, environment.python, splices, False)
+            environment.record(replace(contents, is_regular=files == {}))
     if ready := _find(folder, wanted):
         return ready
     environment, lock = _lock_idle(folder, wanted)
@@ -150,7 +150,7 @@ def _swap_files(environment: Environment, wanted: Contents, splices: Sequence[Sp
         return False
     if before.has_wheel_of(wanted):
         return True
-    files = update.plan(environment.site_packages, environment.python, splices)
+    files = update.plan(environment.site_packages, environment.python, splices, before.is_regular)
     if files is None:
         return False
     console.say(f"Updating the environment to vllm {wanted.version}")

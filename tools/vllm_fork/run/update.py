@@ -1,6 +1,7 @@
 """Bring an environment's installs up to date with the patchset, without writing a wheel."""
 
 import os
+import zlib
 from collections.abc import Container, Sequence
 from pathlib import Path
 
@@ -14,10 +15,11 @@ from vllm_fork.build.splice import Splice
 _ADDED_BY_UV = ("INSTALLER", "REQUESTED", "direct_url.json", "uv_cache.json")
 
 
-def plan(site: Path, python: Path, splices: Sequence[Splice]) -> Changes | None:
+def plan(site: Path, python: Path, splices: Sequence[Splice], is_ours: bool) -> Changes | None:
     """Return what would make the installs those of these wheels, or None if that takes uv.
 
-    It does when the requirements have changed, or an install is damaged.
+    It does when the requirements have changed, or an install is damaged. Unless the install
+    `is_ours`, it came from a wheel whose `RECORD` proves nothing, and so every file is read.
     """
     recover(site)
     names = [splice.name for splice in splices]
@@ -29,7 +31,7 @@ def plan(site: Path, python: Path, splices: Sequence[Splice]) -> Changes | None:
             tops = {path.partition("/")[0] for path in (*splice.keep, *splice.new)}
             if installed is None or any(top.endswith(".data") for top in tops):
                 return None
-            target = _target(installed, splice)
+            target = _target(installed, splice, is_ours)
             if _requirements(installed, names) != _requirements(target, names):
                 return None
             launchers.update(installed, target, python, python.parent)
@@ -58,7 +60,7 @@ def _requirements(distribution: Install, but: Container[str]) -> list[str]:
     return [text for text in listed if metadata.required_name(text) not in but]
 
 
-def _target(installed: Install, splice: Splice) -> Install:
+def _target(installed: Install, splice: Splice, is_ours: bool) -> Install:
     """Return what an install becomes. Files that were edited in it are put back too."""
     target = installed.renamed(splice.version)
     record = target.info("RECORD")
@@ -72,7 +74,11 @@ def _target(installed: Install, splice: Splice) -> Install:
     installed_at = (installed.site / installed.info("RECORD")).stat().st_mtime
     for path in splice.keep:
         executable = splice.base.is_executable(path)
-        if not _is_untouched(installed, path, rows.get(path), executable, installed_at):
+        is_intact = _is_untouched(installed, path, rows.get(path), executable, installed_at)
+        if is_intact and not is_ours:
+            content = (installed.site / path).read_bytes()
+            is_intact = zlib.crc32(content) == splice.base.members[path].CRC
+        if not is_intact:
             target.put(path, File(splice.base.read(path), executable))
     return target
 
