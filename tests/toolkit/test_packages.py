@@ -111,7 +111,9 @@ def test_a_package_is_started_by_name_and_edited_as_any_series(fork3):
 def test_a_patch_that_fits_one_series_only_changes_neither(fork3):
     write(fork3.folder, {"bad.patch": diff(BOTH).replace(" size_4 = 4", " size_4 = 0")})
     before = snapshot(fork3.patchset)
-    assert "does not apply to transformers 5.0" in fork3.fails("add", fork3.folder / "bad.patch")
+    refusal = fork3.fails("add", fork3.folder / "bad.patch")
+    assert "does not apply to transformers 5.0" in refusal
+    assert "--package transformers --base VERSION" in refusal
     assert snapshot(fork3.patchset) == before
 
 

@@ -105,6 +105,8 @@ def _explain(
         ]
     elif is_searching:
         remedies = ["If it was written for a commit or a distant release, name that with --base."]
+    elif pin.is_package:
+        remedies = [f"If it is for another release, use --package {pin.name} --base VERSION."]
     else:
         remedies = ["If it was written for another release, use --base VERSION or --base auto."]
     paths = [

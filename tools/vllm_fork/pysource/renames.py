@@ -29,11 +29,13 @@ def find(old: Modules, new: Modules, symbol: Symbol) -> Symbol | None:
     def definers(tree: Modules, word: str) -> list[str]:
         return modules.definers(repository, tree.tree, word, folder)
 
+    if len(definers(old, name)) != 1 or definers(new, name):
+        return None
     candidates: set[str] = set()
     for path in modules.mentioners(repository, old.tree, [name], folder):
         before, after = (decode(repository.read(tree.tree, path) or b"") for tree in (old, new))
         candidates.update(_replacements(name, before.splitlines(), after.splitlines()))
-    if len(candidates) != 1 or len(definers(old, name)) != 1 or definers(new, name):
+    if len(candidates) != 1:
         return None
     (new_name,) = candidates
     homes = definers(new, new_name)

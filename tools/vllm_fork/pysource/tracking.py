@@ -7,7 +7,7 @@ files to start new ones, so a definition of the same name and shape proves nothi
 import ast
 import re
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import cache
 
 from vllm_fork.git import GITLINK, Change, Entry, Repository
 from vllm_fork.pysource import imports, modules, sources, symbols
@@ -192,19 +192,17 @@ class SymbolTracker:
         return self._changed[folder]
 
     def _defines(self, entry: Entry | None, name: str) -> bool:
-        if entry is None or encode(name) not in sources.read(self.repository, entry):
-            return False
-        return name in _defined_words(self.repository, entry)
+        return entry is not None and name in _defined_words(self.repository, entry)
 
 
 # These two only choose the few files to parse. Every patch of a series asks about the same ones.
-@lru_cache(maxsize=8192)
+@cache
 def _defined_words(repository: Repository, entry: Entry) -> frozenset[str]:
     matches = _DEFINED.findall(b"\n" + sources.read(repository, entry))
     return frozenset(decode(function or variable) for function, variable in matches)
 
 
-@lru_cache(maxsize=8192)
+@cache
 def _imported_words(repository: Repository, entry: Entry) -> frozenset[str]:
     text = sources.read(repository, entry)
     parts = [*_MODULE.findall(text), *_NAMES.findall(text)]

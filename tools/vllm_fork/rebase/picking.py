@@ -121,6 +121,8 @@ class CherryPicker:
     resolutions: Resolutions
     options: Options
     target: Pin
+    merges: dict[str, MergeResult] = field(default_factory=dict)
+    """Those made so far, also before a stop."""
 
     def pick(self, original: Original, onto: str, earlier: Sequence[Pick]) -> Pick:
         """Merge a patch onto a tree. After a conflict, that tree lacks the files in conflict."""
@@ -177,18 +179,22 @@ class CherryPicker:
         return _park(pick) if pick.outcome.stops and self.options.park_stops else None
 
     def _merge(self, pick: Pick) -> MergeResult:
-        original, auto = pick.original, self.options.auto
-        direct = cherry_pick(self.index, original.base, pick.parent, original.commit, auto=auto)
+        direct = self._cherry_pick(pick.original.base, pick.parent, pick.original.commit)
         if not (direct.unmerged and pick.refit and not pick.refit.has_conflicts):
             return direct
         # Without the absent lines in its base, all that differs there is upstream's doing.
-        merged = cherry_pick(self.index, pick.refit.base, pick.parent, pick.refit.commit, auto=auto)
+        merged = self._cherry_pick(pick.refit.base, pick.parent, pick.refit.commit)
+        notes = list(merged.notes)
         if not pick.refit.is_plain:
             detail = "fitted to the absence of an earlier patch's lines"
-            merged.notes += [
-                Note("neighbour", path, "", detail) for path in sorted(pick.refit.paths)
-            ]
-        return replace(merged, unmerged=direct.unmerged)
+            notes += [Note("neighbour", path, "", detail) for path in sorted(pick.refit.paths)]
+        return replace(merged, notes=notes, unmerged=direct.unmerged)
+
+    def _cherry_pick(self, base: str, onto: str, ours: str) -> MergeResult:
+        key = f"{base} {onto} {ours}"
+        if key not in self.merges or not self.index.repository.find(self.merges[key].tree):
+            self.merges[key] = cherry_pick(self.index, base, onto, ours, auto=self.options.auto)
+        return self.merges[key]
 
     def _judge_merge(self, pick: Pick, merged: MergeResult, earlier: Sequence[Pick]) -> Pick:
         outcome = Outcome.RESOLVED if merged.notes else Outcome.CLEAN

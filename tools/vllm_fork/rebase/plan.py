@@ -9,6 +9,7 @@ from pathlib import Path
 from vllm_fork import records, storage
 from vllm_fork.checks.runner import Results
 from vllm_fork.filetree import read_folder
+from vllm_fork.merge.cherry_pick import MergeResult
 from vllm_fork.patchset import config
 from vllm_fork.patchset.features import FeatureChoice
 from vllm_fork.patchset.fork import RESOLUTIONS, Fork
@@ -36,6 +37,7 @@ class Progress:
     gate: GateUpdate = field(default_factory=GateUpdate)
     commits: list[str] = field(default_factory=list)
     """Those of the series as the fork has it."""
+    merges: dict[str, MergeResult] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -142,7 +144,7 @@ def _make_one(
         local = fork.state / RESOLUTIONS if is_local else None
         resolutions = Resolutions(index, fork.patchset / RESOLUTIONS, local)
         replay = Replay(
-            CherryPicker(index, resolutions, transaction.options, target),
+            CherryPicker(index, resolutions, transaction.options, target, progress.merges),
             originals.load(index, replace(transaction, todo=todo), current, commits),
             onto=reader.tree_of(start[-1]),
             current=reader.tree_of(current.tip),
@@ -159,7 +161,9 @@ def _make_one(
         gate = GateUpdate()
         if transaction.moves_pin:
             gate = gate_update.plan(fork, pin, target, reader, progress.gate)
-        progress = Progress(progress.key, replay.results, around, gate, current.commits)
+        progress = Progress(
+            progress.key, replay.results, around, gate, current.commits, progress.merges
+        )
         yield Plan(transaction, index, resolutions, current, start, picks, overlay, progress)
 
 
