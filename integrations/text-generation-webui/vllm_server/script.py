@@ -2,6 +2,7 @@
 
 import functools
 import math
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -77,8 +78,13 @@ def custom_generate_reply(
         # The web UI leaves BOS to the template, but those that it ships have none.
         state = state | {"add_bos_token": True}
 
+    was_stopped = threading.Event()
+
     def is_stopped() -> bool:
-        return bool(shared.stop_everything or (stop_event and stop_event.is_set()))
+        """Once true, it stays so: the web UI clears its flag for the next reply."""
+        if shared.stop_everything or (stop_event and stop_event.is_set()):
+            was_stopped.set()
+        return was_stopped.is_set()
 
     return _model.complete(question, state, stopping_strings, is_stopped)
 
