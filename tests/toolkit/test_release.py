@@ -140,7 +140,7 @@ def test_only_the_whole_gate_is_enough(ready):
 
 def test_releases_on_github_stay_in_the_index(ready):
     ready.stand_in_for_gh()
-    old = {"name": "old.whl", "browser_download_url": "https://forge.invalid/old.whl"}
+    old = {"name": "vllm-1.whl", "browser_download_url": "https://forge.invalid/old.whl"}
     listed = {"tag_name": "release-1", "draft": False, "assets": [old | {"digest": "sha256:ab"}]}
     ready.set_github(ready.github | {"releases": [listed]})
     ready.gate()
@@ -155,5 +155,5 @@ def test_releases_on_github_stay_in_the_index(ready):
     shutil.rmtree(ready.root / "dist/release")
     ready.run("release", "--github")
     page = (ready.root / "dist/release/simple/vllm/index.html").read_text()
-    assert '"../../release-1/old.whl#sha256=ab"' in page
+    assert '"../../release-1/vllm-1.whl#sha256=ab"' in page
     assert "forge.invalid" not in page

@@ -116,7 +116,7 @@ def test_an_install_that_a_script_reaches_for_is_replaced_or_refused(fork, conda
     if job.can_mount():
         refusal = fork.fails(*shell(fork, both))
         assert f"scratch install:\n  {site}/flashinfer/jit.py\nIts output" in refusal
-        assert "has flashinfer only if --with names it" in refusal
+        assert "has flashinfer only if --package or --with names it" in refusal
         fork.run(*shell(fork, text))
         assert fork.patched("vllm/engine.py") == OURS
 
@@ -269,10 +269,11 @@ def test_changes_are_reported_by_distribution(tmp_path):
     }
 
 
-def test_edits_to_another_package_are_named_with_it(fork):
+def test_edits_to_a_package_that_vllm_does_not_require_are_named_with_it(fork):
     wheel = fork.folder / "flash_python-1.2-py3-none-any.whl"
     with zipfile.ZipFile(wheel, "w") as archive:
         for name, text in distribution("flash_python", "flash/jit.py").items():
             archive.writestr(name, text)
     done = fork.run(*shell(fork, f"{EDIT}echo x > flash/jit.py"), "--with", wheel)
-    assert "changed flash-python 1.2, so no patch has these:\n  flash/jit.py\n" in done.stderr
+    assert "changed flash-python 1.2, which vLLM does not require" in done.stderr
+    assert "no patch has these:\n  flash/jit.py\n" in done.stderr

@@ -87,7 +87,7 @@ def test_each_mistake_in_fork_toml_is_one_problem(old, new, problem):
 
 def test_fork_toml_that_cannot_be_read():
     assert "line 2" in refusal(config.parse, b"format = 1\nlabel = gemlite\n", "fork.toml")
-    assert "has format 2" in refusal(config.parse, b"format = 2\nnew = 1\n", "fork.toml")
+    assert "has format 3" in refusal(config.parse, b"format = 3\nnew = 1\n", "fork.toml")
     assert "line 1, is not UTF-8" in refusal(config.parse, b"# \xe9\n", "fork.toml")
 
 
