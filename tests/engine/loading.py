@@ -56,8 +56,8 @@ def weight_of(layer):
     return reference.dequantize(kernel.format, kernel.operands(layer))
 
 
-def multiplies_right(layer, rows=5):
+def multiplies_right(layer, rows=5, **card):
     x = torch.randn(rows, layer.input_size).to(layer.params_dtype)
     actual = layer.quant_method.apply(layer, x.to(DEVICE))
     kind = kernel_of(layer).format.activations
-    return reference.error(actual, x, weight_of(layer), kind) < reference.TOLERANCE
+    return reference.error(actual, x, weight_of(layer), kind, **card) < reference.TOLERANCE

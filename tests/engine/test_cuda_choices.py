@@ -133,8 +133,11 @@ def test_a_checkpoints_layer_is_ours_unless_the_card_is_too_old(result, card, sc
     if CARDS[card].capability >= format.min_capability(torch.bfloat16):
         assert result == {"runs": format.name, "reason": None}
     else:
-        assert "Marlin" in result["runs"]
-        assert "gemlite needs compute capability 8.9" in result["reason"]
+        assert "Marlin" in result["runs"] or "Humming" in result["runs"]
+        reason = "gemlite needs compute capability 8.9"
+        if scheme == "ct-fp8-block":  # On such a card, vLLM itself asks for 16-bit activations.
+            reason = "gemlite takes FP8 blocks only with FP8 activations"
+        assert reason in result["reason"]
 
 
 STOCKS_MXFP4 = {"auto": "FlashInferMxFp4LinearKernel", "marlin": "MarlinMxFp4LinearKernel"}

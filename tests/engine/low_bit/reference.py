@@ -116,7 +116,7 @@ def quantize_activations(x, kind, scale=None, nudge=1.0):
     return rounding(x / step) * step
 
 
-def error(actual, x, weight, kind="a16", scale=None):
+def error(actual, x, weight, kind="a16", scale=None, on_blackwell=False):
     """The worst element's error, in units of the type's precision and of that element's usual size.
 
     An activation on the edge between two codes may take either.
@@ -125,7 +125,7 @@ def error(actual, x, weight, kind="a16", scale=None):
     scale = None if scale is None else scale.cpu()
     assert (actual.dtype, actual.shape) == (x.dtype, (*x.shape[:-1], len(weight)))
     # Blackwell rounds to float16 on the way to FP4.
-    edge = 1e-3 if "fp4" in kind and torch.cuda.is_available() else 1e-5
+    edge = 1e-3 if "fp4" in kind and (on_blackwell or torch.cuda.is_available()) else 1e-5
     exact, *edges = (quantize_activations(x, kind, scale, 1 + e) for e in (0, edge, -edge))
     slack = sum((each - exact).abs() for each in edges) @ weight.abs().T
     usual = (exact.square() @ weight.square().T).sqrt().clamp(min=1e-4)

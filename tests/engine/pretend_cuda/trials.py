@@ -77,10 +77,11 @@ class Bench:
             layer = gemlite_layers(model)[name]
             tensors = load_file(folder / "model.safetensors")
             original = tensors["model.layers.0.self_attn.o_proj.weight"].float()
+            is_blackwell = torch.cuda.get_device_capability() >= (10, 0)
             return {
                 "format": decisions.kernel_of(layer).format.name,
                 "loss": relative_error(weight_of(layer), original),
-                "right": bool(multiplies_right(layer)),
+                "right": bool(multiplies_right(layer, on_blackwell=is_blackwell)),
             }
 
     def checkpoint(self, scheme, backend):
