@@ -1,8 +1,6 @@
 """A fork whose miniature vLLM requires three miniature packages."""
 
 import difflib
-import io
-import zipfile
 
 import miniature
 from sandbox import write
@@ -48,15 +46,7 @@ def wheel(name, version, changes=None, tag="py3-none-any"):
     files = PACKAGES.get(name, {}) | (changes or {})
     files[f"{info}/METADATA"] = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
     files[f"{info}/WHEEL"] = f"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: {tag}\n"
-    rows = [f"{path},{miniature.record_entry(text.encode())}\n" for path, text in files.items()]
-    files[f"{info}/RECORD"] = "".join(rows) + f"{info}/RECORD,,\n"
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:
-        for path, text in files.items():
-            member = zipfile.ZipInfo(path, (2026, 1, 2, 3, 4, 6))
-            member.external_attr = 0o100644 << 16
-            archive.writestr(member, text)
-    return f"{name}-{version}-{tag}.whl", buffer.getvalue()
+    return f"{name}-{version}-{tag}.whl", miniature.wheel_of(files, info)
 
 
 def model_with(**sizes):

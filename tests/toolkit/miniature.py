@@ -135,6 +135,11 @@ def official_wheel(
         f"{info}/top_level.txt": "vllm\n",
     }
     files = {path: text for path, text in (files | (changes or {})).items() if text is not None}
+    return wheel_of(files, info)
+
+
+def wheel_of(files, info):
+    """A wheel's bytes, with a RECORD in the folder `info`."""
     rows = [f"{path},{record_entry(text.encode())}\n" for path, text in files.items()]
     files[f"{info}/RECORD"] = "".join(rows) + f"{info}/RECORD,,\n"
     buffer = io.BytesIO()

@@ -14,6 +14,7 @@ import packaging
 import pytest
 import uv
 
+import dependencies_fork
 import miniature
 from installs import FULL_DISK_AT, KILL_AT, WITHOUT_PRIVILEGE, Venv, build_delta, official_wheel
 from package_index import PackageIndex
@@ -347,19 +348,11 @@ def test_a_later_format_is_refused_by_name(stock, builds):
 
 def test_one_delta_changes_several_distributions_together(stock, builds, tmp_path):
     def helper(version, text):
-        info = f"helper_python-{version}.dist-info"
-        files = {
-            "helper/__init__.py": text,
-            f"{info}/METADATA": f"Metadata-Version: 2.1\nName: helper-python\nVersion: {version}\n",
-            f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
-        }
-        rows = [f"{name},{miniature.record_entry(t.encode())}\n" for name, t in files.items()]
-        files[f"{info}/RECORD"] = "".join(rows) + f"{info}/RECORD,,\n"
-        path = tmp_path / f"helper_python-{version}-py3-none-any.whl"
-        with zipfile.ZipFile(path, "w") as archive:
-            for name, content in files.items():
-                archive.writestr(name, content)
-        return path
+        name, content = dependencies_fork.wheel(
+            "helper_python", version, {"helper/__init__.py": text}
+        )
+        write(tmp_path, {name: content})
+        return tmp_path / name
 
     base, patched = helper("2", "print('stock')\n"), helper("2+ours", "print('patched')\n")
     with open_file(builds.stock, None) as vllm, open_file(base, None) as other:

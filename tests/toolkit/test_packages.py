@@ -239,8 +239,10 @@ def test_an_installs_edits_go_to_each_series_or_are_named(fork3, tmp_path):
     fork3.offer("transformers", "5.1")
     edits = {"flashinfer/ours.py": "new = 1\n", "flashinfer/artifacts.py": None}
     write(venv.site, BOTH | edits | {"stranger/__init__.py": "x = 2\n"})
+    write(venv.site, {"xgrammar/bindings.so": "rebuilt"})
     warning = fork3.run("add", "--installed", venv.folder).stderr
     assert "vLLM does not require stranger:\n  stranger/__init__.py" in warning
+    assert "they are compiled:\n  xgrammar/bindings.so" in warning
     assert fork3.versions()["transformers"] == "5.0"
     _, flashinfer, transformers = map(members, fork3.run("build").stdout.split())
     assert b"'ours'" in transformers["transformers/model.py"]

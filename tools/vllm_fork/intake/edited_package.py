@@ -1,5 +1,6 @@
 """Turn what was done to an installed package into a patch of the source."""
 
+import base64
 import os
 import platform
 import re
@@ -10,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from vllm_fork import console, git
+from vllm_fork import console, git, storage
 from vllm_fork.build import official, vendoring
 from vllm_fork.build.official import FETCHED_FOLDERS, OfficialWheel
 from vllm_fork.errors import ForkError, itemize
@@ -92,6 +93,18 @@ def other_packages(fork: Fork) -> dict[str, File]:
         if pin.vendor:
             files |= vendoring.files(stack.squash(store.ensure(pin), pin, patchset.series[name]))
     return files
+
+
+def record_hash(file: Path) -> str:
+    """Return a file's checksum as `RECORD` writes it."""
+    digest = base64.urlsafe_b64encode(bytes.fromhex(storage.sha256_of(file)))
+    return f"sha256={digest.decode().rstrip('=')}"
+
+
+def describe_install(release: Pin) -> Description:
+    """Return the description of a patch that is taken from an edited install."""
+    body = f"Taken from an installed {release} that was edited in place."
+    return Description(git.NAME, git.EMAIL, git.DATE, "", body)
 
 
 def is_as_in_wheel(file: Path, wheel: OfficialWheel, path: str) -> bool:

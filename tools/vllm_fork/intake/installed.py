@@ -1,6 +1,5 @@
 """`add --installed`: how an installed or unpacked `vllm` folder differs from its release."""
 
-import base64
 import csv
 import itertools
 import re
@@ -11,7 +10,7 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from vllm_fork import console, git, storage
+from vllm_fork import console, git
 from vllm_fork.build.official import VERSION_MODULE, OfficialWheel
 from vllm_fork.errors import ForkError, itemize
 from vllm_fork.filetree import File, is_leftover
@@ -24,7 +23,6 @@ from vllm_fork.intake.targets import Targets
 from vllm_fork.intake.tree import blob_id, file_id
 from vllm_fork.patchset.config import VLLM, Pin
 from vllm_fork.patchset.fork import Fork
-from vllm_fork.patchset.patch import Description
 from vllm_fork.series import stack
 from vllm_fork.sync import releases, resolve_pin, store
 from vllm_fork.sync.archive import is_compiled
@@ -70,8 +68,7 @@ class Installed:
                 edits = copy.edits(_source_of(release), wheel)
             patched = _written_by_the_series(fork, pin, edits) if release == pin else set()
             edits = {path: file for path, file in edits.items() if path not in patched}
-            body = f"Taken from an installed {release} that was edited in place."
-            description = Description(git.NAME, git.EMAIL, git.DATE, "", body)
+            description = edited_package.describe_install(release)
             applied = edited_package.as_patch(
                 release, release.commit, wheel, edits, exclude, description
             )
@@ -191,10 +188,7 @@ class _Copy:
         return b"\0" not in _start_of(location) and not is_compiled(path)
 
     def _is_as_installed(self, path: str, location: Path) -> bool:
-        if path not in self._record:
-            return False
-        digest = base64.urlsafe_b64encode(bytes.fromhex(storage.sha256_of(location)))
-        return self._record[path] == f"sha256={digest.decode().rstrip('=')}"
+        return path in self._record and self._record[path] == edited_package.record_hash(location)
 
 
 def _start_of(file: Path) -> bytes:

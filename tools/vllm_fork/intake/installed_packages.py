@@ -1,6 +1,5 @@
 """`add --installed`: what was edited in the packages beside vLLM, by their `RECORD` files."""
 
-import base64
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from importlib import metadata
@@ -8,7 +7,7 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
-from vllm_fork import console, git, storage
+from vllm_fork import console, git
 from vllm_fork.build.installer import install
 from vllm_fork.errors import ForkError, itemize
 from vllm_fork.filetree import is_leftover
@@ -18,7 +17,6 @@ from vllm_fork.intake.distributions import Distribution, Owners
 from vllm_fork.intake.edited_package import Edit
 from vllm_fork.intake.targets import Targets
 from vllm_fork.patchset.config import VLLM
-from vllm_fork.patchset.patch import Description
 from vllm_fork.sync import packages, store
 from vllm_fork.sync.archive import is_compiled
 
@@ -59,8 +57,7 @@ def _as_patch(
             edits[path] = Edit(site / path, path in source and source[path].mode == git.EXECUTABLE)
         elif path in source:
             edits[path] = None
-    body = f"Taken from an installed {release} that was edited in place."
-    description = Description(git.NAME, git.EMAIL, git.DATE, "", body)
+    description = edited_package.describe_install(release)
     with edited_package.open_official_wheel(release) as wheel:
         applied = edited_package.as_patch(
             release, release.commit, wheel, edits, exclude, description
@@ -97,13 +94,11 @@ def _find_edits(site: Path, required: Collection[str]) -> dict[Distribution, lis
 
 
 def _is_as_installed(file: Path, checksums: set[str]) -> bool:
-    """Binaries are not read: there are gigabytes of them, and no patch could have one."""
     if not (checksums and file.is_file()):
         return False
-    if is_compiled(file.name) or not all(text.startswith("sha256=") for text in checksums):
+    if not all(text.startswith("sha256=") for text in checksums):
         return True
-    digest = base64.urlsafe_b64encode(bytes.fromhex(storage.sha256_of(file)))
-    return f"sha256={digest.decode().rstrip('=')}" in checksums
+    return edited_package.record_hash(file) in checksums
 
 
 def _leave_out(reason: str, paths: list[str]) -> None:
