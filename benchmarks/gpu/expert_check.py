@@ -42,6 +42,20 @@ class Outcome:
     detail: str
 
 
+@dataclass
+class Answer:
+    """What expert_engine.py saves. It names the kernels that ran."""
+
+    experts: str
+    linear: str
+    replies: list[dict[str, Any]]
+
+
+@dataclass
+class EngineFailure:
+    end_of_log: list[str]
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
@@ -83,10 +97,15 @@ def prompts() -> list[list[int]]:
 
 def check(folder: Path, network: Any, preset: str, options: dict[str, Any]) -> Outcome:
     """Start an engine on the checkpoint, and compare its replies with the network's."""
-    model, result = folder.name, folder.with_name(f"{folder.name}-{preset}.json")
-    options = {"model": str(folder), "quantization": preset} | options
-    if not MODELS[model].quantizes_attention:
+    options = {"quantization": preset} | options
+    if not MODELS[folder.name].quantizes_attention:
         options["quantization_config"] = {"ignore": ["*.self_attn.*"]}
+    return Outcome(folder.name, preset, *judge(serve(folder, preset, options), network, preset))
+
+
+def serve(folder: Path, case: str, options: dict[str, Any]) -> Answer | EngineFailure:
+    result = folder.with_name(f"{folder.name}-{case}.json")
+    options = {"model": str(folder)} | options
     command = [sys.executable, str(_ENGINE), json.dumps(options), str(prompts()), str(result)]
     log = result.with_suffix(".log")
     with log.open("w") as file:
@@ -95,15 +114,19 @@ def check(folder: Path, network: Any, preset: str, options: dict[str, Any]) -> O
         except subprocess.TimeoutExpired:
             print(f"\nNo reply after {_SECONDS} s.", file=file)
     if not result.exists():
-        ending = log.read_text(errors="replace").splitlines()[-20:]
-        return Outcome(model, preset, False, "\n    ".join(["the engine failed:", *ending]))
+        return EngineFailure(log.read_text(errors="replace").splitlines()[-40:])
+    return Answer(**json.loads(result.read_text()))
 
-    answer = json.loads(result.read_text())
-    prefill, decoding = worst_errors(network, answer["replies"])
+
+def judge(answer: Answer | EngineFailure, network: Any, preset: str) -> tuple[bool, str]:
+    """Whether the replies are the network's, and a line that says how near they are."""
+    if isinstance(answer, EngineFailure):
+        return False, "\n    ".join(["the engine failed:", *answer.end_of_log])
+    prefill, decoding = worst_errors(network, answer.replies)
     tolerance = tolerance_for(preset)
     errors = f"{prefill:.1%} in prefill and {decoding:.1%} in decoding, of {tolerance:.0%} allowed"
-    passed = max(prefill, decoding) < tolerance
-    return Outcome(model, preset, passed, f"{errors}; {answer['kernel']}")
+    kernels = f"experts: {answer.experts}; linear layers: {answer.linear}"
+    return max(prefill, decoding) < tolerance, f"{errors}; {kernels}"
 
 
 def tolerance_for(preset: str) -> float:

@@ -55,8 +55,18 @@ def main(options: dict[str, Any], prompts: list[list[int]], result: Path) -> Non
         places = [*(output.prompt_logprobs or [])[1:], *(completion.logprobs or [])]
         logprobs = [[place[token].logprob for token in sorted(place)] for place in places if place]
         replies.append({"tokens": [*prompt, *completion.token_ids], "logprobs": logprobs})
-    (kernel,) = llm.apply_model(_experts_kernel)
-    result.write_text(json.dumps({"kernel": kernel, "replies": replies}))
+    (experts,), (linear,) = llm.apply_model(_experts_kernel), llm.apply_model(linear_kernels)
+    result.write_text(json.dumps({"experts": experts, "linear": linear, "replies": replies}))
+
+
+def linear_kernels(model: torch.nn.Module) -> str:
+    from vllm.model_executor.layers.linear import LinearBase
+
+    from vllm_gemlite.linear import inspection
+
+    layers = [layer for layer in model.modules() if isinstance(layer, LinearBase)]
+    kernels = filter(None, map(inspection.chosen_kernel, layers))
+    return ", ".join(sorted({type(kernel).__name__ for kernel in kernels})) or "16-bit"
 
 
 def _experts_kernel(model: torch.nn.Module) -> str:

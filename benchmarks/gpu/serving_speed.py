@@ -116,17 +116,14 @@ def _serve(pipe: Connection, options: dict[str, Any], tokens: int) -> None:
     # An engine that is killed must take its worker with it.
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     from vllm import LLM, SamplingParams
-    from vllm.model_executor.layers.linear import LinearBase
 
-    from vllm_gemlite.linear import inspection
+    from expert_engine import linear_kernels
 
     limits: dict[str, Any] = {"max_model_len": PROMPT_TOKENS + tokens, "max_num_seqs": max(BATCHES)}
     limits |= {"skip_tokenizer_init": True, "enable_prefix_caching": False}
     llm = LLM(**limits | options)
     # vLLM falls back on another kernel where it has none of the backend's.
-    (modules,) = llm.apply_model(lambda model: list(model.modules()))
-    chosen = (inspection.chosen_kernel(each) for each in modules if isinstance(each, LinearBase))
-    kernels = ", ".join(sorted({type(kernel).__name__ for kernel in chosen}))
+    (kernels,) = llm.apply_model(linear_kernels)
     if options["linear_backend"] != "auto" and options["linear_backend"] not in kernels.lower():
         raise RuntimeError(f"vLLM chose {kernels}")
     pipe.send({})

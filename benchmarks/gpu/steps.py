@@ -88,6 +88,10 @@ class Steps:
         command += ["--jobs", str(min(len(os.sched_getaffinity(0)), len(PRESETS)))]
         self.jobs.run({"experts": [*command, *shlex.split(os.environ.get("EXPERTS", ""))]}, seconds)
 
+    def checkpoints(self, seconds: float) -> None:
+        command = ["checkpoint_check.py", "--options", json.dumps(_EXPERTS_ENGINE)]
+        self.jobs.run({"checkpoints": command}, seconds)
+
     def variants(self, seconds: float) -> None:
         started, program = time.monotonic(), ["variant_speed.py", *self._shape_options()]
         self.jobs.run(
@@ -162,6 +166,7 @@ def main(options: list[str]) -> int:
         (steps.experts, 340),
         (steps.variants, 400),
         (steps.engine, 515),
+        (steps.checkpoints, 530),
         (steps.gemlite, 535),
     ]
     names = [step.__name__ for step, _ in schedule]

@@ -136,7 +136,7 @@ def test_the_command_passes_a_real_engine_and_fails_one_that_does_not_start(tmp_
     assert done.returncode == 0, done.stdout + done.stderr
     (outcome,) = json.loads((tmp_path / "experts.json").read_text())
     assert outcome["passed"]
-    assert "Unquantized" not in outcome["detail"]
+    assert "experts: Unquantized" not in outcome["detail"]
 
     done = subprocess.run([*command, "--options", '{"no_such": 1}'], capture_output=True, text=True)
     assert done.returncode == 1
