@@ -55,7 +55,8 @@ def no_bias(x, weights, _bias, *rest):
 
 
 def dirty_counters(x, *rest):
-    counters.take(1, x.device).fill_(1)
+    """No program then counts as the last. A count that is off by one would only be a race."""
+    counters.take(1, x.device).fill_(100)
     return REAL(x, *rest)
 
 

@@ -93,8 +93,7 @@ class TransformersLoader:
         config.dtype = self.dtype
         with ExitStack() as stack, redirect_stderr(io.StringIO()):
             is_quantized = quantizer is not None
-            contexts = model_class.get_init_context(self.dtype, is_quantized, False, None, config)
-            for context in contexts:
+            for context in model_class.get_init_context(self.dtype, is_quantized, False, None):
                 stack.enter_context(context)
             model = model_class(config)
             if quantizer is not None:

@@ -79,8 +79,7 @@ def int4_matmul(
     tile, part, first, steps = _find_work(split_tiles, parts, steps, tl.cdiv(k, BK))
     m_tile, n_tile = 0, tile
     if m > BM:  # A division is slow, and the first loads wait for it.
-        m_tile = tile // tl.cdiv(n, BN)
-        n_tile -= m_tile * tl.cdiv(n, BN)
+        m_tile, n_tile = _place_in_bands(tile, tl.cdiv(m, BM), tl.cdiv(n, BN))
     rows = m_tile * BM + tl.arange(0, BM)
 
     words_ptr += n_tile * (BN * 8) + first * (BK // 8) * padded_n
@@ -187,6 +186,15 @@ def _find_work(split_tiles, parts, steps, all_steps):
         tile -= split_tiles * (parts - 1)
         steps = all_steps
     return tile, part, part * steps, tl.minimum(steps, all_steps - part * steps)
+
+
+@triton.jit
+def _place_in_bands(tile, m_tiles, n_tiles):
+    """Tiles are counted down each column of a band, so that neighbours share weights through L2."""
+    BAND: tl.constexpr = 8
+    top = tile // (BAND * n_tiles) * BAND
+    height, in_band = tl.minimum(m_tiles - top, BAND), tile - top * n_tiles
+    return top + in_band % height, in_band // height
 
 
 @triton.jit
