@@ -68,14 +68,13 @@ def table(costs: list[Cost]) -> str:
     kinds = defaultdict(list)
     for cost in costs:
         kinds[cost.arch, cost.dtype, cost.zeros, cost.group].append(cost)
-    lines = ["arch   dtype     zeros      group  per weight  launches  spills  KB in flight per SM"]
+    lines = ["arch   dtype     zeros      group  per weight  launches  spills"]
     for (arch, dtype, zeros, group), each in kinds.items():
         lines.append(
             f"sm_{arch:<4}{dtype:10}{zeros:11}{'row' if group == int4.WHOLE_ROW else group:>5}"
             f"{max(cost.instructions_per_weight for cost in each):12.2f}"
             f"{max(cost.launches for cost in each):10}"
             f"{max(cost.spill_bytes for cost in each):8}"
-            f"{min(cost.weight_bytes_in_flight_per_sm for cost in each) / 1024:21.0f}"
         )
     return "\n".join(lines)
 

@@ -1,8 +1,7 @@
 """The cost of one call of the int4 op, on a GPU that is not there."""
 
 import functools
-import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -19,7 +18,6 @@ from vllm_gemlite.gemm import batches
 from vllm_gemlite.gemm.device import Gpu
 from vllm_gemlite.gemm.int4 import configs, op, self_check
 from vllm_gemlite.gemm.int4.configs import Int4Config, Int4Problem
-from vllm_gemlite.gemm.int4.grids import Grid, Tiling
 from vllm_gemlite.gemm.int4.tuning import Int4Tuner
 
 GPUS = {
@@ -59,8 +57,6 @@ class Cost:
     registers: int
     shared_bytes: int
     programs: int
-    weight_bytes_in_flight_per_sm: int
-    """Requested and not yet waited for, when there are fewest. The mean over the SMs."""
 
 
 def count(arch: int, problem: Int4Problem, batch_sizes: Sequence[int], folder: Path) -> list[Cost]:
@@ -93,8 +89,6 @@ def count(arch: int, problem: Int4Problem, batch_sizes: Sequence[int], folder: P
         code = _read(compiled.asm["cubin"])
         loop = code.main_loop()
         config = plan.configs[batches.bucket_index(configs.BUCKETS, rows)]
-        places = gpu.sm_count * launch.kernel.resident
-        in_flight = sorted(_bytes_in_flight(loop, config, config.tiling(rows, problem), grid))
         costs.append(
             Cost(
                 arch=arch,
@@ -111,7 +105,6 @@ def count(arch: int, problem: Int4Problem, batch_sizes: Sequence[int], folder: P
                 registers=code.registers,
                 shared_bytes=compiled.metadata.shared,
                 programs=grid.programs,
-                weight_bytes_in_flight_per_sm=sum(in_flight[:places]) // gpu.sm_count,
                 **code.faults(),
             )
         )
@@ -153,17 +146,3 @@ class _RecordingDriver(pretend_gpu.Gpu):
 def _weights_per_pass(loop: list[Instruction], config: Int4Config) -> float:
     """For one thread. A matrix instruction takes 8 from it, and `mma.sync` covers only 8 rows."""
     return 8 * len(matching(loop, "HGMMA")) or 8 * len(matching(loop, "HMMA")) / (config.m // 8)
-
-
-def _bytes_in_flight(
-    loop: list[Instruction], config: Int4Config, tiling: Tiling, grid: Grid
-) -> Iterator[int]:
-    """For each program. The loop's wait says how many batches of copies may be unfinished."""
-    waits = [re.search(r"SB0, 0x(\w+)", each.operands) for each in matching(loop, "DEPBAR")]
-    unfinished = min((int(wait[1], 16) for wait in waits if wait), default=0)
-    steps_ahead = unfinished // max(len(matching(loop, "LDGDEPBAR")), 1)
-    step_bytes = config.n * config.k // 2
-    for first in range(0, tiling.steps, grid.steps):
-        steps = min(grid.steps, tiling.steps - first)
-        yield from [min(steps, steps_ahead) * step_bytes] * grid.split_tiles
-    yield from [min(tiling.steps, steps_ahead) * step_bytes] * (tiling.tiles - grid.split_tiles)

@@ -29,11 +29,12 @@ _IN_VLLM = (*report.STOCK, report.OURS)
 def main() -> int:
     parser = setting.parser(__doc__)
     parser.add_argument("--autotune", choices=["off", "fast", "max"], default="fast")
+    parser.add_argument("--group", type=int, choices=[32, 64, 128], default=128)
     parser.add_argument("--kernels", nargs="+", metavar="NAME", help="default: all that are here")
     parser.add_argument("--out", type=Path, help="a folder for the times and the tuning results")
     args = parser.parse_args()
     where = setting.choose_device(parser, args.check)
-    gpu, scheme = device.require(), Scheme(getattr(torch, args.dtype))
+    gpu, scheme = device.require(), Scheme(getattr(torch, args.dtype), group=args.group)
     print(f"{gpu.name}, torch {torch.__version__}, {scheme}", flush=True)
 
     results: list[Checked] = []

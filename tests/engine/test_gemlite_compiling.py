@@ -52,7 +52,7 @@ def test_the_int4_kernel_compiles_12_times_at_most_and_never_while_serving(job):
     ids=str,
 )
 @pytest.mark.parametrize("gpu", ["a100", "4090", "h100", "b200", "5090"])
-def test_every_default_int4_tile_fits_as_often_as_it_expects_with_no_spills(gpu, layer):
+def test_every_default_int4_tile_fits_with_no_spills(gpu, layer):
     assert ask("int4_tiles.find_faults", gpu, *layer) == []
 
 

@@ -22,7 +22,7 @@ KERNELS = ["GEMM", "GEMM_SPLITK"]
 )
 def test_the_int4_kernels_default_tiles(layer):
     dtype, zeros, group, *pdl = layer
-    assert ask("wgmma.int4_tiles", "default", dtype, zeros, group, bool(pdl)) == 2
+    assert ask("wgmma.int4_tiles", "default", dtype, zeros, group, bool(pdl)) == 7
 
 
 def test_the_check_fails_on_the_int4_kernel_without_its_wait():

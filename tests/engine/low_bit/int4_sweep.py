@@ -45,7 +45,7 @@ def draw(seed):
         k = rng.randrange(0, 2400, max(group, 8)) + max(group, 8)
         bucket = configs.BUCKETS[batches.bucket_index(configs.BUCKETS, rows)]
         problem = configs.Int4Problem(dtype, n, k, group, zeros)
-        tiles, variants = configs.tiles(bucket, gpu), configs.variants(bucket, problem, gpu)
+        tiles, variants = configs.defaults(bucket, gpu), configs.variants(bucket, problem, gpu)
         config = rng.choice([rng.choice(tiles), rng.choice(variants)])
         config = replace(config, pdl=gpu.capability >= 90 and rng.random() < 0.2)
         tiling = config.tiling(rows, problem)

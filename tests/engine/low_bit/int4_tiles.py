@@ -10,18 +10,18 @@ from vllm_gemlite.gemm.int4.configs import Int4Problem
 
 
 def find_faults(gpu, dtype, zeros, group):
-    """What is amiss with each tile that the defaults choose from."""
+    """What is amiss with each default tile. The first, which may serve untimed, must fit twice."""
     dry_run.plug_in(gpu)
     gpu, faults = device.current(), []
     problem = Int4Problem(getattr(torch, dtype), 4096, 4096, group, zeros)
     for rows in configs.BUCKETS:
-        for config in configs.tiles(rows, gpu):
+        for config in configs.defaults(rows, gpu):
             kernel = launch.Launch(problem, rows, config, gpu, torch.device("cpu")).kernel
             code = MachineCode.read(kernel.compiled.asm["cubin"])
             assert kernel.compiled.n_regs == code.registers
             faults += [
                 f"{config}: {count} {name}" for name, count in code.faults().items() if count
             ]
-            if kernel.resident < config.programs_per_sm:
+            if config == configs.defaults(rows, gpu)[0] and kernel.resident < 2:
                 faults.append(f"{config}: an SM holds only {kernel.resident}")
     return faults

@@ -58,8 +58,14 @@ def test_every_default_tile_takes_symmetric_groups_of_32_with_scales_of_both_sig
     assert weights.scales.min() < 0 < weights.scales.max()
     assert int4.can_hold(int4.unrepack(weights))
     x = random(3, 160).to(dtype)
-    for config in {config for rows in configs.BUCKETS for config in configs.tiles(rows, gpu)}:
+    for config in {config for rows in configs.BUCKETS for config in configs.defaults(rows, gpu)}:
         assert is_right(launch.multiply(x, weights, None, config, gpu), x, weight), config
+
+
+def test_a_batch_of_more_than_one_band_of_tiles_has_each_tile_once():
+    weights, weight = random_layer(Int4Problem(torch.bfloat16, 136, 128, 128, "symmetric"))
+    config, x = configs.Int4Config(8, programs_per_sm=0), random(8 * 11 - 3, 128)
+    assert is_right(launch.multiply(x, weights, None, config, device.current()), x, weight)
 
 
 def test_the_comparison_would_notice_one_misplaced_zero_point():
@@ -87,7 +93,7 @@ def test_the_layout_is_no_larger_than_the_checkpoint():
 @pytest.mark.parametrize("rows", [3, 70])
 def test_tiny_and_huge_scales_neither_underflow_nor_overflow(dtype, rows):
     weights, weight = random_layer(Int4Problem(dtype, 16, 128, 128, "symmetric"))
-    config = configs.tiles(8 if rows == 3 else 256, device.current())[0]
+    config = configs.defaults(8 if rows == 3 else 256, device.current())[0]
     tiny, huge = {torch.float16: (2.0**-14, 2.0**6), torch.bfloat16: (2.0**-60, 2.0**26)}[dtype]
     for scale, size in (tiny, 2.0**8), (huge, 2.0**-8):
         unit_weight = weight / weights.scales[0, :16, None].cpu()
@@ -138,7 +144,7 @@ def test_a_repeated_call_reuses_its_launch_and_follows_weights_that_change_or_mo
 def test_a_kept_launch_takes_the_stream_and_the_counters_of_each_call():
     x, (weights, _) = random(3, 320), random_layer(SMALL)
     gpu = device.current()
-    kept = launch.Launch(SMALL, 3, configs.tiles(8, gpu)[0], gpu, x.device)
+    kept = launch.Launch(SMALL, 3, configs.defaults(8, gpu)[0], gpu, x.device)
     with mock.patch.object(kept, "_run") as run:
         for stream, capturing in (1, False), (2, False), (2, True), (2, True):
             with (
@@ -153,7 +159,7 @@ def test_a_kept_launch_takes_the_stream_and_the_counters_of_each_call():
 
 def test_a_plan_keeps_launches_apart_by_device_and_only_so_many(monkeypatch):
     gpu = device.current()
-    plan = op.Plan(SMALL, gpu, [configs.tiles(rows, gpu)[0] for rows in configs.BUCKETS])
+    plan = op.Plan(SMALL, gpu, [configs.defaults(rows, gpu)[0] for rows in configs.BUCKETS])
     monkeypatch.setattr(op, "Launch", lambda *_: object())
     first, second = torch.device("cuda", 0), torch.device("cuda", 1)
     kept = plan.launch_for(1, first)

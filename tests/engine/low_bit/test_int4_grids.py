@@ -1,6 +1,7 @@
 """How the int4 kernel's default launches fill each card, for the layers of real models."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -65,14 +66,13 @@ def run(ends, programs, steps):
 
 
 @pytest.mark.parametrize("card", CARDS)
-def test_no_default_launch_leaves_a_nearly_empty_last_wave(card):
+def test_no_untimed_launch_leaves_a_nearly_empty_last_wave(card):
     """However many programs the compiled kernel turns out to fit on an SM."""
     gpu = CARDS[card]
     for problem, rows in itertools.product(layers(), BATCH_SIZES):
         bucket = BUCKETS[batches.bucket_index(BUCKETS, rows)]
-        for config, resident in itertools.product(
-            configs.defaults(bucket, problem, gpu), [1, 2, 3, 4]
-        ):
+        config = configs.defaults(bucket, gpu)[0]
+        for resident in 1, 2, 3, 4:
             tiling, grid = config.tiling(rows, problem), config.grid(rows, problem, gpu, resident)
             share = nearly_empty_share(tiling, grid, resident * gpu.sm_count)
             assert share <= 1 / 4, (problem, rows, config, resident, grid)
@@ -98,10 +98,8 @@ def test_every_part_has_work_and_the_partial_sums_fit_in_one_wave():
 @pytest.mark.parametrize("card", CARDS)
 def test_the_defaults_of_all_layers_come_from_12_tiles_at_most(card):
     gpu = CARDS[card]
-    tiles = {config for rows in BUCKETS for config in configs.tiles(rows, gpu)}
-    assert len(tiles) <= 12
-    for problem, rows in itertools.product(layers(), BUCKETS):
-        assert set(configs.defaults(rows, problem, gpu)) <= tiles
+    defaults = [config for rows in BUCKETS for config in configs.defaults(rows, gpu)]
+    assert len({replace(config, programs_per_sm=0) for config in defaults}) <= 12
 
 
 def test_registers_shared_memory_or_warps_limit_the_programs_on_an_sm():

@@ -17,7 +17,7 @@ from vllm_gemlite.gemm.int4.tuning import Int4Tuner
 from vllm_gemlite.gemm.tuning_cache import TuningCache
 
 PROBLEM = Int4Problem(torch.float16, 24, 1024, 128, "integer")
-CLOSE_CALL = [Int4Config(16), Int4Config(16, n=64)]
+DEFAULTS = [Int4Config(16), Int4Config(16, n=64)]
 WHERE = torch.device(DEVICE)
 REAL = launch.multiply
 
@@ -41,7 +41,7 @@ def choose(fault=REAL, rows=16, gpu=None, **options):
 
 
 def default():
-    return configs.defaults(16, PROBLEM, device.current())[0]
+    return configs.defaults(16, device.current())[0]
 
 
 def swapped_words(x, weights, *rest):
@@ -171,7 +171,7 @@ def test_pdl_is_used_only_when_asked_for_from_sm_90_and_if_it_passes():
 
 
 @pytest.mark.usefixtures("one_round")
-def test_fast_times_a_close_call_once_and_a_search_replaces_its_result(tmp_path):
+def test_fast_times_the_defaults_once_and_a_search_replaces_its_result(tmp_path):
     def clock(layer, _copies):
         config = layer.keywords["config"]
         return 1 if config.warps == 8 else 2 if config.n == 64 else 3
@@ -181,26 +181,26 @@ def test_fast_times_a_close_call_once_and_a_search_replaces_its_result(tmp_path)
         return config, *tuner.sources, tuner.benchmarks
 
     with (
-        mock.patch.object(configs, "defaults", return_value=CLOSE_CALL),
+        mock.patch.object(configs, "defaults", return_value=DEFAULTS),
         mock.patch.object(self_check.Sample, "check"),
         mock.patch.object(timing, "time_with_cuda_graph", clock),
     ):
-        assert how("fast") == (CLOSE_CALL[1], "tuned", 2)
-        assert how("fast") == (CLOSE_CALL[1], "saved", 0)
-        assert how("off") == (CLOSE_CALL[0], "default", 0)
+        assert how("fast") == (DEFAULTS[1], "tuned", 2)
+        assert how("fast") == (DEFAULTS[1], "saved", 0)
+        assert how("off") == (DEFAULTS[0], "default", 0)
         searched, source, _ = how("max")
         assert (searched.warps, source) == (8, "tuned")
         assert how("fast") == (searched, "saved", 0)
 
 
-def test_a_close_call_that_there_is_no_memory_to_time_takes_the_first():
+def test_with_no_memory_to_time_the_defaults_the_first_serves():
     with (
-        mock.patch.object(configs, "defaults", return_value=CLOSE_CALL),
+        mock.patch.object(configs, "defaults", return_value=DEFAULTS),
         mock.patch.object(self_check.Sample, "check"),
         mock.patch.object(timing, "time_with_cuda_graph", side_effect=torch.OutOfMemoryError),
     ):
         config, tuner = choose(mode="fast")
-    assert (config, tuner.faults) == (CLOSE_CALL[0], [])
+    assert (config, tuner.faults) == (DEFAULTS[0], [])
 
 
 @pytest.mark.usefixtures("one_round")
@@ -213,7 +213,7 @@ def test_max_saves_the_quickest_variant_and_fast_uses_it_while_it_passes(tmp_pat
         return config.warps, *tuner.sources, bool(tuner.benchmarks), len(tuner.faults)
 
     with (
-        mock.patch.object(configs, "defaults", return_value=CLOSE_CALL[:1]),
+        mock.patch.object(configs, "defaults", return_value=DEFAULTS[:1]),
         mock.patch.object(timing, "time_with_cuda_graph", clock),
     ):
         assert how("fast") == (4, "default", False, 0)

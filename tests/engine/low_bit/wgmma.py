@@ -46,7 +46,7 @@ def int4_tiles(extent, dtype, zeros, group, pdl=False):
     for rows in int4_configs.BUCKETS:
         variants = int4_configs.variants(rows, problem, gpu)
         x = torch.empty(rows, problem.k, dtype=problem.dtype)
-        for config in variants if extent == "all" else int4_configs.tiles(rows, gpu):
+        for config in variants if extent == "all" else int4_configs.defaults(rows, gpu):
             if config.wgmma:
                 with contextlib.suppress(triton.OutOfResources):
                     int4_launch.multiply(x, weights, None, replace(config, pdl=pdl), gpu)

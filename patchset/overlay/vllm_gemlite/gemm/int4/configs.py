@@ -11,12 +11,8 @@ from vllm_gemlite.gemm.device import Gpu
 from vllm_gemlite.gemm.int4 import grids
 from vllm_gemlite.gemm.int4.grids import Grid, Tiling
 
-BUCKETS = (8, 16, 32, 64, 256, 1024)
+BUCKETS = (8, 16, 32, 64, 128, 256, 1024)
 """A batch takes the config of the first bucket that holds it, or of the last."""
-_CLOSE = 1.15
-"""Estimates within this factor do not tell two tiles apart."""
-_WAIT_BYTES = 36 * 1024
-"""About what an SM could have read while a program starts, or while parts are handed over."""
 
 
 class Int4Problem(NamedTuple):
@@ -64,55 +60,52 @@ class Int4Config:
         return grids.plan(self.tiling(rows, problem), gpu.sm_count, self.programs_per_sm, resident)
 
 
-def defaults(rows: int, problem: Int4Problem, gpu: Gpu) -> list[Int4Config]:
-    """The best config for a bucket by estimate, and the next if it is too close to call."""
-    costs = {config: _estimate(config, rows, problem, gpu) for config in tiles(rows, gpu)}
-    ranked = sorted(costs, key=costs.__getitem__)
-    return [config for config in ranked[:2] if costs[config] <= _CLOSE * costs[ranked[0]]]
+def defaults(rows: int, gpu: Gpu) -> list[Int4Config]:
+    """The configs to time for a bucket. Without timing, the first serves.
 
-
-def tiles(rows: int, gpu: Gpu) -> list[Int4Config]:
-    """All that `defaults` chooses from. Each is one compilation, whatever the layers' shapes.
-
-    Up to 32 rows the aim is to keep memory busy, and beyond that the tensor cores.
+    On an H100, one of them is near the best that a wide search finds, for layers of every usual
+    shape. Several narrow programs with short pipelines beat one that fills an SM.
     """
     roomy, hopper = gpu.shared_bytes_per_sm > 160 * 1024, gpu.capability == 90
-    if rows <= 16:
-        plain = Int4Config(rows, stages=6 if roomy else 4)
-        sliced = [_sliced(rows, 128, gpu), _sliced(rows, 64, gpu)]
-        if rows <= 8:  # With more, so narrow a tile would read twice as much input as weights.
-            sliced.append(_sliced(rows, 32, gpu))
-        return [plain, *sliced]
+    if rows <= 8:
+        narrow = _with_splits(Int4Config(8, n=64), 3, 2, 0)
+        sliced = [Int4Config(8, 32, 512, warps=4, slices=4, programs_per_sm=0)]
+        if roomy:
+            sliced.append(Int4Config(8, 32, 1024, warps=8, slices=8, programs_per_sm=0))
+        return narrow + sliced
     if rows <= 32:
-        return [Int4Config(rows, stages=5 if roomy else 3)]
-    short = Int4Config(64, k=64, stages=5 if roomy else 4, wgmma=hopper)
-    if rows <= 64 or not hopper:  # With `mma.sync`, a taller tile runs out of registers.
-        return [short]
+        wide = Int4Config(rows, wgmma=hopper and rows > 16, stages=4 if roomy else 3)
+        return [*_with_splits(replace(wide, n=64), 3, 2, 1), wide]
+    if not hopper:  # With `mma.sync`, a larger tile runs out of registers.
+        wide = Int4Config(64, k=64, stages=5 if roomy else 4)
+        return [wide, *_with_splits(replace(wide, n=64), 3, 2)] if rows <= 256 else [wide]
+    short = _with_splits(Int4Config(64, n=64, stages=3, wgmma=True), 3, 2, 1)
+    short.append(Int4Config(64, wgmma=True))
+    if rows <= 64:
+        return short
     tall = Int4Config(128, k=64, wgmma=True)
-    if rows <= 256:
-        return [short, tall]
-    return [tall]
+    if rows > 256:
+        return [tall]
+    return [*_with_splits(replace(tall, n=64), 2, 3), tall, replace(tall, k=128, stages=3), *short]
 
 
 def variants(rows: int, problem: Int4Problem, gpu: Gpu) -> list[Int4Config]:
     """The configs worth timing in a search, the defaults first."""
-    likely = defaults(rows, problem, gpu)
-    best, plain = likely[0], tiles(rows, gpu)[0]
+    likely = defaults(rows, gpu)
+    first = likely[0]
     shapes = [
-        *tiles(rows, gpu),
-        replace(best, stages=best.stages - 1),
-        replace(best, stages=best.stages + 2),
-        replace(plain, n=64),
-        replace(plain, warps=8),
-        replace(plain, k=64 if plain.k == 128 else 128),
+        *likely,
+        replace(first, stages=first.stages - 1),
+        replace(first, stages=first.stages + 2),
+        replace(first, n=128),
+        replace(first, n=128, warps=8),
+        replace(first, k=64 if first.k == 128 else 128),
     ]
-    if rows > 32:
-        shapes.append(replace(plain, m=128 if plain.m == 64 else 64))
+    if rows <= 16:
+        shapes.append(replace(first, k=256, slices=2))
     if grids.ceil_div(problem.n, PADDING) % 2 == 0:  # A tile must not reach beyond the padding.
-        shapes.append(replace(plain, n=256, warps=8))
-    if gpu.capability == 90:
-        shapes.append(replace(plain, wgmma=not plain.wgmma))
-    splits = [replace(shape, programs_per_sm=count) for shape in shapes for count in range(5)]
+        shapes.append(replace(first, n=256, warps=8))
+    splits = [config for shape in shapes for config in _with_splits(shape, *range(5))]
     return list(dict.fromkeys(likely + splits))
 
 
@@ -133,38 +126,5 @@ def most_rows(n: int, k: int) -> int:
     return (2**31 - 1) // (max(n, k) + PADDING) - 128
 
 
-def _sliced(rows: int, n: int, gpu: Gpu) -> Int4Config:
-    """A program for a whole SM. Each of its warps takes 32 outputs by 128 inputs in a step.
-
-    The narrower the tile, the less need to split K among programs, and the more often the
-    inputs are read.
-    """
-    slices = 256 // n
-    k = 128 * slices
-    # The codes, the inputs, and the most scales and zeros that any layer has.
-    stage_bytes = n * k // 2 + rows * k * 2 + n * k // 8
-    buffers = min((gpu.shared_bytes_per_sm - 2048) // stage_bytes, 6)
-    return Int4Config(rows, n, k, warps=8, slices=slices, stages=buffers + 1, programs_per_sm=1)
-
-
-def _estimate(config: Int4Config, rows: int, problem: Int4Problem, gpu: Gpu) -> float:
-    """The busiest SM's work, in bytes of weights. It is rough, and serves only to rank tiles.
-
-    Inputs and partial sums come from L2 and need no unpacking, so their bytes count half.
-    """
-    if rows == BUCKETS[0]:
-        rows //= 2  # Most of this bucket's batches are far from full.
-    tiling, grid = config.tiling(rows, problem), config.grid(rows, problem, gpu)
-    whole = grids.ceil_div(tiling.tiles - grid.split_tiles, gpu.sm_count)
-    partial = grids.ceil_div(grid.split_tiles * grid.parts, gpu.sm_count)
-    steps = whole * tiling.steps + partial * grid.steps
-    if whole:  # A program that is left alone does not make up for the others.
-        steps = max(steps, config.programs_per_sm * tiling.steps)
-    height = min(rows, config.m)
-    # However evenly the work is spread, it goes no faster than memory delivers the weights.
-    from_memory = 1.25 * problem.n * problem.k / 2 / gpu.sm_count
-    cost = max(steps * config.k * (config.n / 2 + height), from_memory)
-    cost += _WAIT_BYTES * grids.ceil_div(whole + partial, config.programs_per_sm)
-    if grid.split_tiles == tiling.tiles:  # No other work hides the adding up.
-        cost += _WAIT_BYTES + grid.parts * height * config.n * 2
-    return cost
+def _with_splits(config: Int4Config, *programs_per_sm: int) -> list[Int4Config]:
+    return [replace(config, programs_per_sm=count) for count in programs_per_sm]

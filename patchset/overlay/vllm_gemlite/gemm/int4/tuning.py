@@ -24,7 +24,7 @@ _ACCEPTED: dict[Mode, list[Mode]] = {"off": [], "fast": ["max", "fast"], "max": 
 
 @dataclass
 class Int4Tuner:
-    """The mode "off" goes by estimates, "fast" times the close calls, and "max" searches."""
+    """The mode "off" takes the first default, "fast" times them all, and "max" searches."""
 
     gpu: Gpu
     mode: Mode = "off"
@@ -65,7 +65,8 @@ class Int4Tuner:
         for config in choices:
             if not self.deadline.allows_more():
                 break
-            layer = functools.partial(launch.multiply, x, bias=None, config=config, gpu=self.gpu)
+            served = self._with_and_without_pdl(config)[0]
+            layer = functools.partial(launch.multiply, x, bias=None, config=served, gpu=self.gpu)
             try:
                 with counters.short_lived_graphs():
                     times[config] = timing.time_with_cuda_graph(layer, copies)
@@ -83,7 +84,7 @@ class Int4Tuner:
     def _candidates(self, sample: Sample, rows: int) -> Iterator[tuple[str, Int4Config]]:
         """The best first. Each is worked out only when those before it have failed."""
         problem = Int4Problem.of(sample.weights)
-        defaults = configs.defaults(rows, problem, self.gpu)
+        defaults = configs.distinct(configs.defaults(rows, self.gpu), rows, problem, self.gpu)
         variants = configs.variants(rows, problem, self.gpu)
         if self.cache:
             for mode in _ACCEPTED[self.mode]:
@@ -94,7 +95,7 @@ class Int4Tuner:
         if self.mode == "max" and not self.find_fault(sample, defaults[0], rows):
             times = self.time(sample, rows, configs.distinct(variants, rows, problem, self.gpu))
         elif self.mode == "fast" and len(defaults) > 1:
-            # Timing takes copies of the layer, and a close call is not worth a failed start.
+            # Timing takes copies of the layer, and its gain is not worth a failed start.
             with suppress(torch.OutOfMemoryError):
                 times = self.time(sample, rows, defaults)
         if times:
