@@ -1,4 +1,4 @@
-"""The GPU bundle's nine minutes, the most valuable step first. No failure stops a later step.
+"""The GPU bundle's quarter of an hour, the most valuable step first. No failure stops a later step.
 
 What only checks or compiles runs side by side, and fills the caches. What is timed runs alone.
 Each step has a time by which it must end, so one that is quick leaves more for the next.
@@ -24,7 +24,7 @@ from vllm_gemlite.methods.names import PRESETS
 OURS, STOCK = "this wheel", ("marlin", "machete", "humming")
 _PYTEST = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "-o", "markers=long", "-m", ""]
 """The tests that are marked as long run too: a GPU makes them short."""
-_MINUTES = 9
+_MINUTES = 15
 _PACKAGES = Path(__file__).parent / "packages"
 _VARIANT_ROWS = ("1", "16", "256", "2048", "64")
 # vLLM's torch.compile pipeline needs a later torch than 2.11. Decoding still runs from graphs.
@@ -162,12 +162,12 @@ def main(options: list[str]) -> int:
     steps, started = Steps(out, options), time.monotonic()
     schedule: list[tuple[Callable[[float], None], int]] = [
         (steps.tests, 110),
-        (steps.race, 190),
-        (steps.experts, 340),
-        (steps.variants, 400),
-        (steps.engine, 515),
-        (steps.checkpoints, 530),
-        (steps.gemlite, 535),
+        (steps.race, 180),
+        (steps.engine, 300),
+        (steps.checkpoints, 430),
+        (steps.gemlite, 530),
+        (steps.variants, 600),
+        (steps.experts, 895),
     ]
     names = [step.__name__ for step, _ in schedule]
     wanted, stretch = (
@@ -181,7 +181,7 @@ def main(options: list[str]) -> int:
     for step, ends_by in schedule:
         if step.__name__ in wanted:
             step(started + ends_by * stretch - time.monotonic())
-    for name in "layers", "experts", "variants", "serving":
+    for name in "layers", "serving", "variants", "experts":
         if name in steps.jobs.outcomes:
             lines = (out / f"{name}.log").read_text(errors="replace").splitlines()
             # Indented lines in the log of experts are the ends of failed engines' logs.
