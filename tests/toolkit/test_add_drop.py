@@ -184,6 +184,31 @@ def test_a_mailbox_a_url_and_a_pull_request_number(fork):
     assert "holds no diff" in fork.fails("add", f"{site}/login")
 
 
+def test_each_page_that_github_has_for_a_change(fork):
+    site = fork.index.url.removesuffix("/simple/") + "/org/vllm"
+    pages = {
+        "pull/1/changes": "pull/1",
+        "pull/2/files?diff=split&w=1#r5": "pull/2",
+        "pull/3/commits/abc3": "commit/abc3",
+        "pull/4/changes/abc4?w=1": "commit/abc4",
+        "commit/abc5?diff=unified": "commit/abc5",
+        "compare/main...them:fix/it?expand=1": "compare/main...them:fix/it",
+        "compare/a...b.patch#top": "compare/a...b",
+    }
+    for number, path in enumerate(pages.values()):
+        mail = committed(fork, {f"vllm/new{number}.py": "new = 1\n"}, f"Add {number}")
+        diff = fork.git("diff", "HEAD~", cwd=fork.source())
+        fork.index.pages[f"/org/vllm/{path}.patch"] = mail.encode()
+        fork.index.pages[f"/org/vllm/{path}.diff"] = diff.encode()
+
+    fork.run("add", *(f"{site}/{page}" for page in pages))
+
+    patches = fork.report("status")["series"]["vllm"]
+    assert [patch["subject"] for patch in patches] == [f"Add {n}" for n in range(len(pages))]
+    assert patches[2]["upstream_status"] == f"Submitted [{site}/pull/3]"
+    assert "shows a range" in fork.fails("add", f"{site}/pull/1/changes/abc1..abc2")
+
+
 def test_a_patch_for_another_release_is_rebased(fork):
     older = engine_with(line_3="older")
     fork.release("0.9.0", older)

@@ -24,7 +24,11 @@ _HAS_SUBJECT = re.compile(
 )
 _HISTORY = re.compile(r"(/(?:pull|pulls|merge_requests)/\d+|/compare/[^?]+)\.patch(?=\?|$)")
 _COVER_LETTER = re.compile(rb"(?m)^Subject: \[[^]]*\b0+/\d+\]")
-_PAGE = re.compile(r"(/pull/\d+|/commit/[0-9a-f]+)(/files|/commits|/)?(#.*)?$")
+_WHOLE_PAGE = re.compile(
+    r"(/pull/\d+)(?:/(?:changes|checks|commits|files))?/?$|(/commit/[0-9a-f]+)/?$"
+    r"|(/compare/.+\.\.\..+?)(?<!\.patch)(?<!\.diff)$"
+)
+_PART_OF_REQUEST = re.compile(r"/pull/\d+/(?:changes|commits|files)/([^/]+?)(?:\.patch|\.diff|/)?$")
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,7 @@ def read(source: str, remote: str | None, fuzzy: bool = False) -> list[IncomingP
     if source == "-":
         return _patches_in("stdin", sys.stdin.buffer.read(series.MAX_PATCH_BYTES + 1), "", fuzzy)
     if re.match("https?://", source):
-        return _download(title, _PAGE.sub(r"\1.patch", credentials.escape(source)), fuzzy)
+        return _download(title, credentials.escape(source), fuzzy)
     if re.fullmatch(r"#?\d+", source) and not Path(source).exists():
         number = source.removeprefix("#")
         return _download(f"pull request {number}", _pull_request(remote, number), fuzzy)
@@ -61,10 +65,27 @@ def read(source: str, remote: str | None, fuzzy: bool = False) -> list[IncomingP
     return patches
 
 
-def _download(title: str, url: str, fuzzy: bool) -> list[IncomingPatch]:
+def _patch_address(title: str, address: str) -> str:
+    """Return where the patch is that a page of GitHub shows. Any other address stays as it is."""
+    url = address.partition("#")[0]
+    page = url.partition("?")[0]  # A page's query says how to show it, as without whitespace.
+    if part := _PART_OF_REQUEST.search(page):
+        if not re.fullmatch("[0-9a-f]+", part[1]):
+            raise ForkError(
+                f"{title} shows a range of a pull request's commits.",
+                "Give the address of the pull request, or that of each commit.",
+            )
+        return f"{page[: part.start()]}/commit/{part[1]}.patch"
+    if whole := _WHOLE_PAGE.search(page):
+        return f"{page[: whole.start()]}{whole[1] or whole[2] or whole[3]}.patch"
+    return url
+
+
+def _download(title: str, address: str, fuzzy: bool) -> list[IncomingPatch]:
     """A forge's `.patch` has a history's commits without its merges, and `.diff` its net change."""
     from vllm_fork.package_index import download
 
+    url = _patch_address(title, address)
     try:
         name = PurePosixPath(urlsplit(url).path)
     except ValueError:  # Its words may quote half a password.
@@ -72,7 +93,7 @@ def _download(title: str, url: str, fuzzy: bool) -> list[IncomingPatch]:
     stem = f"pr-{name.stem}" if name.parent.name == "pull" else name.stem
     patches = _patches_in(title, download.read(url, series.MAX_PATCH_BYTES), stem, fuzzy)
     status = ""
-    if page := re.match(r".*/pull/\d+", url):
+    if page := re.match(r".*/pull/\d+", address):
         status = f"Upstream-Status: Submitted [{console.redact(page[0])}]"
         patches = [_with_status(incoming, status) for incoming in patches]
     if not _HISTORY.search(url):
