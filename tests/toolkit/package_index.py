@@ -53,6 +53,9 @@ class _Handler(BaseHTTPRequestHandler):
         if isinstance(fault, int):
             self.begin(fault, 0)
             return
+        if isinstance(fault, tuple):  # A status, and its Retry-After.
+            self.begin(fault[0], 0, {"Retry-After": fault[1]})
+            return
         self.begin(200, len(content))
         self.wfile.write(content[:100])
         if fault == "stall":
@@ -61,8 +64,10 @@ class _Handler(BaseHTTPRequestHandler):
         if fault != "cut":
             self.wfile.write(content[100:][::-1] if fault == "garble" else content[100:])
 
-    def begin(self, status, length):
+    def begin(self, status, length, headers=None):
         self.send_response(status)
+        for name, value in (headers or {}).items():
+            self.send_header(name, value)
         self.send_header("Content-Type", "text/html")
         self.send_header("Content-Length", str(length))
         self.end_headers()

@@ -1,3 +1,5 @@
+import time
+
 import pytest
 
 from miniature import COMMIT, RELEASES, SOURCE_NAME, WHEEL_NAME, sha256
@@ -38,6 +40,26 @@ def test_passing_faults_are_retried(cold):
     cold.index.faults = {SOURCE_NAME: ["cut"], "gemlite-0.5.tar.gz": [503], WHEEL_NAME: ["garble"]}
     assert cold.build().exists()
     assert not any(cold.index.faults.values())
+
+
+def test_a_server_that_asks_for_a_short_wait_gets_it(cold):
+    cold.index.faults[SOURCE_NAME] = [(403, "2")]
+    start = time.monotonic()
+    assert "asks us to wait 2 seconds" in cold.run("sync").stderr
+    assert time.monotonic() - start > 2
+
+
+@pytest.mark.parametrize(
+    ("faults", "advice"),
+    [
+        ([(429, "3600")], "rate limit. Try again in 3600 seconds."),
+        ([(503, "Fri, 01 Jan 2100 00:00:00 GMT")], "seconds, as the server asks."),
+        ([429, (429, "soon"), 429], "rate limit. Try again later."),
+    ],
+)
+def test_a_longer_wait_is_named(cold, faults, advice):
+    cold.index.faults[SOURCE_NAME] = list(faults)
+    assert advice in cold.fails("sync")
 
 
 def test_no_network_is_named_without_the_password(cold):

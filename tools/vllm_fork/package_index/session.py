@@ -1,5 +1,6 @@
 """HTTP requests with the user's credentials, certificates and proxies, and with retries."""
 
+import math
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -13,7 +14,7 @@ import urllib3
 from requests.adapters import HTTPAdapter
 from requests.utils import get_environ_proxies, should_bypass_proxies
 
-from vllm_fork import credentials
+from vllm_fork import console, credentials
 from vllm_fork.credentials import Login
 from vllm_fork.errors import ForkError
 from vllm_fork.package_index import certificates, logins
@@ -21,6 +22,7 @@ from vllm_fork.package_index.index_settings import IndexSettings
 from vllm_fork.package_index.logins import Logins
 
 _PAUSES = (0.3, 1.5)
+_LONGEST_WAIT = 60  # For a server that says when to come back.
 _CONNECT_SECONDS = 15
 _READ_SECONDS = 180  # A mirror may fetch a whole wheel before it answers.
 _REFUSALS = (401, 403, 404)
@@ -129,12 +131,29 @@ def retrying(goal: str, attempt: Callable[[], _T]) -> _T:
         try:
             return attempt()
         except (requests.RequestException, urllib3.exceptions.HTTPError, Damaged) as error:
-            status = _status(error)
-            is_answer = 0 < status < 500 and status not in (408, 429)
-            if is_answer or not pauses or isinstance(error, requests.exceptions.SSLError):
+            status, wait = _status(error), _requested_wait(error)
+            is_answer = 0 < status < 500 and status != 408 and not _is_rate_limit(error)
+            is_lasting = wait > _LONGEST_WAIT or isinstance(error, requests.exceptions.SSLError)
+            if is_answer or is_lasting or not pauses:
                 kind = ForkError if is_answer or isinstance(error, Damaged) else Unreachable
                 raise kind(f"Cannot {goal}: {_reason(error)}.", _remedy(error)) from None
-            time.sleep(pauses.pop(0))
+            if wait:
+                console.say(f"The server asks us to wait {console.count(wait, 'second')}.")
+            time.sleep(max(wait, pauses.pop(0)))
+
+
+def _requested_wait(error: BaseException) -> int:
+    """Return the seconds that a reply's `Retry-After` asks for, or 0."""
+    if isinstance(error, requests.HTTPError) and error.response is not None:
+        with suppress(KeyError, ValueError, OverflowError, urllib3.exceptions.InvalidHeader):
+            header = error.response.headers["Retry-After"]
+            return math.ceil(urllib3.Retry().parse_retry_after(header))
+    return 0
+
+
+def _is_rate_limit(error: BaseException) -> bool:
+    """GitHub says so with either status."""
+    return _status(error) == 429 or (_status(error) == 403 and _requested_wait(error) > 0)
 
 
 def _status(error: BaseException) -> int:
@@ -162,6 +181,12 @@ def _reason(error: BaseException) -> str:
 def _remedy(error: Exception) -> str:
     if isinstance(error, Damaged):
         return "Check the checksum in patchset/fork.toml, and any proxy or mirror."
+    wait = _requested_wait(error)
+    when = f"in {console.count(wait, 'second')}" if wait else "later"
+    if _is_rate_limit(error):
+        return f"That is the server's rate limit. Try again {when}."
+    if wait:
+        return f"Try again {when}, as the server asks."
     if _status(error) in (401, 403):
         return "Check the credentials for that server: in its URL, in .netrc or in the keyring."
     if isinstance(error, requests.exceptions.SSLError):
