@@ -384,20 +384,48 @@ def test_the_build_is_reproducible_and_leaves_no_delta_of_an_older_one(fork):
     assert "from source has no delta" in fork.fails("build", "--delta", "--from-source")
 
 
-@pytest.mark.parametrize("has_delta", [True, False])
-def test_the_dockerfiles_step(stock, builds, tmp_path, has_delta):
+def docker_step(venv, context, release, **options):
     """The environment stands in for the image's system Python."""
     text = (ROOT / "Dockerfile").read_text().replace("\\\n", "")
     mount, step = re.search(r"(?m)^RUN --mount=type=bind,target=(\S+) (.*)", text).groups()
+    step = step.replace(mount, str(context)).replace("--system", f"--python {venv.python}")
+    path = [venv.python.parent, Path(uv.find_uv_bin()).parent, os.defpath]
+    env = {"PATH": os.pathsep.join(map(str, path)), "VLLM_VERSION": release}
+    return venv.call("sh", "-c", step, env=env, **options)
+
+
+@pytest.mark.parametrize("has_delta", [True, False])
+def test_the_dockerfiles_step(stock, builds, tmp_path, has_delta):
     context = tmp_path / "dist"
     context.mkdir()
     for file in [builds.wheel, builds.delta][: 1 + has_delta]:
         shutil.copy(file, context)
-    step = step.replace(mount, str(context)).replace("--system", f"--python {stock.python}")
-    path = [stock.python.parent, Path(uv.find_uv_bin()).parent, os.defpath]
-    env = {"PATH": os.pathsep.join(map(str, path))}
-    assert "error" in stock.call("sh", "-c", step, env=env | {"VLLM_VERSION": "1.1.0"}, status=None)
+    assert "expected one build of vLLM 1.1.0" in docker_step(stock, context, "1.1.0", status=1)
     assert stock.run("-B", *SHOW_LINE) == "5\n"
-    stock.call("sh", "-c", step, env=env | {"VLLM_VERSION": "1.0.0"})
+    docker_step(stock, context, "1.0.0")
     assert stock.run(*SHOW_LINE) == "6\n"
     assert bool(list(stock.site.glob("*/delta-undo.zip"))) == has_delta
+
+
+def test_the_dockerfile_takes_the_last_of_several_builds(stock, builds, tmp_path):
+    context = shutil.copytree(builds.wheel.parent, tmp_path / "dist")
+    docker_step(stock, context, "1.0.0")
+    assert list(stock.site.glob(f"vllm-{builds.next_wheel.name.split('-')[1]}.dist-info"))
+
+    (context / "constraints.txt").unlink()
+    assert builds.delta.name in docker_step(stock, context, "1.0.0", status=1)
+
+
+@pytest.mark.slow
+def test_the_dockerfile_installs_only_the_packages_that_its_wheel_requires(gated, tmp_path):
+    fork, context = dependencies_fork.DependenciesFork(gated), tmp_path / "out"
+    for size in ("first", "second"):
+        changes = {f"transformers/{size}.py": "new = 1\n"}
+        fork.add(size, changes, "--package", "transformers")
+        fork.run("build", "--out", context)
+    venv = Venv(tmp_path / "venv")
+
+    docker_step(venv, context, "1.1.0")
+
+    assert (venv.site / "transformers/second.py").exists()
+    assert len(list(venv.site.glob("*.dist-info"))) == 2
