@@ -6,7 +6,9 @@ ALL_PEERS := $(patsubst tests/peers/%.txt,.venv/peers/%,$(wildcard tests/peers/*
 # Only the long tests and the benchmarks need these.
 PEERS := $(filter-out .venv/peers/bundle .venv/peers/routes .venv/peers/sinq,$(ALL_PEERS))
 ENGINE := PYTHONPATH=$(CURDIR)/tests/engine PEERS=$(CURDIR)/.venv/peers $(FORK) run --with pytest --
+LONG_PARTS := test-lower-bounds $(addprefix test-long-,toolkit wheel engine sweeps models benchmarks)
 
+.PHONY: $(LONG_PARTS)
 .PHONY: wheel test test-quick test-toolkit test-wheel test-engine test-peers test-long gate test-gate
 .PHONY: lint lint-workflows types benchmark benchmark-quality benchmark-gpu gpu-bundle checkpoints constraints
 
@@ -30,18 +32,41 @@ test-toolkit: .venv/dev
 test-quick: .venv/dev
 	$(BIN)/pytest -n auto -m "not slow and not long" tests/toolkit
 
-# The tests marked `long`, more seeds, a kill at every step, every card, architecture and release,
-# the loss of four bits, and the GPU benchmarks' code.
-test-long: .venv/dev $(ALL_PEERS)
+# The quick tests, and those of the package indexes, on the oldest dependencies that we allow.
+test-lower-bounds: .venv/lower-bounds
+	$</bin/pytest -n auto -m "not slow and not long" tests/toolkit
+	$</bin/pytest -n auto -m "slow and not long" tests/toolkit/test_indexes.py
+
+# Each part is a target of its own too.
+test-long:
+	@$(MAKE) --jobs 1 --keep-going --no-print-directory $(LONG_PARTS)
+
+# The tests marked `long`, with more seeds and a kill at every step.
+test-long-toolkit: .venv/dev
 	$(BIN)/pytest -n auto --long -m "" tests/toolkit
+
+# Every release, feature and Python.
+test-long-wheel: .venv/dev
 	$(BIN)/pytest -m long tests/wheel
-	$(ENGINE) pytest -m long tests/engine tests/peers
-	$(BIN)/pytest tests/wheel/every_release.py tests/wheel/every_feature.py tests/wheel/newest_testbeds.py
+	$(BIN)/pytest $(addprefix tests/wheel/,every_release.py every_feature.py every_python.py newest_testbeds.py)
 	$(FORK) run --for 0.33.0 --only timings --with pytest -- pytest tests/engine/timings_alone.py
+
+# Every card, and the other cases of each matrix.
+test-long-engine: .venv/dev $(ALL_PEERS)
+	$(ENGINE) pytest -m long tests/engine tests/peers
+
+# More seeds for the kernels.
+test-long-sweeps: .venv/dev
 	$(ENGINE) python -m low_bit.sweep 1000 6200
 	$(ENGINE) python -m low_bit.int4_sweep 1000 2200
+
+# Every architecture.
+test-long-models: .venv/dev
 	HF_HUB_OFFLINE=1 $(ENGINE) python -m architectures
 	$(ENGINE) python -m architecture_weights
+
+# The loss of four bits, and the GPU benchmarks' code.
+test-long-benchmarks: .venv/dev
 	$(ENGINE) python benchmarks/engine/quality.py --models HuggingFaceTB/SmolLM2-135M-Instruct \
 		--methods a16w4_int4_hqq a16w4_int4 quantize
 	$(ENGINE) python benchmarks/gpu/layer_speed.py --check --shapes 256x64
@@ -132,6 +157,14 @@ constraints: .venv/toolkit
 	$(PYTHON) -m venv .venv
 	$(PIP) --editable .
 	@$(BIN)/python -m compileall -q tools/vllm_fork
+	@touch $@
+
+# The second install takes ruff down from the formatter's pin.
+.venv/lower-bounds: pyproject.toml .venv/toolkit
+	$(PYTHON) -m venv --clear $@
+	$(BIN)/uv pip install --quiet --python $@ --resolution lowest-direct --editable '.[dev]' && \
+	$(BIN)/uv pip install --quiet --python $@ --resolution lowest-direct --upgrade --editable . \
+		|| { rm -rf $@; exit 1; }
 	@touch $@
 
 # Each goes on PYTHONPATH where it is wanted, so that vLLM's environment stays as users get it.
