@@ -32,7 +32,7 @@ jobs:
           SOURCE_TOKEN: ${{ secrets.SOURCE_TOKEN }}
       - id: plan
         run: |
-          gates=$(vllm-fork release --plan --tag "$GITHUB_REF_NAME" --runner "$DEFAULT" ${GPU:+--runner "$GPU"})
+          gates=$(vllm-fork release --plan --github --tag "$GITHUB_REF_NAME" --runner "$DEFAULT" ${GPU:+--runner "$GPU"})
           echo "gates=$gates" >>"$GITHUB_OUTPUT"
         env:
           DEFAULT: ${{ vars.GATE_RUNNER || vars.RUNNER || 'ubuntu-24.04' }}

@@ -22,7 +22,7 @@ class Context(dict):
 def evaluate(value, contexts):
     def result(expression):
         python = expression.replace("||", " or ").replace("&&", " and ").replace("-index", "_index")
-        functions = {"fromJSON": json.loads, "cancelled": lambda: False}
+        functions = {"fromJSON": json.loads, "always": lambda: True, "cancelled": lambda: False}
         names = {name: Context(each) for name, each in contexts.items()}
         return eval(re.sub(r"!(?!=)", " not ", python).strip(), functions, names)
 
@@ -40,13 +40,19 @@ class Actions:
         fork.install_program("vllm-fork", f'#!/bin/sh\nexec {sys.executable} -m vllm_fork "$@"\n')
         fork.install_program("uv", f'#!/bin/sh\nexec {uv.find_uv_bin()} "$@"\n')
 
-    def run(self, name, ref="main"):
+    def run(self, name, ref="main", event="push", results=None):
+        """`results` gives the result of any job that is not to be run."""
         text = self.fork.git("show", f"{ref}:.github/workflows/{name}", cwd=self.origin)
         workflow, needs = yaml.safe_load(text), {}
         github = {"token": "job-token", "event": {"repository": {"private": True}}, "ref_name": ref}
+        github["event_name"] = event
+        github["sha"] = self.fork.git("rev-parse", ref, cwd=self.origin).strip()
         shared = {"github": github, "needs": needs, "secrets": self.secrets, "vars": self.variables}
         for title, job in workflow["jobs"].items():
             if not evaluate(job.get("if", "${{ True }}"), shared):
+                continue
+            if title in (results or {}):
+                needs[title] = {"result": results[title]}
                 continue
             rows = job.get("strategy", {}).get("matrix", {}).get("include")
             for number, row in enumerate(evaluate(rows, shared) if rows else [{}]):
@@ -55,6 +61,7 @@ class Actions:
                 self._job(workflow, job, contexts, self.fork.folder / f"{name}-{title}-{number}")
                 outputs = job.get("outputs", {}).items()
                 needs[title] = {"outputs": {key: evaluate(v, contexts) for key, v in outputs}}
+                needs[title]["result"] = "success"
 
     def _job(self, workflow, job, contexts, machine):
         shutil.rmtree(machine, ignore_errors=True)
@@ -77,7 +84,9 @@ class Actions:
                 "GITHUB_OUTPUT": str(output),
                 "GITHUB_REF_NAME": contexts["github"]["ref_name"],
                 "GITHUB_REPOSITORY": "org/fork",
+                "GITHUB_RUN_ID": "5",
                 "GITHUB_SERVER_URL": "https://forge.invalid",
+                "GITHUB_SHA": contexts["github"]["sha"],
                 "HOME": str(machine / "home"),
                 "XDG_CACHE_HOME": str(machine / "cache"),
             }

@@ -17,7 +17,8 @@ def test_every_problem_is_named_at_once_with_its_remedy(cold):
 
     _, git, compiler, namespaces = cold.fails("doctor", status=1, env={"CXX": "old"}).split("\n\n")
 
-    assert git == "Rebasing needs git 2.38, and this is git version 2.34.1.\nUpgrade git."
+    assert git.startswith("Merging patches needs git 2.38 or later")
+    assert git.endswith("/bin/git is version 2.34.1.\nUpgrade git.")
     assert compiler.startswith("The CPU testbed needs g++ 12, and old is version 11.")
     assert "Operation not permitted\nAllow user namespaces." in namespaces
     bare = cold.fails("doctor", status=1, env={"PATH": str(cold.folder)})

@@ -41,6 +41,7 @@ class Nights:
         """What it found, and what it wrote to GitHub."""
         self.fork.set_github(self.fork.github | {"writes": []})
         state, second = self.attempt()
+        self.fork.git("remote", "add", "upstream", self.upstream, cwd=second)
         self.fork.run("nightly", "publish", cwd=second)
         return state, self.fork.github["writes"]
 
@@ -148,6 +149,30 @@ def test_the_early_warning(nights, gated):
     assert nights.night() == ("quiet", [])
     gated.commit("Revert", engine_with(), cwd=nights.upstream)
     assert nights.night() == ("quiet", ["issue close"])
+
+
+def test_a_repository_without_issues_fails_only_when_it_needs_one(nights, gated):
+    gated.set_github(gated.github | {"has_issues": False})
+    assert nights.night() == ("quiet", [])
+
+    gated.upstream("1.2.0", engine_with(line_9="theirs"))
+    message = gated.fails("nightly", "publish", cwd=nights.attempt()[1])
+    assert "has its issues turned off" in message
+    assert "The series does not carry to vLLM 1.2.0" in message
+
+
+def test_a_sha256_repository_gets_its_pull_request(nights, gated):
+    for folder in (nights.origin, gated.root / ".git", gated.root / "upstream"):
+        shutil.rmtree(folder)
+    write(gated.root, {".gitmodules": f'[submodule "upstream"]\nurl = {nights.upstream}\n'})
+    gated.git("init", "-q", "-b", "main", "--object-format=sha256", cwd=gated.root)
+    gated.save()
+    gated.git("clone", "-q", "--bare", gated.root, nights.origin, cwd=gated.folder)
+    gated.upstream("1.2.0")
+
+    assert nights.night() == ("ready", ["pr create", "workflow run"])
+
+    assert 'version = "1.2.0"' in nights.show(":patchset/fork.toml")
 
 
 def test_the_job_that_ran_upstreams_code_cannot_choose_what_is_pushed(nights, gated):

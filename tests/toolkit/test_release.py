@@ -140,6 +140,9 @@ def test_only_the_whole_gate_is_enough(ready):
 
 def test_releases_on_github_stay_in_the_index(ready):
     ready.stand_in_for_gh()
+    assert "has no remote named origin" in ready.fails("release", "--github")
+    for remote in ("origin", "upstream"):
+        ready.git("remote", "add", remote, ready.folder / remote, cwd=ready.root)
     old = {"name": "vllm-1.whl", "browser_download_url": "https://forge.invalid/old.whl"}
     listed = {"tag_name": "release-1", "draft": False, "assets": [old | {"digest": "sha256:ab"}]}
     ready.set_github(ready.github | {"releases": [listed]})

@@ -34,6 +34,22 @@ def test_upstream_is_the_archive_without_generated_files(fork):
     assert fork.git("submodule", "status", cwd=fork.root)[1:] == f"{COMMIT} upstream\n"
 
 
+def test_a_sha256_repository_gets_a_checkout_and_no_gitlink(fork):
+    shutil.rmtree(fork.root / ".git")
+    fork.git("init", "-q", "--object-format=sha256", cwd=fork.root)
+    fork.release("1.1.0", {"vllm/new.py": "new = 1\n"})
+
+    fork.run("sync")
+    assert checked_out(fork) == miniature.VLLM
+    fork.run("rebase")
+    fork.git("add", "--all", cwd=fork.root)
+
+    assert "vllm/new.py" in checked_out(fork)
+    assert gitlink(fork) == []
+    assert "in a SHA-256 repository" in fork.run("sync", "--check").stderr
+    assert "vllm-fork sync" not in fork.run("status").stdout
+
+
 def test_a_recursive_clone_fetches_nothing_until_sync(fork):
     fork.run("sync")
     fork.commit("Start", {}, cwd=fork.root)

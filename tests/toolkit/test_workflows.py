@@ -6,12 +6,14 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 import tomllib
 from pathlib import Path
 
 import pytest
 import yaml
 
+import miniature
 from actions_runner import Actions, evaluate
 from larger_repository import LargerRepository
 from private_services import ENCODED, LOGINS, PrivateServices, dependency
@@ -107,6 +109,81 @@ def test_the_first_index_of_the_secret_is_the_main_one(secret, expected):
     command = ["bash", GITHUB / "with-secrets", "sh", "-c", script]
     env = {"PATH": os.environ["PATH"], "INDEX_URL": secret}
     assert subprocess.check_output(command, env=env, text=True) == expected
+
+
+@pytest.mark.parametrize(
+    ("event", "result", "states"),
+    [
+        ("workflow_dispatch", "success", ["pending", "success"]),
+        ("workflow_dispatch", "failure", ["pending", "failure"]),
+        ("pull_request", "success", []),
+    ],
+)
+def test_a_dispatched_run_of_ci_shows_on_its_commit(gated, event, result, states):
+    gated.stand_in_for_gh()
+    gated.run("workflows")
+    gated.save()
+
+    Actions(gated, gated.root, {}, {}, None).run("ci.yml", event=event, results={"test": result})
+
+    jobs, head = WORKFLOWS["ci"]["jobs"], gated.git("rev-parse", "HEAD", cwd=gated.root).strip()
+    assert [(s["commit"], s["context"], s["state"]) for s in gated.github.get("statuses", [])] == [
+        (head, jobs["test"]["name"], state) for state in states
+    ]
+    assert "always()" in jobs["report"]["if"]  # Or GitHub would skip it after a failure.
+
+
+@pytest.fixture
+def build_log(cold):
+    """The index has `unbuilt` only as source. Its build code makes this file."""
+    log = cold.folder / "build-code-ran"
+    project = '[build-system]\nrequires = []\nbuild-backend = "b"\nbackend-path = ["."]'
+    files = {
+        "PKG-INFO": "Metadata-Version: 2.1\nName: unbuilt\nVersion: 1\n",
+        "pyproject.toml": project,
+        "b.py": f"open({str(log)!r}, 'w')",
+    }
+    cold.index.files["unbuilt-1.tar.gz"] = miniature.source_archive("unbuilt-1", files)
+    return log
+
+
+@pytest.mark.parametrize(
+    ("secret", "requirement"),
+    [
+        ("SOURCE_TOKEN", "unbuilt"),
+        ("INDEX_URL", "unbuilt@{site}/files/unbuilt-1.tar.gz"),
+        ("GH_TOKEN", "unbuilt"),
+        (None, "unbuilt"),
+    ],
+)
+def test_no_dependency_of_vllm_is_built_with_a_secret(fork, build_log, secret, requirement):
+    """`make test-lower-bounds` runs this with a uv that ignores UV_NO_BUILD."""
+    requirement = requirement.format(site=fork.index.url.removesuffix("/simple/"))
+    wheel = miniature.official_wheel(requires="")
+    fork.publish(miniature.WHEEL_NAME, wheel)
+    fork.pretend_to_have_a_gpu()
+    env = fork.env | {"GITHUB_SERVER_URL": "https://forge.invalid", "GITHUB_REPOSITORY": "org/fork"}
+    if secret:
+        env[secret] = fork.index.url
+    run = [sys.executable, "-m", "vllm_fork", "run", "--with", requirement, "vllm"]
+
+    command = ["bash", GITHUB / "with-secrets", *run]
+    done = subprocess.run(command, env=env, cwd=fork.root, capture_output=True, text=True)
+
+    assert "unbuilt" in done.stderr
+    assert build_log.exists() == (secret is None), done.stderr
+
+
+@pytest.mark.slow
+def test_no_dependency_of_the_toolkit_is_built_with_a_secret(cold, build_log):
+    env = cold.env | {"INDEX_URL": cold.index.url}
+    pip = [sys.executable, "-m", "pip", "--disable-pip-version-check", "install", "--dry-run"]
+
+    command = ["bash", GITHUB / "with-secrets", *pip, "unbuilt"]
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+
+    assert not build_log.exists()
+    assert "No matching distribution found for unbuilt" in done.stderr
 
 
 @pytest.mark.parametrize("options", [[], ["--enterprise-server"]], ids=["cloud", "server"])
@@ -249,5 +326,6 @@ def test_a_private_repositorys_sub_folder_follows_upstream(private, gated, effor
     assert "False" in (gated.notes / "password-in-reach").read_text()
     if effort > 1:
         shutil.rmtree(gated.folder / "artifacts")
-        private.run("ml-vllm-ci.yml", branch)
+        private.run("ml-vllm-ci.yml", branch, "workflow_dispatch")
+        assert [status["state"] for status in gated.github["statuses"]] == ["pending", "success"]
         assert list(gated.folder.glob("artifacts/gate/*/verdict.json"))

@@ -20,6 +20,8 @@ NAME = "vllm-fork"
 EMAIL = "vllm-fork@invalid"
 DATE = "946684800 +0000"
 
+_LEAST_VERSION = (2, 32)  # An older one ignores GIT_CONFIG_GLOBAL, and reads the user's settings.
+_LEAST_TO_MERGE = (2, 38)  # For `merge-tree --write-tree`.
 _SETTINGS = {
     "core.attributesFile": os.devnull,
     "core.excludesFile": os.devnull,
@@ -100,7 +102,12 @@ class Repository:
             "* -text -filter -ident -working-tree-encoding\n"
         )
         bare = [] if self.work_tree else ["--bare"]
-        self.run("init", "--quiet", "--template=", "--initial-branch=main", *bare)
+        options = "--template=", "--initial-branch=main", "--object-format=sha1"
+        self.run("init", "--quiet", *options, *bare)
+
+    def uses_sha1(self) -> bool:
+        """Return whether its ids are like upstream's, so that it can hold a gitlink to that."""
+        return self.text("rev-parse", "--show-object-format") == "sha1"
 
     def run(self, *args: str, stdin: bytes = b"", env: Mapping[str, str] | None = None) -> bytes:
         """Run a git command, and return its output."""
@@ -261,6 +268,14 @@ class Repository:
         if self.work_tree:
             env["GIT_WORK_TREE"] = str(self.work_tree)
         return env
+
+
+def require_version(merges: bool = False) -> None:
+    """Raise if git is too old for a command, which needs a later one if it `merges` patches."""
+    if merges:
+        process.require_version("git", _LEAST_TO_MERGE, "Merging patches")
+    else:
+        process.require_version("git", _LEAST_VERSION, "vllm-fork")
 
 
 def use_credentials(remote: str, with_credentials: str) -> None:

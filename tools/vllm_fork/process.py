@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -37,6 +38,19 @@ def run(
     if child.returncode:
         raise CommandFailed(command, child.returncode, stderr or stdout)
     return stdout
+
+
+def require_version(program: str, least: tuple[int, int], purpose: str) -> None:
+    """Raise if a program is missing, or older than `purpose` needs."""
+    banner = run([program, "--version"]).decode(errors="replace")
+    # A build from a checkout may give no number.
+    version = re.search(r"version ((\d+)\.(\d+)[.\d]*)", banner)
+    if version and (int(version[2]), int(version[3])) < least:
+        raise ForkError(
+            f"{purpose} needs {program} {least[0]}.{least[1]} or later, and "
+            f"{shutil.which(program)} is version {version[1].rstrip('.')}.",
+            f"Upgrade {program}.",
+        )
 
 
 def query(command: Command, *, env: Variables, cwd: Path) -> tuple[bytes, bool]:

@@ -130,7 +130,7 @@ def add(
         source = Branch(*commits, fuzzy)
     else:
         source = PatchFiles(arguments, fuzzy)
-    fork = forks.find(start)
+    fork = forks.find(start, merges=True)
     options = Options(not no_auto, not no_verify)
     with fork.locked():
         pin = fork.pin(series) if package is None else required.fetch_pin(fork, package)

@@ -18,5 +18,6 @@ def drop(start: Path, name: str, series: str, no_auto: bool, no_verify: bool) ->
     from vllm_fork.rebase import drop
     from vllm_fork.rebase.transaction import Options
 
-    changes = drop.drop(forks.find(start), series, name, Options(not no_auto, not no_verify))
+    fork = forks.find(start, merges=True)
+    changes = drop.drop(fork, series, name, Options(not no_auto, not no_verify))
     print(console.printable("\n".join(changes)))

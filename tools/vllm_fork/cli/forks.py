@@ -7,19 +7,26 @@ if TYPE_CHECKING:
     from vllm_fork.patchset.fork import Fork, Patchset
 
 
-def find(start: Path) -> "Fork":
-    """Return the fork at or above `start`, after recovering from any killed command."""
+def find(start: Path, merges: bool = False) -> "Fork":
+    """Return the fork at or above `start`, after recovering from any killed command.
+
+    Raise if git is too old for the command, which says whether it `merges` patches.
+    """
+    from vllm_fork import git
     from vllm_fork.patchset.fork import Fork
 
+    git.require_version(merges)
     fork = Fork.find(start)
     recover_interrupted(fork)
     return fork
 
 
-def find_or_bundled(start: Path, quiet: bool = False) -> "Fork":
+def find_or_bundled(start: Path, quiet: bool = False, merges: bool = False) -> "Fork":
     """Do as `find` does, but fall back on the patchset that is packaged with the toolkit."""
+    from vllm_fork import git
     from vllm_fork.patchset.fork import Fork
 
+    git.require_version(merges)
     fork = Fork.find_or_bundled(start, quiet)
     recover_interrupted(fork)
     return fork

@@ -37,7 +37,8 @@ def init(
 
     if version and (remote or rev):
         raise click.UsageError("Give either --version, or --git and --rev.")
-    template = forks.find_or_bundled(start, quiet=empty)
+    rebases = not empty and bool(version or remote or rev)
+    template = forks.find_or_bundled(start, quiet=empty, merges=rebases)
     report = init.init(
         template, folder, empty=empty, version=version, remote=remote, rev=rev, label=label
     )

@@ -25,8 +25,11 @@ def nightly(start: Path, step: str, branch: str) -> None:
     second runs upstream's code. Each prints its result.
     """
     from vllm_fork.nightly import attempt, outcome, publish
+    from vllm_fork.release.github import require_gh
 
-    fork = forks.find(start)
+    if step == "publish":
+        require_gh()
+    fork = forks.find(start, merges=True)
     folder = fork.dist / "nightly"
     if step in ("try", "rebase"):
         rebased = attempt.rebase_onto_newest(fork, branch)

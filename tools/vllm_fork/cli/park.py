@@ -19,7 +19,7 @@ def park(start: Path, name: str, reason: str, series: str, no_auto: bool, no_ver
     from vllm_fork.rebase import park
     from vllm_fork.rebase.transaction import Options
 
-    fork = forks.find(start)
+    fork = forks.find(start, merges=True)
     changes = park.park(fork, series, name, reason, Options(not no_auto, not no_verify))
     print(console.printable("\n".join(changes)))
 
@@ -43,6 +43,6 @@ def unpark(
     from vllm_fork.rebase import park
     from vllm_fork.rebase.transaction import Options
 
-    fork = forks.find(start)
+    fork = forks.find(start, merges=True)
     report = park.unpark(fork, series, name, Options(not no_auto, not no_verify))
     conclusion.conclude(fork, report, as_json, markdown)

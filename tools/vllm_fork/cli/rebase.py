@@ -61,6 +61,7 @@ def rebase(
     With --for, --only or --without nothing moves: it stops at the conflicts of that `build`, and
     keeps your resolutions for it.
     """
+    from vllm_fork import git
     from vllm_fork.patchset.fork import Fork
     from vllm_fork.rebase import move, sequencer
     from vllm_fork.rebase.transaction import Action, Options
@@ -77,6 +78,7 @@ def rebase(
             "Give one of --continue, --skip and --abort, and neither --park nor an option that "
             "starts a rebase."
         )
+    git.require_version(merges=True)
     fork = Fork.find(start)
     goes_on = resume or skip or (park and not starts and fork.rebase_record.exists())
     if forks.recover_interrupted(fork) and (goes_on or abort):

@@ -48,11 +48,14 @@ def release(
     At least one must have passed the gate, and the notes say which did.
     """
     from vllm_fork.release import assemble, contents, preconditions, wheel_list
+    from vllm_fork.release.github import require_gh
 
     if paths and (build or plan):
         raise click.UsageError("--build and --plan go with no WHEEL.")
     if bool(runners) != plan:
         raise click.UsageError("--plan and --runner go together.")
+    if github:
+        require_gh()
     fork = forks.find(start)
     if plan:
         preconditions.require_matching_tag(fork, fork.config().number, tag)

@@ -24,5 +24,9 @@ def sync(start: Path, check: bool, force: bool) -> None:
     if submodule.has_gitlink(fork):
         console.say("The submodule agrees with the pin.")
     else:
-        place = "in a sub-folder of its repository" if fork.subfolder else "not in a repository"
+        place = "not in a repository"
+        if fork.subfolder:
+            place = "in a sub-folder of its repository"
+        elif fork.repository:
+            place = "in a SHA-256 repository"
         console.say(f"Nothing to sync. The fork is {place}, so upstream/ has no gitlink.")

@@ -16,19 +16,18 @@ from vllm_fork.nightly.outcome import CONFLICT, FAILED, READY, NightlyOutcome
 from vllm_fork.patchset.config import VLLM
 from vllm_fork.patchset.fork import Fork
 from vllm_fork.release import github, preconditions
-from vllm_fork.release.github import GitHub
+from vllm_fork.release.github import REMOTE, GitHub
 from vllm_fork.sync import resolve_pin, submodule
 
 BRANCH = "nightly-rebase"
 LABEL = "nightly"
 
-_REMOTE = "origin"
 _EARLY_WARNING = "Early warning: the series will not carry to upstream's next release"
 
 
 def publish(fork: Fork, night: NightlyOutcome) -> Iterator[str]:
     """Bring the pull request and the issue up to date, and yield a line for each thing done."""
-    client = GitHub(fork.root)
+    client = GitHub.of(fork)
     if night.state == READY:
         yield from _update_pull_request(fork, client, night)
     yield from _update_issue(fork, client, night)
@@ -56,15 +55,16 @@ def _update_pull_request(fork: Fork, client: GitHub, night: NightlyOutcome) -> I
     if opened and not is_new and opened["title"] == title:
         return
     lease = f"--force-with-lease=refs/heads/{branch}:{theirs or ''}"
-    repository.run_remote("push", "--quiet", lease, _REMOTE, f"{commit}:refs/heads/{branch}")
+    repository.run_remote("push", "--quiet", lease, REMOTE, f"{commit}:refs/heads/{branch}")
     body = github.truncate_body(night.report)
     if opened:
-        client.run("pr", "edit", str(opened["number"]), "--title", title, body=body)
+        client.edit_pull_request(opened["number"], title, body)
         yield f"Updated #{opened['number']}: {title}"
     else:
         url = client.run("pr", "create", "--head", branch, "--title", title, body=body)
         yield f"Opened {url}"
-    # What the default token opens or pushes starts no workflow, but one that it dispatches runs.
+    # What the default token opens or pushes runs no workflow until someone approves it. One that
+    # it dispatches does run, and puts its result on the pull request as a commit status.
     client.run("workflow", "run", fork.qualify("ci.yml"), "--ref", branch)
 
 
@@ -73,10 +73,10 @@ def _title(fork: Fork, text: str) -> str:
 
 
 def _fetch_branch(repository: Repository, branch: str) -> str | None:
-    if not repository.run_remote("ls-remote", _REMOTE, f"refs/heads/{branch}"):
+    if not repository.run_remote("ls-remote", REMOTE, f"refs/heads/{branch}"):
         return None
     fetched = f"refs/vllm-fork/{branch}"
-    repository.fetch(_REMOTE, f"+refs/heads/{branch}:{fetched}", depth=())
+    repository.fetch(REMOTE, f"+refs/heads/{branch}:{fetched}", depth=())
     return repository.resolve(fetched)
 
 
@@ -93,8 +93,8 @@ def _commit_rebase(
     paths = [fork.in_repository("patchset")]
     if submodule.has_gitlink(fork):
         paths.append(fork.in_repository(submodule.PATH))
-    if not fork.subfolder:
-        paths.append(".gitmodules")
+        if not fork.subfolder:
+            paths.append(".gitmodules")
     with tempfile.TemporaryDirectory() as scratch:
         index = {"GIT_INDEX_FILE": f"{scratch}/index"}
         repository.run("read-tree", head, env=index)
@@ -116,6 +116,13 @@ def _update_issue(fork: Fork, client: GitHub, night: NightlyOutcome) -> Iterator
     if night.warning:
         title = title or early_warning
         parts.append(f"# {_EARLY_WARNING}\n\n{night.warning}")
+    if not client.has_issues:
+        if title:
+            raise ForkError(
+                f'{client.url} has its issues turned off, so this cannot be reported: "{title}".',
+                "Turn on Issues in the repository's settings. The report is in dist/nightly.",
+            )
+        return
     body = github.truncate_body("\n".join(parts))
     listed = client.list("issue", "--label", label, "--state", "open", fields="number,title,body")
     opened = listed[0] if listed else None

@@ -29,6 +29,7 @@ def release(fork: Fork, paths: Sequence[Path], options: ReleaseOptions) -> Path:
     """Write the release's folder and the index, if the wheels are fit. Return the folder."""
     patchset = fork.load()
     _, commit = preconditions.require_committed(fork, patchset)
+    github = GitHub.of(fork) if options.on_github else None
     members = selection.choose(fork, patchset, paths, options.build)
     number = patchset.config.number
     preconditions.require_matching_tag(fork, number, options.tag)
@@ -36,14 +37,12 @@ def release(fork: Fork, paths: Sequence[Path], options: ReleaseOptions) -> Path:
 
     earlier = history.from_tags(fork, but_at=commit)
     base_url, private_repository = options.base_url, None
-    if options.on_github:
-        github = GitHub(fork.root)
-        url, is_private = github.repository()
-        if is_private:  # pip cannot download its releases' files, so the index does not link there.
-            private_repository = url
+    if github:
+        if github.is_private:  # pip cannot download its files, so the index does not link there.
+            private_repository = github.url
         elif not base_url:
-            base_url = f"{url}/releases/download"
-        earlier += history.from_github(fork, github, is_private, base_url)
+            base_url = f"{github.url}/releases/download"
+        earlier += history.from_github(fork, github, base_url)
 
     folder = options.out / contents.tag
     preconditions.require_unused_number(number, earlier)

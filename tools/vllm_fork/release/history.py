@@ -56,11 +56,9 @@ def from_folder(fork: Fork, folder: Path, base_url: str | None) -> list[Release]
     return releases
 
 
-def from_github(
-    fork: Fork, github: GitHub, is_private: bool, base_url: str | None
-) -> list[Release]:
+def from_github(fork: Fork, github: GitHub, base_url: str | None) -> list[Release]:
     """Ask GitHub for its releases. pip cannot follow a private one's links, so it gets ours."""
-    releases = []
+    releases, is_private = [], github.is_private
     for release in github.releases():
         name = release["tag_name"]
         if number := _number(fork, name):

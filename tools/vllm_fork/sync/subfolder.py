@@ -2,6 +2,7 @@
 
 `upstream/` is no submodule there. Git cannot fetch an archive's commit, and such a submodule makes
 `git checkout` fail for everyone who has `submodule.recurse` set, whether they use the fork or not.
+A SHA-256 repository is kept the same way, since it cannot hold a gitlink to a SHA-1 commit.
 """
 
 from vllm_fork import console, git, storage
@@ -15,6 +16,8 @@ _CHECKOUTS = ("upstream", "work")
 
 def is_submodule(fork: Fork, repository: Repository, name: str) -> bool:
     """Return whether the repository's `.gitmodules` declares this folder of the fork."""
+    if not repository.uses_sha1():
+        return False
     query = ("config", "--file=.gitmodules", "--null", "--get-regexp", r"^submodule\..*\.path$")
     records = (repository.text_or_none(*query) or "").split("\0")
     return fork.in_repository(name) in (record.partition("\n")[2] for record in records)

@@ -48,7 +48,7 @@ def inspect(fork: Fork, pin: Pin) -> SubmoduleState:
         gitlink = _gitlink(fork, parent)
         if gitlink != pin.commit:
             problems.append(f"the gitlink is {gitlink or 'missing'}, not the pin {pin.commit}")
-    if fork.subfolder:
+    if not _manages_submodule(fork):
         problems += subfolder.problems(fork, parent)
     else:
         problems += [f".gitmodules lacks {k} = {v}" for k, v in _unset(parent, pin).items()]
@@ -59,7 +59,12 @@ def has_gitlink(fork: Fork) -> bool:
     """Return whether `upstream/` is a submodule. In a sub-folder, only its user makes it one."""
     if fork.repository is None:
         return False
-    return not fork.subfolder or subfolder.is_submodule(fork, fork.repository, PATH)
+    return _manages_submodule(fork) or subfolder.is_submodule(fork, fork.repository, PATH)
+
+
+def _manages_submodule(fork: Fork) -> bool:
+    """Return whether the fork has a repository of its own, and one that can hold the gitlink."""
+    return fork.repository is not None and not fork.subfolder and fork.repository.uses_sha1()
 
 
 def check(fork: Fork) -> None:
@@ -70,7 +75,7 @@ def check(fork: Fork) -> None:
         if problems := inspect(fork, pin).problems:
             raise CheckFailed(
                 f"{PATH}/ is not as fork.toml and git need it:{itemize(problems)}"
-                if fork.subfolder
+                if fork.repository and not _manages_submodule(fork)
                 else f"The submodule does not match fork.toml:{itemize(problems)}",
                 "Run `vllm-fork sync`, and commit what it changes.",
             )
@@ -81,10 +86,11 @@ def sync(fork: Fork, force: bool = False) -> Pin:
     with fork.locked():
         pin = fork.pin(VLLM)
         source, parent = store.ensure(pin), fork.repository
-        if parent and fork.subfolder:
+        is_managed = _manages_submodule(fork)
+        if parent and not is_managed:
             with storage.locked_folder(parent.git_dir):  # Other forks share its index.
                 subfolder.keep_out(fork, parent)
-        checkout = _open(fork.root / PATH, None if fork.subfolder else parent)
+        checkout = _open(fork.root / PATH, parent if is_managed else None)
         _check_out(fork, source, checkout, pin, force)
         if parent and has_gitlink(fork):
             with storage.locked_folder(parent.git_dir):

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from vllm_fork import git
 from vllm_fork.build import version
 from vllm_fork.build.wheel_info import BuiltWheel
 from vllm_fork.errors import ForkError
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
 
 def load(fork: Fork, request: Request) -> Patchset:
     """Return the patchset of the wheel that a command line asks for."""
+    if request.vllm or request.only or request.without:
+        git.require_version(merges=True)
     with fork.locked():
         whole = fork.load()
         return _derive(fork, whole, configure(fork, whole, request))
@@ -29,6 +32,8 @@ def load(fork: Fork, request: Request) -> Patchset:
 
 def load_for_wheel(fork: Fork, wheel: BuiltWheel) -> Patchset:
     """Return the patchset, as the fork has it now, of the variant that a wheel is."""
+    if wheel.variant and wheel.variant.carry_options:
+        git.require_version(merges=True)
     with fork.locked():
         whole = fork.load()
         if wheel.variant is None:
