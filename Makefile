@@ -33,9 +33,9 @@ test-quick: .venv/dev
 	$(BIN)/pytest -n auto -m "not slow and not long" tests/toolkit
 
 # The quick tests, and those of the package indexes, on the oldest dependencies that we allow.
-test-lower-bounds: .venv/lower-bounds
-	$</bin/pytest -n auto -m "not slow and not long" tests/toolkit
-	$</bin/pytest -n auto -m "slow and not long" tests/toolkit/test_indexes.py
+test-lower-bounds: .venv/lower-bounds/installed
+	$(<D)/bin/pytest -n auto -m "not slow and not long" tests/toolkit
+	$(<D)/bin/pytest -n auto -m "slow and not long" tests/toolkit/test_indexes.py
 
 # Each part is a target of its own too.
 test-long:
@@ -160,11 +160,10 @@ constraints: .venv/toolkit
 	@touch $@
 
 # The second install takes ruff down from the formatter's pin.
-.venv/lower-bounds: pyproject.toml .venv/toolkit
-	$(PYTHON) -m venv --clear $@
-	$(BIN)/uv pip install --quiet --python $@ --resolution lowest-direct --editable '.[dev]' && \
-	$(BIN)/uv pip install --quiet --python $@ --resolution lowest-direct --upgrade --editable . \
-		|| { rm -rf $@; exit 1; }
+.venv/lower-bounds/installed: pyproject.toml .venv/toolkit
+	$(PYTHON) -m venv --clear $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) --resolution lowest-direct --editable '.[dev]'
+	$(BIN)/uv pip install --quiet --python $(@D) --resolution lowest-direct --upgrade --editable .
 	@touch $@
 
 # Each goes on PYTHONPATH where it is wanted, so that vLLM's environment stays as users get it.
