@@ -9,7 +9,7 @@ from uv import find_uv_bin
 
 from vllm_fork import console, credentials, process, storage
 from vllm_fork.errors import ForkError
-from vllm_fork.package_index import index_settings
+from vllm_fork.package_index import index_settings, uv_config
 from vllm_fork.package_index.concealment import conceal
 from vllm_fork.package_index.index_settings import IndexSettings, Origin, PackageIndex
 from vllm_fork.process import CommandFailed
@@ -17,7 +17,6 @@ from vllm_fork.process import CommandFailed
 _INSTALL = ("pip", "install")
 _REPLACED = ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_INDEX", "UV_EXTRA_INDEX_URL", "UV_FIND_LINKS")
 _PATHS = ("NETRC", "UV_CONFIG_FILE")
-_TRUE = ("1", "on", "t", "true", "y", "yes")
 _UV_TIMEOUT = 30
 _warn_once = functools.cache(console.warn)
 
@@ -39,7 +38,7 @@ def run(*args: str) -> None:
 def _install(args: tuple[str, ...]) -> None:
     """Install, and where uv gives up, try again with what pip would do beyond that."""
     settings = index_settings.load()
-    if os.environ.get("UV_NO_BUILD", "").lower() in _TRUE:
+    if uv_config.is_true(os.environ.get("UV_NO_BUILD")):
         args = ("--no-build", *args)  # Before 0.14, `uv pip install` ignores that variable.
     if settings.no_index:
         _run((*_INSTALL, "--no-index", *args), settings, pips_links=True)
