@@ -80,7 +80,8 @@ class Company:
     def check(self, tool, version="1.0"):
         """Run the toolkit and then `tool`, and return the toolkit's messages."""
         fork = self.fork
-        done = fork.run("run", "--stock", "--with", "private", "--", "python", "-m", "private")
+        # The next case reuses this path, and within the same second it would get this bytecode.
+        done = fork.run("run", "--stock", "--with", "private", "--", "python", "-Bm", "private")
         assert done.stdout == f"private {version}\n"
         assert "hunter" not in done.stderr
         stored = snapshot(fork.cache.parent)
