@@ -9,7 +9,7 @@ from uv import find_uv_bin
 
 from vllm_fork import console, credentials, process, storage
 from vllm_fork.errors import ForkError
-from vllm_fork.package_index import index_settings
+from vllm_fork.package_index import index_settings, uv_config
 from vllm_fork.package_index.concealment import conceal
 from vllm_fork.package_index.index_settings import IndexSettings, Origin, PackageIndex
 from vllm_fork.process import CommandFailed
@@ -38,6 +38,8 @@ def run(*args: str) -> None:
 def _install(args: tuple[str, ...]) -> None:
     """Install, and where uv gives up, try again with what pip would do beyond that."""
     settings = index_settings.load()
+    if uv_config.is_true(os.environ.get("UV_NO_BUILD")):
+        args = ("--no-build", *args)  # Before 0.14, `uv pip install` ignores that variable.
     if settings.no_index:
         _run((*_INSTALL, "--no-index", *args), settings, pips_links=True)
         return
