@@ -1,7 +1,11 @@
 # vLLM takes minutes to start when it has kernels to compile.
 healthCheckTimeout: 900
 
+# Show vLLM's log too, which says why a server did not start.
+logToStdout: both
+
 # llama-swap passes the name on, so each server has to answer to it.
+# Past `concurrencyLimit`, which is 10 by default, it refuses requests that vLLM would queue.
 models:
   smol:
     cmd: >-
@@ -10,6 +14,7 @@ models:
     proxy: http://127.0.0.1:${PORT}
     checkEndpoint: /health
     ttl: 1800
+    concurrencyLimit: 100000
 
   smol-int4:
     cmd: >-
@@ -18,3 +23,4 @@ models:
     proxy: http://127.0.0.1:${PORT}
     checkEndpoint: /health
     ttl: 1800
+    concurrencyLimit: 100000

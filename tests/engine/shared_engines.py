@@ -22,7 +22,7 @@ def smol_server(tmp_path_factory):
     """llama-swap's first command, with LMQL's flag, tools, and few enough places to fill."""
     port = free_port()
     command = shlex.split(llama_swap_models(port)["smol"]["cmd"])
-    _, _, lmql_name, *lmql_options = code_block("lmql.md", "vllm serve").split()
+    _, _, lmql_name, *lmql_options = code_block("guides/clients.md", "vllm serve").split()
     command.insert(command.index("--served-model-name") + 2, lmql_name)
     command += [*lmql_options, "--dtype", "float32"]
     command += ["--max-num-seqs", str(PLACES), "--enable-scale-out"]
@@ -46,7 +46,9 @@ def application(tmp_path_factory):
     line = ["app", "--model", SMOL, "--prompt", "1, 2, 3, 4,", "--max_model_len", "4096"]
     line += ["--dtype=float32", "--tokenizer", SMOL, "--distributed-executor-backend", UNIPROC]
     line += ["--logprobs_mode", "processed_logprobs", "--max-logprobs", "-1"]  # For LMQL.
-    start, keyword, rest = code_block("in-process.md", "import argparse").partition("\nwith ")
+    start, keyword, rest = code_block("guides/in-process.md", "import argparse").partition(
+        "\nwith "
+    )
     names = {"host_log": log}
     with mock.patch("sys.argv", line):
         exec(start, names)

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import shutil
 import subprocess
 import time
 import uuid
@@ -16,8 +17,11 @@ from vllm.entrypoints.common.cli_args import make_arg_parser
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from matrix import long
-from pages import llama_swap_models
+from pages import code_block, llama_swap_config, llama_swap_models
 from replies import ENDPOINTS, FIELDS, ask, every_endpoint, metric, streamed_and_not
+
+LARGEST_DEFAULT_BATCH = 1024
+"""vLLM's `--max-num-seqs` on its largest GPUs."""
 
 
 @pytest.fixture
@@ -43,6 +47,19 @@ def test_llama_swap_would_find_the_server_and_its_timings(server):
     for name, entry in llama_swap_models(1234).items():
         args = parser.parse_args(shlex.split(entry["cmd"])[2:])
         assert (args.served_model_name, args.host, args.port) == ([name], "127.0.0.1", 1234)
+
+
+def test_llama_swap_would_refuse_no_batch_and_hide_no_error():
+    """Its defaults are 10 requests at a time, and a console without vLLM's log."""
+    assert llama_swap_config(1234)["logToStdout"] == "both"
+    for entry in llama_swap_models(1234).values():
+        assert entry["concurrencyLimit"] > LARGEST_DEFAULT_BATCH
+
+
+@pytest.mark.skipif(not all(map(shutil.which, ["curl", "jq"])), reason="needs curl and jq")
+def test_the_guides_request_prints_them(server):
+    command = code_block("guides/timings.md", "curl").replace("http://127.0.0.1:8000", server.url)
+    assert list(json.loads(subprocess.check_output(command, shell=True))) == FIELDS
 
 
 def test_no_process_of_the_wheel_listens_beyond_the_host_that_it_is_given(server, testbed):

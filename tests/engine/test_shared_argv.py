@@ -231,7 +231,8 @@ def test_vllms_flags_mean_what_they_do_in_parse_args(parser, ours, theirs):
     expected = vars(parser.parse_args(ours.split()))
     assert expected != vars(parser.parse_args([]))
     for line in f"{ours} {theirs}", f"{theirs} {ours}":
-        assert outcome(parser.parse_known_args, line.split()) == (expected, theirs.split())
+        for parse in parser.parse_known_args, parser.parse_known_intermixed_args:
+            assert outcome(parse, line.split()) == (expected, theirs.split())
 
 
 def test_every_flag_whose_field_holds_an_object_takes_dotted_keys(parser):

@@ -11,9 +11,13 @@ import pytest
 import torch
 import transformers
 
+import proxies
 from matrix import long
 from pages import code_block
 from server import SMOL, free_port
+
+if sys.version_info >= (3, 14):
+    pytest.skip("LMQL cannot run on this Python", allow_module_level=True)
 
 sys.path.insert(0, str(Path(os.environ["PEERS"], "lmql")))
 import lmql
@@ -125,9 +129,22 @@ def test_scores_are_the_references(model, reference):
 
 
 def test_the_pages_example_runs(server, capsys):
-    example = code_block("lmql.md", "import lmql").replace("http://127.0.0.1:8000", server.url)
-    exec(example, {})
+    example = code_block("guides/clients.md", "import lmql")
+    exec(example.replace("http://127.0.0.1:8000", server.url), {})
     assert capsys.readouterr().out.splitlines()[-1].strip() == "blue"
+
+
+def test_the_url_may_be_llama_swaps(server, expected):
+    with proxies.llama_swap(server) as url:
+        for address in url, f"{url}/upstream/smol":
+            (result,) = answers(QUERIES["set"], lmql_vllm.model("smol", url=address))
+            assert result["A"] == expected("set")[0]["A"]
+
+
+@pytest.mark.parametrize(("listing", "message"), proxies.OTHER_LISTINGS)
+def test_a_server_that_is_not_vllm_is_named(listing, message):
+    with proxies.listing_only(listing) as url, pytest.raises(lmql_vllm.BackendError, match=message):
+        lmql_vllm.model("smol", url=url)
 
 
 def test_mistakes_are_named(server):

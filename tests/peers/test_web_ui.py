@@ -17,6 +17,7 @@ import pytest
 import requests
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+import proxies
 from pages import ROOT, code_block
 from replies import ask, metric
 from server import PLACES, free_port
@@ -69,7 +70,7 @@ def web_ui(tmp_path_factory):
     (folder / "extensions").mkdir()
     (folder / "modules").mkdir()
     (folder / "modules" / "shared.py").write_text("stop_everything = False\n")
-    command = code_block("text-generation-webui.md", "cp ")
+    command = code_block("guides/clients.md", "cp ")
     subprocess.run(
         command.replace("text-generation-webui/user_data", str(folder)),
         shell=True,
@@ -254,6 +255,23 @@ def test_the_server_may_start_after_the_web_ui(start, modules, server):
     script.params["url"] = server.url
     assert "Be brief." in render(modules, CHAT)
     assert modules.shared.settings["truncation_length"] < DEFAULTS["truncation_length"]
+
+
+def test_the_url_may_be_llama_swaps(start, modules, server):
+    with proxies.llama_swap(server) as url:
+        for address in url, f"{url}/upstream/smol":
+            script = start(url=address)
+            assert list(replies(script))[-1] == " 5, 6, 7,"
+            assert script.custom_tokenized_length(PROMPT) == 11
+    modules.logger.warning.assert_not_called()
+
+
+@pytest.mark.parametrize(("listing", "message"), proxies.OTHER_LISTINGS)
+def test_a_server_that_is_not_vllm_is_named(start, listing, message):
+    with proxies.listing_only(listing) as url:
+        script = start(url=url)
+        with pytest.raises(script.client.ServerError, match=message):
+            list(replies(script))
 
 
 def test_sampler_settings_arrive(script, server):

@@ -139,8 +139,8 @@ def test_a_killed_update_does_not_cost_the_environment(gpu, stride):
 
 
 def test_uv_add_keeps_its_lock_through_a_later_build(gpu):
-    """As docs/install.md gives it."""
-    page = (Path(__file__).parents[2] / "docs/install.md").read_text()
+    """As docs/guides/install.md gives it."""
+    page = (Path(__file__).parents[2] / "docs/guides/install.md").read_text()
     command = re.search(r"(?m)^uv add .*", page)[0].replace("../vllm-gemlite", str(gpu.root))
     project = gpu.folder / "project"
     pyproject = '[project]\nname = "app"\nversion = "0"\nrequires-python = ">=3.11"\n'

@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+from urllib.parse import quote
 
 import requests
 
@@ -18,12 +19,17 @@ class Server:
         self._name, self._timeout = name, timeout
         self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
 
-        cards = {card["id"]: card for card in self._call("GET", "models")["data"]}
-        if name not in cards:
-            raise BackendError(f"{self._url} has no model {name!r}. It has: {', '.join(cards)}.")
-        base = cards.get(cards[name].get("parent"), cards[name])  # A LoRA adapter has a parent.
-        self.source: str = base["root"]
-        self.context_length: int = base["max_model_len"]
+        card = self._fetch_card()
+        if card.get("owned_by") == "llama-swap":  # It lists the models itself, with no details.
+            self._url = f"{self._url.removesuffix('/v1')}/upstream/{quote(name)}/v1"
+            card = self._fetch_card()
+        if not card.get("root") or not card.get("max_model_len"):
+            raise BackendError(
+                f"{self._url} does not give the source and the context length of {name!r}. "
+                "If it is a proxy, use the URL of the vLLM server behind it."
+            )
+        self.source: str = card["root"]
+        self.context_length: int = card["max_model_len"]
 
         # If the mask is in the log probabilities, the only token allowed is certain.
         probe = {"max_tokens": 1, "logprobs": 1, "allowed_token_ids": [0]}
@@ -43,6 +49,19 @@ class Server:
             ]
             for prompt, choice in zip(prompts, choices, strict=True)
         ]
+
+    def _fetch_card(self) -> dict[str, Any]:
+        """Return what the server says of the model, or of its parent if it is a LoRA adapter."""
+        listing = self._call("GET", "models")
+        try:
+            cards: dict[str, dict[str, Any]] = {card["id"]: card for card in listing["data"]}
+        except (KeyError, TypeError):
+            raise BackendError(f"{self._url}/models is not a list of models.") from None
+        if self._name not in cards:
+            names = ", ".join(cards)
+            raise BackendError(f"{self._url} has no model {self._name!r}. It has: {names}.")
+        card = cards[self._name]
+        return cards.get(card.get("parent", ""), card)
 
     def _generate(self, prompt: list[int], options: dict[str, Any]) -> list[Step]:
         (choice,) = self._complete([prompt], options | {"return_tokens_as_token_ids": True})

@@ -7,7 +7,7 @@ import socket
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 _CONNECT_SECONDS = 10
 _POLL_SECONDS = 0.05
@@ -42,14 +42,21 @@ class Server:
             self._headers["Authorization"] = f"Bearer {api_key}"
 
     def model(self, name: str) -> Card:
-        """Return a model's card; without a name, that of the first."""
-        with self._call("/v1/models") as reply:
-            cards = {card["id"]: card for card in json.load(reply)["data"]}
-        name = name or next(iter(cards), "")
-        if name not in cards:
-            raise ServerError(f"{self._url} has no model {name!r}. It has: {', '.join(cards)}.")
-        base = cards.get(cards[name].get("parent"), cards[name])
-        return Card(name, base["max_model_len"], base.get("root"))
+        """Return a model's card; without a name, that of the first.
+
+        llama-swap has neither that card nor a tokenizer, so from then on calls take its direct
+        route to the model's server.
+        """
+        name, card = self._fetch_card(name)
+        if card.get("owned_by") == "llama-swap":
+            self._url += f"/upstream/{quote(name)}"
+            name, card = self._fetch_card(name)
+        if not card.get("max_model_len"):
+            raise ServerError(
+                f"{self._url} does not give the context length of {name!r}. "
+                "If it is a proxy, use the URL of the vLLM server behind it."
+            )
+        return Card(name, card["max_model_len"], card.get("root"))
 
     def tokenize(self, model: str, text: str, add_bos: bool) -> list[int]:
         """Return the ids of the text's tokens."""
@@ -91,6 +98,19 @@ class Server:
         except ServerError:
             if not is_stopped():
                 raise
+
+    def _fetch_card(self, name: str) -> tuple[str, dict[str, Any]]:
+        """Return a model's name, and what the server says of it or of a LoRA adapter's parent."""
+        with self._call("/v1/models") as reply:
+            listing = json.load(reply)
+        try:
+            cards = {card["id"]: card for card in listing["data"]}
+        except (KeyError, TypeError):
+            raise ServerError(f"{self._url}/v1/models is not a list of models.") from None
+        name = name or next(iter(cards), "")
+        if name not in cards:
+            raise ServerError(f"{self._url} has no model {name!r}. It has: {', '.join(cards)}.")
+        return name, cards.get(cards[name].get("parent"), cards[name])
 
     @contextlib.contextmanager
     def _call(

@@ -9,8 +9,9 @@ import inspect
 import re
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from typing_extensions import override
@@ -20,6 +21,7 @@ logger = init_logger(f"vllm.{__name__}")
 
 _FLAG = re.compile(r"(?P<name>--?[\w-]+)(?P<keys>\.[^\s=]+)?(?P<value>=.*)?", re.DOTALL)
 _OPTIMIZATION_LEVEL = re.compile(r"-O(?:=?(?P<level>\d))?")
+_LEAVING_WORDS_OVER = ("parse_known_args", "parse_known_intermixed_args")
 _vllm_flags: weakref.WeakSet[argparse.Action] = weakref.WeakSet()
 
 
@@ -42,7 +44,7 @@ def _leftovers_are_errors() -> bool:
         name, module = frame.f_code.co_name, frame.f_globals.get("__name__")
         if module == "argparse" and name in ("parse_args", "parse_intermixed_args"):
             return True
-        if module not in ("argparse", __name__) and name != "parse_known_args":
+        if module not in ("argparse", __name__) and name not in _LEAVING_WORDS_OVER:
             break
         frame = frame.f_back
     return False
@@ -87,10 +89,23 @@ class SharedArgvParser(argparse.ArgumentParser):
     def parse_known_args(  # type: ignore[override]
         self, args: Sequence[str] | None = None, namespace: argparse.Namespace | None = None
     ) -> tuple[argparse.Namespace, list[str]]:
+        return self._parse_shared(partial(super().parse_known_args, args, namespace))
+
+    @override
+    def parse_known_intermixed_args(  # type: ignore[override]
+        self, args: Sequence[str] | None = None, namespace: argparse.Namespace | None = None
+    ) -> tuple[argparse.Namespace, list[str]]:
+        """Only older versions of argparse build this on `parse_known_args`."""
+        return self._parse_shared(partial(super().parse_known_intermixed_args, args, namespace))
+
+    def _parse_shared(
+        self, run_argparse: Callable[[], tuple[argparse.Namespace | None, list[str]]]
+    ) -> tuple[argparse.Namespace, list[str]]:
+        """Run one of argparse's methods with our lookup of words, and apply what that collects."""
         parse = _Parse(is_shared=not _leftovers_are_errors())
         token = _parse.set(parse)
         try:
-            namespace, rest = super().parse_known_args(args, namespace)
+            namespace, rest = run_argparse()
         finally:
             _parse.reset(token)
         assert namespace is not None
