@@ -15,6 +15,7 @@ from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.engine.llm_engine import LLMEngine
 
 from matrix import long
+from pages import code_block
 from replies import ask, streamed_and_not
 from vllm_gemlite.sampling.admission import admit
 
@@ -352,6 +353,14 @@ def test_llm_raises_if_there_is_no_first_token(llm, options):
         generate(llm, [PROMPT] * 2, SamplingParams(n=2, **options))
     assert isinstance(raised.value, VLLMValidationError)
     assert_is_clean(llm)
+
+
+def test_llm_serves_the_manuals_mask(llm):
+    params = eval(code_block("reference/requests.md", "SamplingParams"))
+    (output,) = generate(llm, PROMPT, params)
+    assert len(params.allowed_token_ids) > 1024
+    assert output.token_ids
+    assert set(output.token_ids) <= set(params.allowed_token_ids)
 
 
 def test_llm_reports_a_later_dead_end_beside_the_other_outputs(llm):

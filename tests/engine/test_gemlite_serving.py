@@ -11,6 +11,7 @@ import torch
 import offline
 from checkpoints import VOCABULARY, assert_logprobs, projections, write_llama, write_lora
 from low_bit import reference
+from pages import code_block, commands
 from schemes import gptq
 from server import SMOL, serve
 from vllm_gemlite.formats import quantizers
@@ -24,7 +25,8 @@ def spawned(tmp_path_factory):
     folder = tmp_path_factory.mktemp("gemlite")
     models = {"base": write_llama(folder / "model", gptq(4, 32, True, 2), torch.bfloat16)}
     models["adapter"] = write_lora(folder / "adapter", models["base"])
-    options = ["--linear-backend", "gemlite", "--tokenizer", SMOL, "--served-model-name", "base"]
+    options = commands("guides/serving.md", "vllm serve MODEL")[0].split()[3:]
+    options += ["--tokenizer", SMOL, "--served-model-name", "base"]
     options += ["-tp", "2", "--enable-lora", "--lora-modules", f"adapter={folder / 'adapter'}"]
     options += ["--max-num-seqs", "4", "--max-num-batched-tokens", "128"]
     options += ["--worker-extension-cls", "short_self_check.Extension"]
@@ -56,10 +58,8 @@ def test_spawned_workers_agree_with_transformers(spawned, name, length):
 
 def test_one_line_says_what_gemlite_took_and_tuning_ends_before_the_server_is_ready(spawned):
     server, _, cache = spawned
-    assert re.findall("gemlite took.*", server.log) == [
-        "gemlite took 8 of 8 layers (8 uint4.a16). Kernels: 8 int4. "
-        "Weights: 0.66 MiB in 16 bits, 0.35 MiB now."
-    ]
+    expected = code_block("guides/serving.md", "gemlite took 8 of 8 layers")
+    assert re.findall("gemlite took.*\n", server.log) == [expected]
     steps = (
         "Preparing gemlite's kernels (autotune fast): 100%",
         "is ready after",

@@ -1,5 +1,6 @@
 """pip and uv on the real wheel. Its dependencies are left out here; `run` installs those."""
 
+import glob
 import json
 import os
 import sys
@@ -10,15 +11,13 @@ from pathlib import Path
 import pytest
 import uv
 
+from install_guide import from_guide
+
 
 class Venv:
-    def __init__(self, folder, installer, run):
-        self.folder, self.python, self.installer, self.run = (
-            folder,
-            folder / "bin/python",
-            installer,
-            run,
-        )
+    def __init__(self, folder, installer, run, dist):
+        self.folder, self.python, self.dist = folder, folder / "bin/python", dist
+        self.installer, self.run = installer, run
         run(sys.executable, "-m", "venv", "--without-pip", folder)
         self.site_packages = next(folder.glob("lib/*/site-packages"))
 
@@ -30,8 +29,20 @@ class Venv:
             options = ["--no-deps", "--no-cache"] if command == "install" else []
             self.run(uv.find_uv_bin(), "pip", command, "--python", self.python, *options, *args)
 
+    def follow(self, start, placeholders=None, status=0):
+        """Run a command of the guide in this environment."""
+        program, *words = from_guide(start)
+        for name, value in (placeholders or {}).items():
+            words = [word.replace(name, str(value)) for word in words]
+        for place, word in enumerate(words):
+            if word.startswith("dist/"):
+                (words[place],) = glob.glob(word.replace("dist", str(self.dist), 1))
+        if program == "pip":
+            return self.pip(*words)
+        return self.run(self.python, "-B", "-I", *words, status=status)
+
     def inspect(self, *args, status=0):
-        return self.run(self.python, "-B", "-I", "-m", "vllm_gemlite", *args, status=status)
+        return self.follow(" ".join(["python -m vllm_gemlite", *args]), status=status)
 
     def listing(self):
         return {p for p in self.folder.rglob("*") if p.name != ".lock"}
@@ -39,18 +50,33 @@ class Venv:
 
 @pytest.fixture(scope="module")
 def delta(toolkit, wheel):
-    return Path(toolkit("build", "--delta", "--out", wheel.parent).splitlines()[1])
+    _, *arguments = from_guide(".venv/bin/vllm-fork")
+    return Path(toolkit(*arguments, "--out", wheel.parent).splitlines()[1])
 
 
 @pytest.fixture
-def venv(installer, tmp_path, run):
-    return Venv(tmp_path / "venv", installer, run)
+def venv(installer, tmp_path, run, wheel):
+    return Venv(tmp_path / "venv", installer, run, wheel.parent)
+
+
+def write_index(folder, wheel):
+    (folder / "vllm").mkdir(parents=True)
+    (folder / "vllm/index.html").write_text(f'<a href="{wheel.as_uri()}">{wheel.name}</a>')
+    return folder.as_uri()
+
+
+@pytest.fixture
+def stock_index(official, tmp_path, monkeypatch):
+    """The installers' default index has the official wheel."""
+    url = write_index(tmp_path / "stock", official)
+    monkeypatch.setenv("PIP_INDEX_URL", url)
+    monkeypatch.setenv("UV_DEFAULT_INDEX", url)
 
 
 @pytest.mark.parametrize("installer", ["pip", pytest.param("uv", marks=pytest.mark.long)])
 def test_install_and_uninstall(venv, wheel):
     empty = venv.listing()
-    venv.pip("install", wheel)
+    venv.follow("pip install dist/")
     version = wheel.name.split("-")[1]
     assert json.loads(venv.inspect("--json"))["version"] == version
     assert "Add gemlite as a linear backend" in venv.inspect()
@@ -78,7 +104,9 @@ def test_the_delta_gives_the_wheels_files(venv, wheel, delta, official, run):
     venv.pip("install", official)
     stock = venv.listing()
 
-    run(venv.python, delta)
+    venv.follow("python dist/vllm-*.pyz --check")
+    assert venv.listing() == stock
+    venv.follow("python dist/vllm-*.pyz")
 
     with zipfile.ZipFile(wheel) as archive:
         wanted = {
@@ -93,7 +121,7 @@ def test_the_delta_gives_the_wheels_files(venv, wheel, delta, official, run):
     assert run(sys.executable, "-m", "pip", "--python", venv.python, "freeze") == frozen
     assert run(uv.find_uv_bin(), "pip", "freeze", "--python", venv.python) == frozen
 
-    run(venv.python, delta, "--undo")
+    venv.follow("python dist/vllm-*.pyz --undo")
     assert venv.listing() == stock
     run(venv.python, delta)
     venv.installer = "pip" if venv.installer == "uv" else "uv"
@@ -102,20 +130,28 @@ def test_the_delta_gives_the_wheels_files(venv, wheel, delta, official, run):
 
 
 @pytest.mark.parametrize("installer", ["uv", pytest.param("pip", marks=pytest.mark.long)])
-def test_over_stock_and_back(venv, wheel, official):
+def test_over_stock_and_back(venv, wheel, official, stock_index):
     empty = venv.listing()
     venv.pip("install", official)
     stock = venv.listing()
 
-    venv.pip("install", wheel)
+    venv.follow("pip install dist/")
     assert len(list(venv.site_packages.glob("vllm-*.dist-info"))) == 1
     # Something that needs this release of vLLM is satisfied, and the constraints file holds.
-    release = f"vllm=={official.name.split('-')[1]}"
-    venv.pip("install", release)
+    release = official.name.split("-")[1]
+    venv.follow("pip install --constraint", {"OTHER-PACKAGE": f"vllm=={release}"})
     venv.pip("install", "--upgrade", "--constraint", wheel.parent / "constraints.txt", "vllm")
     assert "is intact" in venv.inspect("--verify")
 
-    venv.pip("uninstall", "vllm")
+    venv.follow("pip uninstall")
     assert venv.listing() == empty
-    venv.pip("install", official)
-    assert venv.listing() == stock
+    venv.follow("pip install vllm==", {"X.Y.Z": release})
+    assert {path.name for path in stock ^ venv.listing()} <= {"direct_url.json", "uv_cache.json"}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("installer", ["pip"])
+def test_from_a_releases_index(venv, wheel, stock_index, tmp_path):
+    places = {"INDEX": write_index(tmp_path / "ours", wheel), "constraints": "dist/constraints"}
+    venv.follow("pip install --extra-index-url", places)
+    assert json.loads(venv.inspect("--json"))["version"] == wheel.name.split("-")[1]

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import uv
 
+from install_guide import from_guide
 from vllm_fork import bundled
 from vllm_fork.filetree import read_folder
 
@@ -42,7 +43,9 @@ def repository(fork, run, tmp_path_factory):
     ],
 )
 def test_the_same_wheel_from_an_empty_folder(installer, source, repository, wheel, run, tmp_path):
-    venv, empty, requirement = tmp_path / "venv", tmp_path / "empty", f"git+file://{repository}"
+    venv, empty = tmp_path / "venv", tmp_path / "empty"
+    _, _, requirement, _, toolkit, *build = from_guide("pip install git+")
+    requirement = requirement.replace("URL", repository.as_uri())
     # Were an installer to fetch the submodule, this would stop it before it left the machine.
     env = os.environ | {"GIT_ALLOW_PROTOCOL": "file", "TZ": "Asia/Kathmandu"}
     if source == "wheel":
@@ -55,7 +58,7 @@ def test_the_same_wheel_from_an_empty_folder(installer, source, repository, whee
         run(sys.executable, "-m", "pip", "--python", venv, "install", requirement, env=env)
 
     empty.mkdir()
-    built = Path(run(venv / "bin/vllm-fork", "build", cwd=empty, env=env, umask=0o077))
+    built = Path(run(venv / "bin" / toolkit, *build, cwd=empty, env=env, umask=0o077))
     assert built == empty / "dist" / wheel.name
     assert filecmp.cmp(built, wheel, shallow=False)
     assert [path.name for path in empty.iterdir()] == ["dist"]
