@@ -2,6 +2,7 @@
 
 import functools
 import os
+import subprocess
 import sys
 from pathlib import Path
 from unittest import mock
@@ -13,7 +14,7 @@ import transformers
 
 import proxies
 from matrix import long
-from pages import code_block
+from pages import ROOT, code_block
 from server import SMOL, free_port
 
 if sys.version_info >= (3, 14):
@@ -132,6 +133,18 @@ def test_the_pages_example_runs(server, capsys):
     example = code_block("guides/clients.md", "import lmql")
     exec(example.replace("http://127.0.0.1:8000", server.url), {})
     assert capsys.readouterr().out.splitlines()[-1].strip() == "blue"
+
+
+@pytest.mark.long
+def test_the_pages_install_is_enough_in_an_environment_without_vllm(server, tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", tmp_path], check=True)
+    env = os.environ | {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}", "PYTHONPATH": ""}
+    install = code_block("guides/clients.md", "pip install")
+    subprocess.run(install, shell=True, cwd=ROOT, env=env, check=True)
+    assert not list(tmp_path.glob("lib/*/site-packages/vllm"))
+    example = code_block("guides/clients.md", "import lmql")
+    command = ["python", "-c", example.replace("http://127.0.0.1:8000", server.url)]
+    assert subprocess.check_output(command, env=env, text=True).split()[-1] == "blue"
 
 
 def test_the_url_may_be_llama_swaps(server, expected):
