@@ -297,5 +297,5 @@ def test_every_folder_that_the_toolkit_makes_is_known_and_documented():
     code = "".join(file.read_text() for file in package.rglob("*.py"))
     known = {*kinds.KINDS, *kinds.BOOKKEEPING}
     assert set(re.findall(r'\bcache\("([^"]+)"', code)) <= known
-    page = (package.parents[1] / "docs" / "cache.md").read_text()
+    page = (package.parents[1] / "docs/reference/environment.md").read_text()
     assert [name for name in known if f"`{name}/`" not in page] == []

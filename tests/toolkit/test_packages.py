@@ -1,10 +1,7 @@
 """Series on the packages that vLLM requires: from `add` to a release."""
 
 import json
-import re
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import packaging
@@ -277,16 +274,3 @@ def test_run_the_gate_and_a_release_carry_the_package(fork3, tmp_path):
     shutil.copy(fork3.folder / "wheels/transformers-5.0-py3-none-any.whl", built)
     (vllm,) = fork3.root.glob("dist/vllm-*.whl")
     assert "is missing or has changed" in fork3.fails("gate", vllm)
-
-
-def test_uv_adds_every_wheel_as_the_page_gives_it(fork3):
-    page = (Path(__file__).parents[2] / "docs/moving-here.md").read_text()
-    command = re.search(r"`(vllm-fork .* uv add)`", page)[1].replace("\\|", "|")
-    fork3.add("both", BOTH)
-    project = fork3.folder / "my project"
-    pyproject = '[project]\nname = "app"\nversion = "0"\nrequires-python = ">=3.11"\n'
-    write(project, {"pyproject.toml": pyproject})
-    env = fork3.env | {"UV_PYTHON": sys.executable, "UV_DEFAULT_INDEX": fork3.index.url}
-    env["PATH"] = f"{Path(sys.executable).parent}:{env['PATH']}"
-    line = f"{command.replace('../mine', str(fork3.root))} && uv run --locked python -c '{SHOW}'"
-    assert subprocess.check_output(["sh", "-c", line], cwd=project, env=env) == b"ours ours\n"

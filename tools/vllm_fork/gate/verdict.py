@@ -42,7 +42,7 @@ class NotableTest:
 
 @dataclass(frozen=True)
 class Verdict:
-    """`verdict.json`. docs/gate.md describes each field."""
+    """`verdict.json`. docs/reference/files.md describes each field."""
 
     format: Literal[1]
     passed: bool

@@ -130,7 +130,7 @@ class _Wheel:
 
 @dataclass(frozen=True)
 class _Record:
-    """`release.json`. docs/releasing.md describes each field."""
+    """`release.json`. docs/reference/files.md describes each field."""
 
     format: Literal[1, 2]
     """It is 2 only if a wheel has `packages`."""

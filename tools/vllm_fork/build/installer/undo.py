@@ -1,6 +1,6 @@
 """The record that a delta leaves in an install, from which stock is restored.
 
-It is listed in `RECORD`, so pip and uv remove it with the install. docs/delta.md has its format.
+It is listed in `RECORD`, so pip and uv remove it with the install. See docs/reference/files.md.
 """
 
 import zipfile
