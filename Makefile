@@ -4,7 +4,7 @@ FORK := $(BIN)/vllm-fork
 PIP := $(BIN)/pip install -qq $(CONSTRAINTS:%=--constraint %)
 ALL_PEERS := $(patsubst tests/peers/%.txt,.venv/peers/%,$(wildcard tests/peers/*.txt))
 # Only the long tests and the benchmarks need these.
-PEERS := $(filter-out .venv/peers/bundle .venv/peers/routes .venv/peers/sinq,$(ALL_PEERS))
+PEERS := $(filter-out $(addprefix .venv/peers/,bundle oldest_transformers routes sinq),$(ALL_PEERS))
 ENGINE := PYTHONPATH=$(CURDIR)/tests/engine PEERS=$(CURDIR)/.venv/peers $(FORK) run --with pytest --
 LONG_PARTS := test-lower-bounds $(addprefix test-long-,toolkit wheel engine sweeps models benchmarks)
 
@@ -71,6 +71,7 @@ test-long-benchmarks: .venv/dev
 		--methods a16w4_int4_hqq a16w4_int4 quantize
 	$(ENGINE) python benchmarks/gpu/layer_speed.py --check --shapes 256x64
 	$(ENGINE) python benchmarks/gpu/variant_speed.py --check --shapes 256x256
+	$(ENGINE) python benchmarks/gpu/checkpoint_check.py --backends gemlite
 	$(ENGINE) python benchmarks/gpu/serving_speed.py --backends gemlite --tokens 2 --autotune off \
 		--config '{"vocab_size": 256, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}'
 
@@ -133,11 +134,13 @@ benchmark-quality: .venv/peers/sinq
 	rm -f $</sitecustomize.py
 	PYTHONPATH=$(CURDIR)/tests/engine:$(CURDIR)/.venv/peers/sinq $(FORK) run -- \
 		python benchmarks/engine/quality.py --json benchmarks/engine/quality.json $(GGML:%=--ggml %)
+	$(BIN)/python benchmarks/engine/quality_chart.py benchmarks/engine/quality.json docs/reference/quality.svg
 
 benchmark-gpu: .venv/peers/gemlite
 	$(FORK) run -- python benchmarks/gpu/serving_speed.py
 	PYTHONPATH=$(CURDIR)/.venv/peers/gemlite $(FORK) run -- python benchmarks/gpu/layer_speed.py
 	$(FORK) run -- python benchmarks/gpu/variant_speed.py
+	$(FORK) run -- python benchmarks/gpu/checkpoint_check.py
 	$(FORK) run -- python benchmarks/gpu/expert_check.py
 
 gpu-bundle: .venv/peers/bundle .venv/peers/fatbin

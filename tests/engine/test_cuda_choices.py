@@ -71,7 +71,7 @@ def result(request, run_on):
 
 
 def usual_format(preset, dtype, shape):
-    """As docs/presets.md has it."""
+    """As docs/guides/quantizing.md has it."""
     format = FORMATS[PRESETS[preset].setting.format]
     if format.name in ("int8.int8", "fp8.fp8", "fp8_block.fp8_block"):
         return format.name

@@ -1,6 +1,8 @@
-"""CI's constraints and the changelog keep up with `pyproject.toml`, and links with the pages."""
+"""CI's constraints, the changelog, the chart and the links keep up with their sources."""
 
 import re
+import subprocess
+import sys
 import tomllib
 
 import pytest
@@ -27,6 +29,12 @@ def test_the_changelog_starts_with_these_versions():
     number = tomllib.loads((ROOT / "patchset/fork.toml").read_text())["release"]["number"]
     heading = re.search("(?m)^## (.*)", (ROOT / "CHANGELOG.md").read_text())[1]
     assert heading == f"Toolkit {PROJECT['version']}, wheel release {number}"
+
+
+def test_the_chart_is_the_one_that_the_benchmark_draws_from_its_results(tmp_path):
+    program, chart = ROOT / "benchmarks/engine/quality_chart.py", tmp_path / "chart.svg"
+    subprocess.run([sys.executable, program, program.with_name("quality.json"), chart], check=True)
+    assert chart.read_text() == (ROOT / "docs/reference/quality.svg").read_text()
 
 
 def anchors(page):
