@@ -42,7 +42,7 @@ def costs(request, tmp_path_factory):
 
 def test_instructions_for_each_weight(costs):
     for row in costs:
-        limit = 2.6 if (row["arch"], row["zeros"]) == (90, "symmetric") else 3.2
+        limit = 2.8 if row["zeros"] == "symmetric" else 3.0
         # Below 1, the loop could not even mask and scale its weights: the count would be wrong.
         assert 1 < row["instructions_per_weight"] <= limit, row
 
