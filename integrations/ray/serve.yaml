@@ -1,3 +1,4 @@
+proxy_location: HeadOnly
 http_options:
   host: 127.0.0.1
   port: 8000
@@ -5,8 +6,20 @@ http_options:
 applications:
   - name: llm
     route_prefix: /
-    import_path: ray.serve.llm:build_openai_app
+    # ray.serve.llm's application, whose replicas also refuse a host with another vLLM.
+    import_path: vllm_gemlite.host.ray_serve:build_openai_app
     args:
+      # Every request passes through the ingress, so it stays on the host that Ray cannot do without.
+      ingress_deployment_config:
+        ray_actor_options:
+          resources:
+            node:__internal_head__: 0.001
+          # A request on a host that falls silent ends only when a ping goes unanswered, which by
+          # default takes seven minutes. Ray's servers allow one ping a minute.
+          runtime_env:
+            env_vars:
+              RAY_grpc_client_keepalive_time_ms: "65000"
+              RAY_grpc_client_keepalive_timeout_ms: "20000"
       llm_configs:
         - model_loading_config:
             model_id: smol

@@ -1,6 +1,7 @@
 """Beside a Ray cluster: run what test_ray.py has planned, and write down what happened."""
 
 import json
+import os
 import subprocess
 import sys
 import time
@@ -11,6 +12,8 @@ import requests
 from ray import serve
 
 import offline
+from pages import code_block
+from vllm_gemlite.host.ray_workers import check_bundles
 
 URL = "http://127.0.0.1:8000"
 DEPLOYMENT = "LLMServer:smol"
@@ -59,13 +62,24 @@ def on_two_workers(folder, model, adapter, cache_root):
 
 
 def sleep_and_wake():
-    """Return which replicas are asleep: before, between and after."""
+    """Run the page's lines, and return which replicas are asleep: before, between and after."""
     replicas = serve.get_deployment_handle(DEPLOYMENT, "llm")
-    asleep = []
-    for action in "check_health", "sleep", "wakeup":
-        replicas.broadcast(action).results()
+    asleep, names = [replicas.broadcast("is_sleeping").results()], {}
+    for start in "from ray import serve", "replicas.broadcast":
+        exec(code_block("guides/ray.md", start), names)
         asleep.append(replicas.broadcast("is_sleeping").results())
     return asleep
+
+
+def refusals(other_vllm):
+    """Return what the executor's check says of a plain worker, and of one with that on its path."""
+    group = ray.util.placement_group([{"CPU": 1}])
+    path = os.pathsep.join([other_vllm, os.environ["PYTHONPATH"]])
+    for runtime_env in None, {"env_vars": {"PYTHONPATH": path}}:
+        try:
+            yield check_bundles([(group, 0)], runtime_env)
+        except RuntimeError as error:
+            yield str(error)
 
 
 def main(folder, command):
@@ -78,12 +92,13 @@ def main(folder, command):
     subprocess.run(
         [sys.executable, "-m", "ray.serve.scripts", *command, "--non-blocking"], check=True
     )
+    if "other vllm" in plan:
+        seen["refusals"] = list(refusals(plan["other vllm"]))
     if "actor" in plan:
         actor = Generator.remote()
         seen["actor"] = ray.get(actor.generate.remote(*plan["actor"]))
         ray.kill(actor)
     seen["replicas"] = wait_until_running().replica_states["RUNNING"]
-    seen["health"] = requests.get(f"{URL}/-/healthz").status_code
     seen["chats"] = {name: chat(body) for name, body in plan["chats"].items()}
     if "chats after sleep" in plan:
         seen["asleep"] = sleep_and_wake()

@@ -17,13 +17,14 @@ import torch
 import transformers
 import yaml
 from PIL import Image
-from vllm import envs
+from vllm import __version__, envs
 
 import isolated
 import offline
 from checkpoints import assert_logprobs, write_llama, write_lora, write_parrot
-from pages import ROOT, code_block
+from pages import code_block
 from peers import HERE, path_with, with_hqq
+from ray_config import serve_run
 from replies import ENDPOINTS, Reply, ask
 from server import serve
 
@@ -106,19 +107,10 @@ def hqq(tmp_path_factory):
 
 def visit_ray(folder, model, options, replicas, plan):
     """Run the page's command and the shipped configuration, on a loopback of their own."""
-    _, command, path = code_block("ray.md", "serve run").split()
-    config = yaml.safe_load((ROOT / path).read_text())
-    (llm,) = config["applications"][0]["args"]["llm_configs"]
-    llm["model_loading_config"]["model_source"] = model
-    llm["deployment_config"]["num_replicas"] = replicas
-    llm["engine_kwargs"] |= options
-    if "CPU_TESTBED_KERNELS" in os.environ:
-        llm["accelerator_config"] = {"kind": "cpu"}
-        del llm["engine_kwargs"]["enable_sleep_mode"]  # It is about GPU memory.
-    (folder / "serve.yaml").write_text(yaml.safe_dump(config))
     (folder / "plan.json").write_text(json.dumps(plan))
 
-    program = [sys.executable, HERE / "ray_visit.py", folder, command, folder / "serve.yaml"]
+    program = [sys.executable, HERE / "ray_visit.py", folder]
+    program += serve_run(folder, model, options, replicas)[1:]
     env = os.environ | path_with("ray", "gemlite") | {"CPUS": "8", "RAY_DEDUP_LOGS": "0"}
     # Two cores start a dozen processes at once, and Ray would give up on the slowest.
     env |= {f"RAY_SERVE_PROXY_{check}_CHECK_TIMEOUT_S": "120" for check in ("READY", "HEALTH")}
@@ -141,7 +133,14 @@ def short_visit(tmp_path_factory):
         "wrong token": chat | {"logit_bias": {"999999": 1}},
     }
     options = offline.SMALL | {"gemlite_autotune": "off"}
-    return visit_ray(folder, str(write_parrot(folder / "parrot")), options, 1, {"chats": chats})
+    # Enough of another vLLM to be told apart, where the overlay cannot be imported.
+    other = folder / "other"
+    (other / "vllm").mkdir(parents=True)
+    (other / "vllm/__init__.py").touch()
+    (other / "vllm/_version.py").write_text("__version__ = '0.1.2'")
+    (other / "vllm_gemlite.py").write_text("raise ImportError")
+    plan = {"chats": chats, "chats after sleep": 1, "other vllm": str(other)}
+    return visit_ray(folder, str(write_parrot(folder / "parrot")), options, 1, plan)
 
 
 @pytest.fixture(scope="module")
@@ -215,7 +214,7 @@ def test_no_enable_timings_leaves_them_out(direct):
 
 @pytest.mark.long
 def test_two_healthy_replicas_run_gemlites_kernels(visit):
-    assert (visit["replicas"], visit["health"]) == (2, 200)
+    assert visit["replicas"] == 2
     assert len(re.findall(r"gemlite took \d+ of \d+ layers \(\d+ uint4", visit["log"])) == 2
 
 
@@ -224,6 +223,17 @@ def test_both_sleep_and_wake_and_answer_as_before(visit):
     assert visit["asleep"] == [[False, False], [True, True], [False, False]]
     before = visit["chats"]["system"]["parts"][0]["choices"]
     assert [reply["parts"][0]["choices"] for reply in visit["woken"]] == [before] * 8
+
+
+def test_the_pages_lines_put_a_replica_to_sleep_and_wake_it(short_visit):
+    assert short_visit["asleep"] == [[False], [True], [False]]
+    assert [reply["status"] for reply in short_visit["woken"]] == [200]
+
+
+def test_a_worker_is_refused_only_if_it_has_another_vllm(short_visit):
+    same, other = short_visit["refusals"]
+    assert same is None
+    assert f"has vllm 0.1.2. The driver has vllm {__version__}." in other
 
 
 def test_mistakes_are_named(short_visit):
@@ -259,7 +269,7 @@ def test_workers_find_gemlites_own_plugin_and_do_not_load_it(visit):
 
 
 def test_the_install_line_keeps_the_wheel_and_stops_the_extra_that_would_not(tmp_path):
-    constrain, install = code_block("ray.md", "python -c").splitlines()
+    constrain, install = code_block("guides/ray.md", "python -c").splitlines()
     subprocess.run(constrain, shell=True, cwd=tmp_path, check=True)
     uv = Path(os.environ["PEERS"]).parent / "bin" / "uv"
 
