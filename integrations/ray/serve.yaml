@@ -14,8 +14,8 @@ applications:
         ray_actor_options:
           resources:
             node:__internal_head__: 0.001
-          # A request on a host that falls silent ends only when a ping goes unanswered, which by
-          # default takes seven minutes. Ray's servers allow one ping a minute.
+          # A request on a host that falls silent ends only when a ping goes unanswered, and Ray's
+          # default is minutes. With more than one a minute, Ray drops sound connections.
           runtime_env:
             env_vars:
               RAY_grpc_client_keepalive_time_ms: "65000"

@@ -18,7 +18,7 @@ from checkpoints import VOCABULARY, write_llama, write_parrot
 from pages import ROOT, code_block
 from peers import HERE
 from ray_config import serve_run
-from ray_hosts import TOOLS, cluster, install
+from ray_hosts import ADDRESSES, TOOLS, cluster, install
 from replies import Reply
 
 pytestmark = [
@@ -27,10 +27,14 @@ pytestmark = [
 ]
 
 STOCK = vllm.__version__.partition("+")[0]
-OPTIONS = offline.SMALL | {"gemlite_autotune": "off", "kv_cache_memory_bytes": 2**24}
+SMALL = {"max_num_seqs": 4, "max_model_len": 32, "max_num_batched_tokens": 32}
+SMALL |= {"kv_cache_memory_bytes": 2**24}
+OPTIONS = SMALL | {"gemlite_autotune": "off"}
 DATA_PARALLEL = "--data-parallel-backend ray --data-parallel-size 2 --data-parallel-size-local 1"
 STARTED = "Application startup complete"
+SERVER, INGRESS = "LLMServer:smol", "OpenAiIngress"
 LONGEST_WAIT = 120
+"""The seconds within which the page says that a lost request fails."""
 
 
 def build(folder, *options):
@@ -116,17 +120,16 @@ def test_a_split_model_gives_the_logprobs_of_one_host(
     with cluster(tmp_path, *installs) as (head, worker):
         server = vllm_serve(head, llama, parallelism)
         logprobs = logprobs_of(server, head)
-    print("DIFF", (logprobs - on_one_host).abs().max())
     torch.testing.assert_close(logprobs, on_one_host, atol=0.02, rtol=0)
     assert re.search(rf"gemlite took {layers} of {layers} layers \({layers} uint4", server.log)
     assert re.search(rf"RayWorkerProc pid=\d+, ip={worker.address}", server.log)
 
 
-def deployment(head):
-    """What the page's command says of the model's replicas."""
+def deployment(head, name=SERVER):
+    """What the page's command says of a deployment's replicas."""
     status = yaml.safe_load(head.run(*code_block("guides/ray.md", "serve status").split()))
     application = status["applications"].get("llm", {"deployments": {}})
-    return application["deployments"].get("LLMServer:smol", {"replica_states": {}, "message": ""})
+    return application["deployments"].get(name, {"replica_states": {}, "message": ""})
 
 
 def running(head):
@@ -169,10 +172,6 @@ def test_one_host_goes_on_answering_when_the_other_is_cut_off(installs, parrot, 
         assert clients.wait() == 0, clients.log
 
     ended = outcomes(clients)
-    print("NOTICED", noticed - cut, len(ended))
-    for o in ended:
-        if not reply_of(o) or o["end"] - o["start"] > 15:
-            print("SLOW", o["start"] - cut, o["end"] - cut, o["status"], o["text"][-300:])
     assert max(outcome["end"] - outcome["start"] for outcome in ended) < LONGEST_WAIT
     failed = [outcome for outcome in ended if not reply_of(outcome)]
     assert failed, "No request was under way on the host that was cut off."
@@ -223,13 +222,30 @@ def test_a_worker_with_another_vllm_is_refused(
     assert "gemlite took" not in server.log
 
 
-def test_a_replica_with_stock_vllm_is_refused(installs, stock, parrot, tmp_path):
+def place_on_worker(file, part):
+    """Change a configuration so that one part of the application is on the second host."""
+    on_head, on_worker = ({f"node:{address}": 0.001} for address in ADDRESSES.values())
+    config = yaml.safe_load(file.read_text())
+    arguments = config["applications"][0]["args"]
+    if part == "ingress":
+        arguments["ingress_deployment_config"]["ray_actor_options"]["resources"] = on_worker
+    places = {"replica": [on_worker], "second bundle": [on_head, on_worker], "ingress": [on_head]}
+    bundles = [{"CPU": 1} | place for place in places[part]]
+    arguments["llm_configs"][0]["placement_group_config"] = {"bundles": bundles}
+    file.write_text(yaml.safe_dump(config))
+
+
+@pytest.mark.parametrize("part", ["replica", "second bundle", "ingress"])
+def test_serve_refuses_a_host_with_stock_vllm(installs, stock, parrot, tmp_path, part):
     """It is given no option of ours, on which stock vLLM would fail anyway."""
     environment, version = stock
-    options = offline.SMALL | {"quantization": None, "kv_cache_memory_bytes": 2**24}
+    command = serve_run(tmp_path, parrot, SMALL | {"quantization": None}, 1)
+    place_on_worker(command[-1], part)
     with cluster(tmp_path, installs[0], environment, dashboard=True) as (head, _):
-        server = head.start(*serve_run(tmp_path, parrot, options, 2))
-        started = re.compile(r"ip=10\.0\.0\.2.*Started vLLM engine")
-        server.wait_until(lambda: refusal(version) in server.log or started.search(server.log))
-        assert not started.search(server.log)
-        server.wait_until(lambda: refusal(version) in deployment(head)["message"], pause=5)
+
+        def is_refused():
+            status = deployment(head, INGRESS if part == "ingress" else SERVER)
+            assert "RUNNING" not in status["replica_states"]
+            return refusal(version) in status["message"]
+
+        head.start(*command).wait_until(is_refused, pause=10)
