@@ -27,8 +27,7 @@ pytestmark = [
 ]
 
 STOCK = vllm.__version__.partition("+")[0]
-SMALL = {"max_num_seqs": 4, "max_model_len": 32, "max_num_batched_tokens": 32}
-SMALL |= {"kv_cache_memory_bytes": 2**24}
+SMALL = offline.SMALL | {"kv_cache_memory_bytes": 2**24}
 OPTIONS = SMALL | {"gemlite_autotune": "off"}
 DATA_PARALLEL = "--data-parallel-backend ray --data-parallel-size 2 --data-parallel-size-local 1"
 STARTED = "Application startup complete"
