@@ -195,7 +195,7 @@ def stock(tmp_path_factory):
 @pytest.fixture(scope="module")
 def variant(tmp_path_factory):
     folder = tmp_path_factory.mktemp("variant")
-    wheel = build(folder, "--without", "timings")
+    wheel = build(folder, "--without", "gemlite")
     yield install(folder / "worker", wheel), wheel.name.split("-")[1]
     shutil.rmtree(folder)
 
@@ -234,10 +234,15 @@ def place_on_worker(file, part):
     file.write_text(yaml.safe_dump(config))
 
 
-@pytest.mark.parametrize("part", ["replica", "second bundle", "ingress"])
-def test_serve_refuses_a_host_with_stock_vllm(installs, stock, parrot, tmp_path, part):
-    """It is given no option of ours, on which stock vLLM would fail anyway."""
-    environment, version = stock
+@pytest.mark.parametrize(
+    ("other", "part"), [("stock", "replica"), ("stock", "second bundle"), ("variant", "ingress")]
+)
+def test_serve_refuses_a_host_with_another_vllm(installs, parrot, tmp_path, request, other, part):
+    """It is given no option of ours, on which stock vLLM would fail anyway.
+
+    Stock vLLM cannot even load the ingress, whose routes hold the wheel's request classes.
+    """
+    environment, version = request.getfixturevalue(other)
     command = serve_run(tmp_path, parrot, SMALL | {"quantization": None}, 1)
     place_on_worker(command[-1], part)
     with cluster(tmp_path, installs[0], environment, dashboard=True) as (head, _):
