@@ -70,7 +70,7 @@ def defaults(rows: int, gpu: Gpu) -> list[Int4Config]:
     if rows <= 8:
         narrow = _with_splits(Int4Config(8, n=64), 3, 2, 0)
         sliced = [Int4Config(8, 32, 512, warps=4, slices=4, programs_per_sm=0)]
-        if roomy:
+        if hopper:  # On some other cards it does not fit, or spills.
             sliced.append(Int4Config(8, 32, 1024, warps=8, slices=8, programs_per_sm=0))
         return narrow + sliced
     if rows <= 32:
