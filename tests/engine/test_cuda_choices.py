@@ -42,7 +42,7 @@ def run_on(request, tmp_path_factory, testbed):
         folder = tmp_path_factory.mktemp(card)
         (folder / "cases.json").write_text(json.dumps(cases))
         command = [sys.executable, "-m", "pretend_cuda", card, folder]
-        done = subprocess.run(command, capture_output=True, text=True)
+        done = subprocess.run(command, cwd=request.path.parent, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr[-4000:]
         return dict(zip(cases, json.loads((folder / "results.json").read_text()), strict=True))
 
