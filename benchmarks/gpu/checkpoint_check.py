@@ -54,11 +54,11 @@ def main() -> int:
         }
         wrong = 0
         for backend, future in answers.items():
-            passed, detail = expert_check.judge(
-                future.result(), networks[folders[backend]], presets[backend]
-            )
+            answer, network = future.result(), networks[folders[backend]]
+            passed, detail = expert_check.judge(answer, network, presets[backend])
             # vLLM falls back on another kernel where the backend's declines.
-            passed = passed and backend in detail.partition("linear layers: ")[2].lower()
+            if isinstance(answer, expert_check.Answer) and backend not in answer.linear.lower():
+                passed = False
             print(f"{backend:8} {'right' if passed else 'WRONG'}: {detail}", flush=True)
             wrong += not passed
     return 1 if wrong else 0

@@ -65,8 +65,7 @@ def linear_kernels(model: torch.nn.Module) -> str:
     from vllm_gemlite.linear import inspection
 
     layers = [layer for layer in model.modules() if isinstance(layer, LinearBase)]
-    kernels = filter(None, map(inspection.chosen_kernel, layers))
-    return ", ".join(sorted({type(kernel).__name__ for kernel in kernels})) or "16-bit"
+    return ", ".join(sorted({type(inspection.chosen_kernel(layer)).__name__ for layer in layers}))
 
 
 def _experts_kernel(model: torch.nn.Module) -> str:
