@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from vllm.model_executor.layers.attention.mla_attention import _get_kv_b_proj_input_dtype
 from vllm.model_executor.layers.fused_moe import RoutedExperts, UnquantizedFusedMoEMethod
+from vllm.model_executor.models import qwen3_moe
 
 import architecture_weights
 import architectures
@@ -142,6 +143,16 @@ def test_experts_that_cannot_be_taken_stay_in_16_bits(testbed, models, options, 
     with loaded(models / "qwen3_moe", **options) as model:
         assert reason in decisions.find(experts_of(model)).reason
         assert experts_of(model).w13_weight.dtype == torch.bfloat16
+
+
+def test_experts_that_the_model_never_quantizes_are_named_at_start(testbed, models, monkeypatch):
+    build = qwen3_moe.FusedMoEFactory
+    monkeypatch.setattr(
+        qwen3_moe, "FusedMoEFactory", lambda **options: build(**options | {"quant_config": None})
+    )
+    with loaded(models / "qwen3_moe", quantization=INT4, load_format="dummy") as model:
+        line = summary.line(list(model.modules()))
+    assert f"{FIRST}.mlp.experts: the model never quantizes it, so left in 16 bits" in line
 
 
 def test_the_user_hears_of_experts_in_16_bits_before_they_take_their_memory(models, monkeypatch):

@@ -78,14 +78,16 @@ def _review(model: Module, config: VllmConfig) -> None:
 
 
 def _note_unoffered(model: Module, exempt: dict[Module, str]) -> None:
-    """Record each linear layer that the model builds without its quantization config."""
+    """Record the layers and experts that the model builds without its quantization config."""
     from torch.nn import Linear
+    from vllm.model_executor.layers.fused_moe import RoutedExperts
     from vllm.model_executor.layers.linear import LinearBase
     from vllm.model_executor.models.utils import PPMissingLayer
 
     for name, layer in model.named_modules():
-        is_linear = isinstance(layer, Linear | LinearBase) and not isinstance(layer, PPMissingLayer)
-        if is_linear and decisions.find(layer) is None:
-            prefix = layer.prefix if isinstance(layer, LinearBase) else None
+        if decisions.find(layer) or isinstance(layer, PPMissingLayer):
+            continue
+        if isinstance(layer, Linear | LinearBase | RoutedExperts):
+            prefix = vars(layer).get("layer_name" if isinstance(layer, RoutedExperts) else "prefix")
             cause = exempt.get(layer, "the model never quantizes it")
             decisions.attach(layer, prefix or name).outcome = decisions.Left(cause, in_16_bits=True)
