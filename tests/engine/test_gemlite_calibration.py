@@ -57,7 +57,7 @@ def test_every_layer_learns_of_its_inputs(tmp_path, warnings, kind):
     assert len(searches) >= 3
     assert not warnings
     # Q, K and V come after a norm with large channels, and the layer after them does not.
-    after_norm = "qkv_proj|query_key_value|c_attn|kv_a_proj_with_mqa"
+    after_norm = "qkv_proj|query_key_value|c_attn|q_b_proj"
     for name, is_large in (after_norm, True), ("o_proj|dense|c_proj", False):
         named = (it for it in searches if re.search(rf"\.({name}) ", " ".join(it.modules)))
         sizes = next(named).importance()
