@@ -79,6 +79,17 @@ def test_weight_only_nvfp4_compiles_with_tall_tiles_on_blackwell():
     assert counts == {"compiles": 4, "faults": []}
 
 
+@pytest.mark.parametrize(
+    ("gpu", "format"),
+    [
+        ("h100", "mxfp4.fp8"),
+        *long(("h100", "mxfp4.mxfp4"), ("h100", "nvfp4.nvfp4"), ("b200", "mxfp4.mxfp4")),
+    ],
+)
+def test_the_smallest_fp4_tile_gets_no_more_warps_than_compile(gpu, format):
+    assert ask("dry_run.warps_of_smallest_tile", gpu, format) == 4
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("gpu", [gpu for gpu in CARDS if gpu != "small-h100"])
 def test_every_format_compiles_for_every_range_of_batch_sizes(gpu):

@@ -114,6 +114,17 @@ def every_bucket(gpu, extent, *formats):
     return {"compiles": len(compiled), "faults": faults}
 
 
+def warps_of_smallest_tile(gpu, format):
+    """Ask for 8 warps on the fewest weights that a tile can hold, and return how many ran."""
+    plug_in(gpu)
+    operands = reference.random_layer(FORMATS[format], torch.bfloat16, 256, 64)
+    problem = Problem.of(FORMATS[format], torch.bfloat16, operands)
+    asked = configs.LaunchConfig(configs.GEMM, m=64, n=1, k=1, warps=8, stages=2)
+    tile = configs.clamp_to_problem(asked, problem, 64)
+    launch.multiply(torch.zeros(64, 256, dtype=torch.bfloat16), operands, problem, tile)
+    return launched[-1].num_warps
+
+
 def _tried(problem, rows):
     shipped = shipped_configs.nearest_config(problem, rows, device.current())
     return [shipped] if shipped else configs.default_configs(problem, rows, device.current())

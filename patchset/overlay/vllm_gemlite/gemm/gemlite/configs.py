@@ -74,16 +74,19 @@ def clamp_to_problem(config: LaunchConfig, problem: Problem, rows: int) -> Launc
     else:  # The least that tensor cores take.
         m, shortest_n = _within(config.m, 16, _ceil2(rows)), 16
         shortest_k = 64 if format.microscaled_group else 32
-    k = _within(config.k, shortest_k, longest_k)
+    n, k = _within(config.n, shortest_n, longest_n), _within(config.k, shortest_k, longest_k)
+    # To unpack FP4 for a scaled product, Triton needs 8 weights for each of a warp's 32 threads.
+    is_scaled_fp4 = format.bits == 4 and format.activations != "a16"
+    most_warps = min(8, n * k // (8 * 32)) if is_scaled_fp4 else 8
     most_splits = min(16, _ceil2(-(-problem.k // k))) if config.kernel == GEMM_SPLITK else 1
     return LaunchConfig(
         config.kernel,
         m,
-        _within(config.n, shortest_n, longest_n),
+        n,
         k,
         _within(config.split, 1, most_splits),
         min(max(config.order, 0), 1 if config.kernel == GEMV_REVSPLITK else 3),
-        _within(config.warps, 1, 8),
+        _within(config.warps, 1, most_warps),
         min(max(config.stages, 1), 5),
     )
 
