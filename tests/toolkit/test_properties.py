@@ -77,6 +77,19 @@ def test_export_and_import_round_trip(bench, tmp_path, effort, seed):
         assert added.commit == stack.commit(bench.repository, tree, start, description), raw
 
 
+def test_gits_prefix_is_not_taken_for_a_package_of_the_same_name(bench, tmp_path):
+    entry = Entry("100644", bench.repository.store(b"text\n"))
+    parent = bench.index.put(EMPTY_TREE, {"b/c": entry})
+    tree = bench.index.put(parent, {"docs/new.md": entry})
+    description = Description.of("A", "a@example.invalid", "0 +0000", "Add a page")
+    commit = patch_files.Commit(parent, tree, description)
+    (tmp_path / "p.patch").write_bytes(patch_files.render(bench.repository, commit).raw)
+    start = stack.commit(bench.repository, parent, None, description)
+    applier = Applier(sources.read(str(tmp_path / "p.patch"), None))
+    (added,) = applier.apply(bench.repository, Pin("b", start), [start]).patches
+    assert added.commit == stack.commit(bench.repository, tree, start, description)
+
+
 # How a container opens, writes a member, and closes. Those that do not close are blocks.
 CONTAINERS = {
     "names": ("from m import (", "v{1} as {0}", ")"),

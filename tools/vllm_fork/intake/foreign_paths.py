@@ -123,7 +123,7 @@ def _starts(parts: list[str], names: list[str], is_git: bool, tree: Tree) -> lis
     package = posixpath.basename(tree.package)
     tops = {name.partition("/")[0] for name in names}
     side = int(len(parts) > 1 and (len(parts[0]) == 1 or len(tops) > 1))
-    folders = list(enumerate(parts[:-1]))
+    folders = list(enumerate(parts[:-1]))[side:]
     installed = [index + 1 for index, part in folders if part.endswith("-packages")]
     named = [index for index, part in folders if part.startswith(package)]
     named += [index + 1 for index in named]
