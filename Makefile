@@ -4,7 +4,7 @@ FORK := $(BIN)/vllm-fork
 PIP := $(BIN)/pip install -qq $(CONSTRAINTS:%=--constraint %)
 ALL_PEERS := $(patsubst tests/peers/%.txt,.venv/peers/%,$(wildcard tests/peers/*.txt))
 # Only the long tests and the benchmarks need these.
-PEERS := $(filter-out $(addprefix .venv/peers/,bundle oldest_transformers routes sinq),$(ALL_PEERS))
+PEERS := $(filter-out $(addprefix .venv/peers/,bundle oldest_transformers pip routes sinq),$(ALL_PEERS))
 ENGINE := PYTHONPATH=$(CURDIR)/tests/engine PEERS=$(CURDIR)/.venv/peers $(FORK) run --with pytest --
 LONG_PARTS := test-lower-bounds $(addprefix test-long-,toolkit wheel engine sweeps models benchmarks)
 
@@ -42,7 +42,7 @@ test-long:
 	@$(MAKE) --jobs 1 --keep-going --no-print-directory $(LONG_PARTS)
 
 # The tests marked `long`, with more seeds and a kill at every step.
-test-long-toolkit: .venv/dev
+test-long-toolkit: .venv/dev .venv/peers/pip
 	$(BIN)/pytest -n auto --long -m "" tests/toolkit
 
 # Every release, feature and Python.

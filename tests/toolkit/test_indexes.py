@@ -15,6 +15,7 @@ from uv import find_uv_bin
 
 import miniature
 from company_network import Authority, PrivateIndex, Proxy, basic, plain_wheel
+from manual import ROOT
 from sandbox import engine_with, snapshot, write
 
 pytestmark = pytest.mark.slow
@@ -90,7 +91,8 @@ class Company:
         if tool == "uv":
             self.call(find_uv_bin(), *install, "--no-cache", "--python", sys.executable)
         elif tool == "pip" and self.long:
-            self.call(sys.executable, "-m", *install, PIP_DISABLE_PIP_VERSION_CHECK="1")
+            pip = ROOT / ".venv/peers/pip/pip"
+            self.call(sys.executable, pip, *install[1:], PIP_DISABLE_PIP_VERSION_CHECK="1")
         return done.stderr
 
 
