@@ -87,7 +87,13 @@ def _note_unoffered(model: Module, exempt: dict[Module, str]) -> None:
     for name, layer in model.named_modules():
         if decisions.find(layer) or isinstance(layer, PPMissingLayer):
             continue
-        if isinstance(layer, Linear | LinearBase | RoutedExperts):
-            prefix = vars(layer).get("layer_name" if isinstance(layer, RoutedExperts) else "prefix")
-            cause = exempt.get(layer, "the model never quantizes it")
-            decisions.attach(layer, prefix or name).outcome = decisions.Left(cause, in_16_bits=True)
+        if isinstance(layer, RoutedExperts):
+            prefix = layer.layer_name
+        elif isinstance(layer, LinearBase):
+            prefix = layer.prefix
+        elif isinstance(layer, Linear):
+            prefix = name
+        else:
+            continue
+        cause = exempt.get(layer, "the model never quantizes it")
+        decisions.attach(layer, prefix or name).outcome = decisions.Left(cause, in_16_bits=True)
