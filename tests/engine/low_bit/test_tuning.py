@@ -150,6 +150,16 @@ def test_what_the_first_release_saved_is_still_found_and_used(tmp_path):
         assert choose(tmp_path, "max") == (replace(BEST, order=2), "saved", 0)
 
 
+def test_a_saved_tile_keeps_warps_that_only_some_cards_compile(tmp_path, clock):
+    problem = Problem(FORMATS["mxfp4.fp8"], torch.bfloat16, 4096, 4096, 32)
+    tile = LaunchConfig(configs.GEMM_SPLITK, 16, 16, 64, warps=8)
+    assert configs.clamp_to_problem(tile, problem, 16).warps == 4
+    TuningCache(tmp_path, NEW).save(tuning.cache_name(problem, 16, "max"), asdict(tile))
+    assert choose(tmp_path, "fast", problem=problem) == (tile, "saved", 0)
+    clock.too_large = tile.__eq__
+    assert choose(tmp_path, "fast", problem=problem)[1] == "tuned"
+
+
 def document(format=1, **changes):
     return json.dumps({"format": format, "tile": asdict(BEST) | changes}).encode()
 
@@ -160,8 +170,9 @@ def document(format=1, **changes):
         *(b"", b"\0" * 99, b"\xff\xfe", b"[]", b"null", document()[:-9], document(format=2)),
         *(document(k=24), document(k=4), document(n=32.0), document(split=None), document(more=1)),
         *(document(kernel="GEMV_REVSPLITK"), document(kernel=[]), document(stages=True)),
+        *(document(warps=0), document(warps=3), document(warps=16)),
     ],
-    ids=range(15),
+    ids=range(18),
 )
 def test_a_damaged_result_is_tuned_again_and_mended(tmp_path, content):
     tile = choose(tmp_path, "fast")[0]

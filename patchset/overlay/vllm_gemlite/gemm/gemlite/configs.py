@@ -11,6 +11,7 @@ GEMM = "GEMM"
 GEMM_SPLITK = "GEMM_SPLITK"
 GEMV_SPLITK = "GEMV_SPLITK"
 GEMV_REVSPLITK = "GEMV_REVSPLITK"
+WARPS = (1, 2, 4, 8)
 
 _MAX_GEMV_ROWS = 4
 _MAX_SPLIT_ROWS = 64
@@ -77,7 +78,7 @@ def clamp_to_problem(config: LaunchConfig, problem: Problem, rows: int) -> Launc
     n, k = _within(config.n, shortest_n, longest_n), _within(config.k, shortest_k, longest_k)
     # To unpack FP4 for a scaled product, Triton needs 8 weights for each of a warp's 32 threads.
     is_scaled_fp4 = format.bits == 4 and format.activations != "a16"
-    most_warps = min(8, n * k // (8 * 32)) if is_scaled_fp4 else 8
+    most_warps = min(WARPS[-1], n * k // (8 * 32)) if is_scaled_fp4 else WARPS[-1]
     most_splits = min(16, _ceil2(-(-problem.k // k))) if config.kernel == GEMM_SPLITK else 1
     return LaunchConfig(
         config.kernel,

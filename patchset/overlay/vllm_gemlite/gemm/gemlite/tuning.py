@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 
 import torch
 
@@ -90,9 +90,11 @@ class Tuner:
             config = LaunchConfig(**fields)
         except TypeError:
             return None
-        if config.kernel not in configs.kernels(problem, rows):
+        if config.kernel not in configs.kernels(problem, rows) or config.warps not in configs.WARPS:
             return None
-        return config if config == configs.clamp_to_problem(config, problem, rows) else None
+        # The clamp allows only the warps that compile on every GPU. These have run on this one.
+        clamped = replace(configs.clamp_to_problem(config, problem, rows), warps=config.warps)
+        return config if config == clamped else None
 
 
 def cache_name(problem: Problem, rows: int, mode: str) -> str:
