@@ -204,6 +204,17 @@ def ctrl_c_as_the_reading_begins_aborts_the_stream(llm, expected):
 
 
 @check
+def ctrl_c_as_a_stream_is_dropped_aborts_it(llm, expected):
+    """The last check shows that such a stream does not keep the engine either."""
+    for point in range(1, 8):
+        streams = [llm.stream(PROMPTS[2], endless())]
+        interrupted = at_point(point, lambda: signal.raise_signal(signal.SIGINT))
+        with contextlib.suppress(KeyboardInterrupt), interrupted:
+            del streams[0]
+        assert_works(llm, expected)
+
+
+@check
 def ctrl_c_at_any_point_aborts_the_call(llm, expected):
     interrupt_all_over(llm, expected, lambda: signal.raise_signal(signal.SIGINT), KeyboardInterrupt)
 

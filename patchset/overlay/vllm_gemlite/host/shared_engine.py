@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import functools
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -30,6 +31,8 @@ class Reader:
     outputs: deque[_Output] = field(default_factory=deque)
     error: BaseException | None = None
     """Why its requests were aborted, when a step failed in another reader's turn."""
+    watchers: list[weakref.ref[object]] = field(default_factory=list)
+    """Their callbacks close it when its stream is dropped."""
 
     def run(self, action: Callable[[], _Result]) -> _Result:
         """Run `action`, in which the engine shows this reader's requests alone and adds to them."""
@@ -74,7 +77,8 @@ class SharedEngine(LLMEngine):
         self.common = Reader()
         self._readers: dict[str, Reader] = {}
         """By the caller's id of a request. Those of the common reader are not listed."""
-        self._to_close: deque[Reader] = deque()
+        self._to_close: dict[Reader, object] = {}
+        """A set of readers. It is a dict so that a weak reference's callback can add to it."""
         self._steps = 0
         self._stepper = threading.RLock()
         """Of the threads that need a step, one stands in the runner's line. The rest wait here."""
@@ -175,25 +179,33 @@ class SharedEngine(LLMEngine):
 
     def close(self, reader: Reader) -> None:
         """Abort a reader's requests and drop its outputs, once the step under way has ended."""
-        self._to_close.append(reader)  # In case another interrupt comes before our turn.
+        self._to_close[reader] = None  # In case another interrupt comes before our turn.
         # An action that an interrupt left waiting in line may still add requests before this one.
         self.run(lambda: self._close(reader))
 
-    def close_soon(self, reader: Reader) -> None:
-        """Close a reader now if the engine is free, or else at its next use.
+    def close_when_dropped(self, reader: Reader, stream: object) -> None:
+        """Close a reader when `stream` is dropped: at once if the engine is free, else at next use.
 
-        This is for the garbage collector, which may run in the middle of a step and cannot wait.
+        The garbage collector may run in the middle of a step, and cannot wait. An interrupt can end
+        any callback that is written in Python, so one that is not makes sure of the next use.
         """
-        if reader.request_ids:
-            self._to_close.append(reader)
-            self._core.runner.run_soon(self._close_readers)
+        mark = functools.partial(self._to_close.__setitem__, reader)
+
+        def close_soon(_: object) -> None:
+            if reader.request_ids:
+                mark(None)
+                self._core.runner.run_soon(self._close_readers)
+
+        reader.watchers = [weakref.ref(stream, callback) for callback in (mark, close_soon)]
 
     def _close_readers(self) -> None:
         while self._to_close:
-            self._close(self._to_close.popleft())
+            reader, _ = self._to_close.popitem()
+            self._close(reader)
 
     def _close(self, reader: Reader) -> None:
         sequences = self._sequences(reader.request_ids)
+        reader.watchers.clear()
         self._forget(reader)
         self._abort(sequences)
 

@@ -6,7 +6,6 @@ import contextlib
 import copy
 import functools
 import itertools
-import weakref
 from typing import TYPE_CHECKING, Any, cast
 
 from vllm.outputs import RequestOutput
@@ -33,7 +32,7 @@ class Stream(itertools.chain[RequestOutput]):
     def __init__(self, engine: SharedEngine, reader: Reader) -> None:
         self._engine = engine
         self._reader = reader
-        weakref.finalize(self, engine.close_soon, reader).atexit = False
+        engine.close_when_dropped(reader, self)
 
     def close(self) -> None:
         """Abort the request. Any thread may call this."""
