@@ -50,6 +50,19 @@ def any_change(rng, repository, files):
     return changed
 
 
+def assert_round_trip(bench, file, package, parent, tree, description):
+    """Export a change, and read it back both as a patch of the series and as `add` does."""
+    raw = patch_files.render(bench.repository, patch_files.Commit(parent, tree, description)).raw
+    file.write_bytes(raw)
+    stored = patch.parse(file.name, raw)
+    assert stored.description == description, raw
+    assert bench.index.apply(parent, stored.diff) == tree, raw
+    start = stack.commit(bench.repository, parent, None, description)
+    applier = Applier(sources.read(str(file), None))
+    (added,) = applier.apply(bench.repository, Pin(package, start), [start]).patches
+    assert added.commit == stack.commit(bench.repository, tree, start, description), raw
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 def test_export_and_import_round_trip(bench, tmp_path, effort, seed):
     rng, files, tree = random.Random(seed), {}, EMPTY_TREE
@@ -64,17 +77,7 @@ def test_export_and_import_round_trip(bench, tmp_path, effort, seed):
             f"{rng.randrange(2**31)} {rng.choice(['+0000', '-0930', '+1300'])}",
             "\n".join([rng.choice(SUBJECTS), "", *rng.choices(LINES, k=rng.randrange(6))]),
         )
-        raw = patch_files.render(
-            bench.repository, patch_files.Commit(parent, tree, description)
-        ).raw
-        (tmp_path / "p.patch").write_bytes(raw)
-        stored = patch.parse("p.patch", raw)
-        assert stored.description == description, raw
-        assert bench.index.apply(parent, stored.diff) == tree, raw
-        start = stack.commit(bench.repository, parent, None, description)
-        applier = Applier(sources.read(str(tmp_path / "p.patch"), None))
-        (added,) = applier.apply(bench.repository, Pin("pkg", start), [start]).patches
-        assert added.commit == stack.commit(bench.repository, tree, start, description), raw
+        assert_round_trip(bench, tmp_path / "p.patch", "pkg", parent, tree, description)
 
 
 def test_gits_prefix_is_not_taken_for_a_package_of_the_same_name(bench, tmp_path):
@@ -82,12 +85,7 @@ def test_gits_prefix_is_not_taken_for_a_package_of_the_same_name(bench, tmp_path
     parent = bench.index.put(EMPTY_TREE, {"b/c": entry})
     tree = bench.index.put(parent, {"docs/new.md": entry})
     description = Description.of("A", "a@example.invalid", "0 +0000", "Add a page")
-    commit = patch_files.Commit(parent, tree, description)
-    (tmp_path / "p.patch").write_bytes(patch_files.render(bench.repository, commit).raw)
-    start = stack.commit(bench.repository, parent, None, description)
-    applier = Applier(sources.read(str(tmp_path / "p.patch"), None))
-    (added,) = applier.apply(bench.repository, Pin("b", start), [start]).patches
-    assert added.commit == stack.commit(bench.repository, tree, start, description)
+    assert_round_trip(bench, tmp_path / "p.patch", "b", parent, tree, description)
 
 
 # How a container opens, writes a member, and closes. Those that do not close are blocks.
